@@ -1,0 +1,32 @@
+"""Image classifiers from few labels: measure which stage of a network transfers, cut there, graft a new head on."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from regraft import metrics, nn
+    from regraft.base.errors import RegraftError
+    from regraft.commands.diagnose import diagnose
+    from regraft.commands.evaluate import evaluate
+    from regraft.commands.fit import fit
+    from regraft.commands.predict import predict
+    from regraft.commands.pretrain import pretrain
+    from regraft.fitted.model import Model, load
+
+__version__ = "0.1.0"
+__all__ = ["Model", "RegraftError", "diagnose", "evaluate", "fit", "load", "metrics", "nn", "predict", "pretrain"]
+
+_HOMES = {"Model": "fitted.model", "load": "fitted.model", "RegraftError": "base.errors"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `regraft --help` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'regraft' has no attribute '{name}'")
+    if name in ("metrics", "nn"):
+        return import_module(f"regraft.{name}")
+    return getattr(import_module(f"regraft.{_HOMES.get(name, f'commands.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

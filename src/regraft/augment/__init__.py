@@ -1,0 +1,1 @@
+"""Random views of stored images: presets, their draws and the kernels that apply them."""

@@ -1,0 +1,78 @@
+"""Views of a store's images as tensors on a device, by whichever kernel suits it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regraft.augment import batched
+from regraft.augment.draws import draw
+from regraft.augment.presets import PLAIN, View
+from regraft.data.store import PixelStore
+
+_RESIDENT_SHARE = 0.25  # of a GPU's free memory; the rest is for the network
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """(images, side, side, 3) uint8 as (images, 3, side, side) between 0 and 1."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
+def pinned(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+class Viewer:
+    """With `on_device`, whole batches are augmented where the network runs. With `resident`, the store lies there."""
+
+    def __init__(
+        self,
+        store: PixelStore,
+        size: int,
+        device: torch.device,
+        *,
+        on_device: bool | None = None,
+        resident: bool = False,
+    ) -> None:
+        self.store, self.size, self.device = store, size, device
+        self.on_device = device.type == "cuda" if on_device is None else on_device
+        self.resident: Tensor | None = None
+        if resident and self.on_device and self._fits():
+            self.resident = torch.empty(len(store), store.side, store.side, 3, dtype=torch.uint8, device=device)
+            for start in range(0, len(store), 1024):
+                rows = np.arange(start, min(start + 1024, len(store)))
+                self.resident[start : start + 1024] = torch.from_numpy(store.take(rows))
+
+    def _fits(self) -> bool:
+        needed = len(self.store) * self.store.side**2 * 3
+        return self.device.type != "cuda" or needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]
+
+    def draws(self, rows: np.ndarray, view: View, key: tuple[int, ...]) -> np.ndarray:
+        return draw(view, self.store.digests[rows, 0], self.store.aspects[rows], self.store.side, self.size, key)
+
+    def prepare(self, rows: np.ndarray, views: Sequence[View], key: tuple[int, ...]) -> Callable[[], list[Tensor]]:
+        """Do the host's part of the work, in any thread. The function that this returns does the device's part."""
+        device, resident = self.device, self.resident
+        if resident is None and all(view == PLAIN for view in views) and self.store.side == self.size:
+            plain = pinned(self.store.take(rows), device)
+            return lambda: [as_images(sent(plain, device))] * len(views)
+        draws = [self.draws(rows, view, (*key, number)) for number, view in enumerate(views)]
+        if not self.on_device:
+            from regraft.augment import kernel  # numba is slow to import, and plain views do without it
+
+            stored = self.store.take(rows)
+            rendered = [torch.from_numpy(kernel.render(stored, each, self.size)) for each in draws]
+            return lambda: [sent(view.permute(0, 3, 1, 2), device) for view in rendered]
+        payload = pinned(self.store.take(rows) if resident is None else rows, device)
+
+        def finish() -> list[Tensor]:
+            pixels = sent(payload, device) if resident is None else resident[sent(payload, device)]
+            return [batched.render(pixels, each, self.size) for each in draws]
+
+        return finish

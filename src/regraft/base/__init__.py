@@ -1,0 +1,1 @@
+"""Settings, errors, files and progress. Nothing here imports torch."""

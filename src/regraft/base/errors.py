@@ -1,0 +1,32 @@
+"""The one error that users are meant to see, and help for wording it."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class RegraftError(Exception):
+    """Input or a setting that regraft cannot work with. The message names the cause and the cure."""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> RegraftError:
+    """The error for a name that is not among `known`, with the nearest one."""
+    choices = list(known)
+    near = get_close_matches(str(name), choices, n=1)
+    hint = f"Did you mean '{near[0]}'? " if near else ""
+    return RegraftError(f"There is no {what} '{name}'. {hint}Choose from: {some(choices, 50)}.")
+
+
+def look_up(what: str, name: str, table: Mapping[str, T]) -> T:
+    if name not in table:
+        raise unknown(what, name, table)
+    return table[name]

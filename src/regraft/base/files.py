@@ -1,0 +1,70 @@
+"""Reading text, and writing files so that a crash leaves either the old one or the new one."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from regraft.base.errors import RegraftError
+from regraft.base.limits import CONFIG_BYTES, Limit
+
+PathLike = str | os.PathLike[str]
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which becomes `path` once the block has ended well."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RegraftError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another place."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def read_text(path: Path, limit: Limit, kind: str) -> str:
+    try:
+        limit.check(path.stat().st_size, path)
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise RegraftError(f"{path} is not UTF-8 text. Open it, and save as {kind} UTF-8.") from None
+    except OSError as error:
+        raise RegraftError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object that regraft wrote, in a format that this release knows."""
+    try:
+        content = json.loads(read_text(path, CONFIG_BYTES, "JSON"))
+    except (ValueError, RecursionError) as error:
+        raise RegraftError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    check_format(content.get("format") if isinstance(content, dict) else None, newest, path)
+    return content
+
+
+def check_format(found: object, newest: int, path: Path) -> None:
+    if not isinstance(found, int) or found < 1:
+        raise RegraftError(f"{path} states no regraft format. Check that it is the file that you meant.")
+    if found > newest:
+        raise RegraftError(f"{path} has format {found}, and this release reads up to {newest}. Upgrade regraft.")

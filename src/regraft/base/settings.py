@@ -1,0 +1,135 @@
+"""Every setting of the commands that train. A recipe, a flag and a Python keyword share these names."""
+
+import math
+import numbers
+import os
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
+
+from regraft.base.errors import RegraftError, look_up, unknown
+
+DEFAULT_ENCODER = "facebook/dinov2-small"
+
+
+def _within(default: Any, low: float, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    @classmethod
+    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
+        """Checked settings. Later layers win, and None stands for a value that was not given."""
+        given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+        known, hints = {setting.name: setting for setting in fields(cls)}, typing.get_type_hints(cls)
+        values = {}
+        for name, value in given.items():
+            low, high = look_up("setting", name, known).metadata.get("range", (None, None))
+            values[name] = _typed(name, value, hints[name])
+            items = values[name] if isinstance(values[name], tuple) else (values[name],)
+            if low is not None and not all(low <= item <= high for item in items):
+                span = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise RegraftError(f"The setting {name} is {value}. Make it {span}.")
+        return cls(**values)
+
+
+def _typed(name: str, value: Any, hint: Any) -> Any:
+    arguments = typing.get_args(hint)
+    if type(None) in arguments:
+        return _typed(name, value, arguments[0])
+    if typing.get_origin(hint) is Literal:
+        if value not in arguments:
+            raise unknown(name, value, map(str, arguments))
+        return value
+    if typing.get_origin(hint) is tuple:
+        if not isinstance(value, list | tuple):
+            raise RegraftError(f"The setting {name} is {value!r}. Make it a list, such as [0.5, 0.75].")
+        return tuple(_typed(name, item, arguments[0]) for item in value)
+    accepted, wanted = _KINDS[hint]
+    fits = isinstance(value, accepted) and isinstance(value, bool) == (hint is bool)
+    if not fits or (isinstance(value, float) and not math.isfinite(value)):
+        raise RegraftError(f"The setting {name} is {value!r}. Make it {wanted}.")
+    return os.fspath(value) if hint is str else hint(value)
+
+
+_KINDS: dict[type, tuple[Any, str]] = {
+    bool: (bool, "true or false"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str | os.PathLike, "text"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    """What the training loop needs."""
+
+    epochs: int = _within(100, 1)
+    batch_size: int = _within(128, 2)  # images an optimiser step, over all processes
+    accumulate: int = _within(1, 1)  # parts that a batch is run in
+    optimiser: Literal["sgd", "adam", "adamw", "lars"] = "sgd"
+    lr: float = _within(0.1, 0)
+    lr_batch_size: int = _within(0, 0)  # the batch that `lr` is meant for; 0 leaves it unscaled
+    momentum: float = _within(0.9, 0, 1)
+    nesterov: bool = True
+    weight_decay: float = _within(0.0, 0)
+    decay_norms_and_biases: bool = False
+    clip_gradients: float = _within(0.0, 0)  # the largest gradient norm; 0 leaves it alone
+    schedule: Literal["cosine", "step", "constant"] = "cosine"
+    drops: tuple[float, ...] = _within((0.6, 0.8), 0, 1)  # shares of the run at which `step` divides by ten
+    warmup_epochs: float = _within(0.0, 0)
+    warmup_from: float = _within(0.0, 0, 1)  # as a share of `lr`
+    seed: int = _within(0, 0, 2**32 - 1)
+    device: str = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    compile: bool = False
+    checkpoint_seconds: float = _within(60.0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings(TrainSettings):
+    """What every command that starts from an encoder needs."""
+
+    encoder: str = DEFAULT_ENCODER
+    scratch: bool = False
+    stem_stride: Literal[1, 2, 4] | None = None  # of a ResNet without weights
+    size: int | None = _within(None, 8, 4096)
+    augment: str = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(EncoderSettings):
+    cut: str | None = None
+    head: str = "joined"
+    cached_views: int = _within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
+    holdout: float = _within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(EncoderSettings):
+    encoder: str = "resnet18.a1_in1k"
+    objective: str = "softmax"
+    projector: str = "mlp"
+    projector_hidden: int = _within(4096, 1, 65536)
+    projector_out: int = _within(256, 1, 65536)
+    projector_count: int = _within(1, 1, 16)
+    activation: Literal["relu", "leaky-relu"] = "relu"
+    temperature: float = _within(0.07, 1e-4)
+    cosine_scale: float = _within(30.0, 1e-4)
+    target_momentum: float = _within(0.99, 0, 1)
+    queue_size: int = _within(65536, 2)
+    batch_norm_splits: int = _within(8, 1)
+    snapshots: int = _within(10, 0)  # encoders kept along the run, for `diagnose`
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnoseSettings(Settings):
+    protocol: Literal["probe", "linear", "stagewise", "twelve-domain"] = "probe"
+    size: int | None = _within(None, 8, 4096)
+    max_images: int = _within(10_000, 16)  # of each set
+    neighbours: int | None = _within(None, 1)  # the k of feature mixtureness
+    channels: str | None = None
+    seed: int = _within(0, 0, 2**32 - 1)
+    device: str = "auto"

@@ -1,0 +1,41 @@
+"""The command line: flags in, text out. Each command imports its work only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import regraft
+from regraft.base.errors import RegraftError
+from regraft.base.text import printable
+from regraft.cli import diagnose, evaluate, fit, predict, pretrain
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (fit.fit, predict.predict, evaluate.evaluate, pretrain.pretrain, diagnose.diagnose):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"regraft {regraft.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _regraft(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Image classifiers from few labels. Start with: regraft fit photos/"""
+
+
+def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app(prog_name="regraft")
+    except (RegraftError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)
+    except SystemExit as exit:
+        if exit.code == 130 and {"fit", "pretrain"} & set(sys.argv[1:2]):
+            print("Stopped. Repeat the command with --resume to go on.", file=sys.stderr)
+        raise

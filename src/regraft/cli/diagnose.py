@@ -1,0 +1,65 @@
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import regraft
+from regraft.cli import options
+from regraft.cli.output import show, show_json, show_table
+
+
+def diagnose(
+    encoders: Annotated[
+        list[str], Argument(metavar="ENCODER...", help="timm or hub names, folders that `pretrain` wrote, checkpoints.")
+    ],
+    on: Annotated[str, Option(metavar="DATA", help="The labelled images to transfer to.")],
+    seen: Annotated[str | None, Option(metavar="DATA", help="Labelled images of the pretraining classes.")] = None,
+    labels: options.Labels = None,
+    protocol: Annotated[
+        str | None, Option(metavar="NAME", help="probe, which is fast; or linear, stagewise or twelve-domain.")
+    ] = None,
+    channels: Annotated[
+        str | None, Option(metavar="STAGE:N,N", help="Draw what excites these channels, as in layer4:0,17.")
+    ] = None,
+    size: options.Size = None,
+    max_images: Annotated[
+        int | None, Option(metavar="N", help="Use at most these of each set; 10,000 if unset.")
+    ] = None,
+    neighbours: Annotated[int | None, Option(metavar="K", help="The k of feature mixtureness.")] = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    out: Annotated[str | None, Option(metavar="FOLDER", help="Where to write; a new diagnosis-N if unset.")] = None,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Rank encoders and their stages on your images."""
+    from regraft.report.diagnose_page import ranking_table
+
+    out = out or next(name for number in count(1) if not Path(name := f"diagnosis-{number}").exists())
+    diagnosis = regraft.diagnose(
+        encoders,
+        on,
+        labels,
+        seen=seen,
+        out=out,
+        image_column=image_column,
+        label_column=label_column,
+        overwrite=overwrite,
+        protocol=protocol,
+        channels=channels,
+        size=size,
+        max_images=max_images,
+        neighbours=neighbours,
+        seed=seed,
+        device=device,
+    )
+    report = str(Path(out, "report.html"))
+    if json:
+        show_json(asdict(diagnosis) | {"report": report})
+        return
+    show_table(*ranking_table(diagnosis), text_columns=2)
+    show(f"\nReport: {report}\n\n{diagnosis.recommendation}\n  {diagnosis.command}")

@@ -1,0 +1,24 @@
+"""Results on stdout, from the first process only."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from regraft.base.text import printable
+
+
+def show(text: str) -> None:
+    from regraft.base.progress import is_first_process
+
+    if is_first_process():
+        print(printable(text))
+
+
+def show_json(content: object) -> None:
+    show(json.dumps(content, indent=2))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        show("  ".join(c.ljust(widths[i]) if i < text_columns else c.rjust(widths[i]) for i, c in enumerate(row)))

@@ -1,0 +1,60 @@
+from typing import Annotated
+
+from typer import Option
+
+import regraft
+from regraft.cli import options
+from regraft.cli.output import show, show_json
+
+
+def pretrain(
+    data: options.Data,
+    objective: Annotated[
+        str | None, Option(metavar="NAME", help="softmax, cosine or supcon with labels; moco or byol without.")
+    ] = None,
+    projector: Annotated[
+        str | None, Option(metavar="NAME", help="mlp, none, linear, fc-bn-fc, fc-relu-fc or bn-relu.")
+    ] = None,
+    labels: options.Labels = None,
+    encoder: options.Encoder = None,
+    scratch: options.Scratch = False,
+    size: options.Size = None,
+    epochs: options.Epochs = None,
+    batch_size: options.BatchSize = None,
+    seed: options.Seed = None,
+    recipe: options.Recipe = None,
+    device: options.Device = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    out: options.Out = "encoder",
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Pretrain an encoder for `fit --encoder`.
+
+    With no flags: softmax through the MLP projector, from ImageNet's ResNet-18, for 100 epochs.
+    """
+    folder = regraft.pretrain(
+        data,
+        labels,
+        out=out,
+        image_column=image_column,
+        label_column=label_column,
+        recipe=recipe,
+        resume=resume,
+        overwrite=overwrite,
+        objective=objective,
+        projector=projector,
+        encoder=encoder,
+        scratch=scratch or None,
+        size=size,
+        epochs=epochs,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+    )
+    if json:
+        show_json({"encoder": str(folder), "report": str(folder / "report.html")})
+    else:
+        show(f"Encoder: {folder}\nReport: {folder / 'report.html'}")

@@ -1,0 +1,1 @@
+"""One function a command. Each composes the layers below, then writes its report."""

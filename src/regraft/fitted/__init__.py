@@ -1,0 +1,1 @@
+"""Finished models and encoders, and their folders."""

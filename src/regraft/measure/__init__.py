@@ -1,0 +1,1 @@
+"""Array maths: the papers' measures, scores and the probe."""

@@ -1,0 +1,52 @@
+"""The projector: layers between encoder and loss that take on the pretraining task, and are then thrown away."""
+
+from torch import nn
+
+from regraft.base.errors import look_up
+
+LAYOUTS = {
+    "mlp": ("fc", "bn", "relu", "fc"),
+    "none": (),
+    "linear": ("fc",),
+    "fc-bn-fc": ("fc", "bn", "fc"),
+    "fc-relu-fc": ("fc", "relu", "fc"),
+    "bn-relu": ("bn", "relu"),
+}
+_ACTIVATIONS = {"relu": nn.ReLU, "leaky-relu": nn.LeakyReLU}
+
+
+class Projector(nn.Sequential):
+    """By default `Linear(in_features, hidden)`, `BatchNorm`, `ReLU`, `Linear(hidden, out)`.
+
+    `layout` is one of `mlp`, `none`, `linear`, `fc-bn-fc`, `fc-relu-fc` and `bn-relu`; `count` stacks several.
+
+    >>> Projector(512).out_features, Projector(512, layout="bn-relu").out_features
+    (256, 512)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int = 4096,
+        out: int = 256,
+        *,
+        layout: str = "mlp",
+        activation: str = "relu",
+        count: int = 1,
+    ) -> None:
+        super().__init__()
+        kinds, width = look_up("projector", layout, LAYOUTS), in_features
+        for place, kind in [*enumerate(kinds, start=1)] * count:
+            if kind == "fc":
+                is_last = place == len(kinds)
+                self.append(nn.Linear(width, out if is_last else hidden, bias=place == 1))
+                width = out if is_last else hidden
+            else:
+                self.append(
+                    nn.BatchNorm1d(width) if kind == "bn" else look_up("activation", activation, _ACTIVATIONS)()
+                )
+        self.out_features = width
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        layers = list(self)  # a slice would otherwise be made by calling this class with its layers
+        return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]

@@ -1,0 +1,99 @@
+"""What MoCo and SupCon share: queries from the network, keys from its moving copy, and a queue of earlier keys."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from regraft.base.settings import PretrainSettings
+from regraft.models.encoder import Encoder
+from regraft.objectives.objective import Pretraining
+from regraft.objectives.target import Target
+from regraft.runtime.processes import gather, process_count, rank
+
+_NO_CLASS = -2  # of the random keys that a queue starts with
+
+
+def similarities(queries: Tensor, keys: Tensor) -> Tensor:
+    """Cosines of (queries, keys), in float32 under any precision."""
+    with torch.autocast(queries.device.type, enabled=False):
+        return F.normalize(queries.float(), dim=1) @ F.normalize(keys.float(), dim=1).T
+
+
+class Queue(nn.Module):
+    keys: Tensor
+    labels: Tensor
+    position: Tensor
+
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("keys", torch.randn(size, width))
+        self.register_buffer("labels", torch.full((size,), _NO_CLASS))
+        self.register_buffer("position", torch.tensor(0))
+
+    def push(self, keys: Tensor, labels: Tensor) -> None:
+        """Replace the oldest keys with those of every process."""
+        keys, labels = gather(keys.float()), gather(labels)
+        places = (self.position + torch.arange(len(keys), device=keys.device)) % len(self.keys)
+        self.keys.index_copy_(0, places, keys)
+        self.labels.index_copy_(0, places, labels)
+        self.position.add_(len(keys)).remainder_(len(self.keys))
+
+
+class SplitBatchNorm(TorchFunctionMode):
+    """Inside this context a training BatchNorm normalises each part of the batch alone, as several devices would."""
+
+    def __init__(self, splits: int) -> None:
+        super().__init__()
+        self.splits = splits
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.batch_norm or not kwargs["training"]:
+            return func(*args, **(kwargs or {}))
+        batch, *statistics = args
+        parts = batch.tensor_split(max(1, min(self.splits, len(batch) // 2)))
+        slower = kwargs | {"momentum": kwargs["momentum"] / len(parts)}  # the statistics move once for each part
+        return torch.cat([func(part, *statistics, **slower) for part in parts])
+
+
+class Contrast(Pretraining):
+    """BatchNorm would give away which key belongs to a query, if both were normalised among the same images.
+
+    So the batch is normalised in parts, and the keys are shuffled between the parts, and between the processes.
+    """
+
+    view_count = 2
+    shares_batch_norm = False
+
+    def __init__(self, encoder: Encoder, settings: PretrainSettings, classes: int, images: int) -> None:
+        super().__init__(encoder, settings, classes, images)
+        self.target = Target(self.encoder, self.projector)
+        self.queue = Queue(min(max(settings.queue_size, settings.batch_size), images), self.projector.out_features)
+        self.momentum = settings.target_momentum
+        self.splits = max(1, settings.batch_norm_splits // process_count())
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "augment": "crop-colour-blur",
+            "lr": 0.06,
+            "lr_batch_size": 128,
+            "nesterov": False,
+            "weight_decay": 1e-4,
+            "decay_norms_and_biases": True,
+        }
+
+    def queries_and_keys(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        everyones = gather(views[1])
+        order = gather(torch.randperm(len(everyones), device=everyones.device))[: len(everyones)]  # the first one's
+        own = slice(rank() * len(views[1]), (rank() + 1) * len(views[1]))
+        with SplitBatchNorm(self.splits):
+            shuffled_keys = self.target(everyones[order[own]])
+            queries = self.projector(self.encoder(views[0]))
+        return queries, gather(shuffled_keys)[order.argsort()[own]]
+
+    def after_step(self, progress: float) -> None:
+        self.target.follow(self.encoder, self.projector, self.momentum)

@@ -1,0 +1,62 @@
+"""What the loop asks of an objective, and what those that pretrain an encoder have in common."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from regraft.base.settings import PretrainSettings
+from regraft.models.encoder import Encoder
+from regraft.models.projector import Projector
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that share a multiple of the learning rate, and perhaps a weight decay of their own."""
+
+    parameters: Iterable[nn.Parameter]
+    lr_factor: float = 1.0
+    weight_decay: float | None = None
+
+
+class Objective(nn.Module):
+    view_count: ClassVar[int] = 1
+    shares_batch_norm: ClassVar[bool] = True  # between processes, on devices that can
+
+    def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
+        """The batch's mean loss, in float32."""
+        raise NotImplementedError
+
+    def groups(self) -> list[Group]:
+        return [Group(self.parameters())]
+
+    def after_step(self, progress: float) -> None:
+        """Called after each optimiser step, with the share of the run that lay before it."""
+
+
+class Pretraining(Objective):
+    """An encoder with a projector on top. Only the encoder is kept."""
+
+    needs_labels: ClassVar[bool] = True
+
+    def __init__(self, encoder: Encoder, settings: PretrainSettings, classes: int, images: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.projector = Projector(
+            encoder.width,
+            settings.projector_hidden,
+            settings.projector_out,
+            layout=self.projector_layout(settings.projector),
+            activation=settings.activation,
+            count=settings.projector_count,
+        )
+
+    @staticmethod
+    def projector_layout(name: str) -> str:
+        return name
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that suit this objective, for those that the user leaves open."""
+        raise NotImplementedError

@@ -1,0 +1,40 @@
+"""Supervised contrast: draw each image towards the queued keys of its class."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from regraft.base.settings import PretrainSettings
+from regraft.models.encoder import Encoder
+from regraft.objectives.contrast import Contrast, similarities
+
+
+class SupConLoss(nn.Module):
+    """For each query, the mean of −log softmax(q·k / τ) over the keys of its class. One that has none is left out.
+
+    >>> SupConLoss(1.0)(torch.eye(2), torch.tensor([0, 1]), torch.eye(2), torch.tensor([0, 1]))
+    tensor(0.3133)
+    """
+
+    def __init__(self, temperature: float = 0.07) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, queries: Tensor, labels: Tensor, keys: Tensor, key_labels: Tensor) -> Tensor:
+        log_chances = torch.log_softmax(similarities(queries, keys) / self.temperature, dim=1)
+        positive = labels[:, None] == key_labels
+        counts = positive.sum(dim=1)
+        losses = -(log_chances * positive).sum(dim=1) / counts.clamp(min=1)
+        return losses.sum() / (counts > 0).sum().clamp(min=1)
+
+
+class SupCon(Contrast):
+    def __init__(self, encoder: Encoder, settings: PretrainSettings, classes: int, images: int) -> None:
+        super().__init__(encoder, settings, classes, images)
+        self.loss = SupConLoss(settings.temperature)
+
+    def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
+        queries, keys = self.queries_and_keys(views)
+        self.queue.push(keys, labels)  # first, so that every query has a positive
+        return self.loss(queries, labels, self.queue.keys, self.queue.labels)

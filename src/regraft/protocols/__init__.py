@@ -1,0 +1,1 @@
+"""Feature extraction and the ways of judging features."""

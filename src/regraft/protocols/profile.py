@@ -1,0 +1,98 @@
+"""The measures that say why an encoder transfers as it does, and maps of its features."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from regraft.data.image_set import ImageSet
+from regraft.measure import transfer
+from regraft.measure.moments import Classes
+from regraft.measure.spectrum import rankme
+from regraft.objectives.softmax import Softmax
+
+_MAPPED_A_CLASS = 40
+
+
+class Labelled(NamedTuple):
+    features: np.ndarray  # pooled
+    images: ImageSet
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    """A t-SNE map: points for each class. The first `seen` classes are ones that the encoder was pretrained on."""
+
+    classes: list[tuple[str, np.ndarray]]
+    seen: int
+
+
+def measures(target: Labelled, seen: Labelled | None, classifier: Softmax | None, k: int | None) -> dict[str, float]:
+    features, labels = target.features, target.images.labels
+    found = {
+        "rankme": rankme(features),
+        "redundancy": transfer.feature_redundancy(features),
+        "discriminative_ratio": transfer.discriminative_ratio(features, labels),
+    }
+    if classifier is not None:
+        with torch.no_grad():
+            chances = classifier.cpu().logits(torch.from_numpy(np.asarray(features))).softmax(dim=1)
+        found["semantic_overlap"] = transfer.semantic_overlap(chances, labels)
+    if seen is not None:
+        # Both measures read class centres alone, so the two sets' features need not be joined.
+        own, theirs = (Classes.of(each.features, each.images.labels).means for each in (target, seen))
+        centres, unseen = np.concatenate([own, theirs]), np.arange(len(own))
+        classes, k = np.arange(len(centres)), k or transfer.default_neighbours(len(centres))
+        found |= {
+            "seen_discriminative_ratio": transfer.discriminative_ratio(seen.features, seen.images.labels),
+            "seen_redundancy": transfer.feature_redundancy(seen.features),
+            "mixtureness": transfer.feature_mixtureness(centres, classes, unseen, k),
+            "mixtureness_k": k,
+            "psi": transfer.psi(centres, classes, unseen),
+        }
+    return {name: value for name, value in found.items() if np.isfinite(value)}
+
+
+def threshold(history: list[dict[str, float]]) -> dict[str, float]:
+    """ψ(0) and t for a run's last encoder, or nothing if its history does not support them."""
+    usable = [row for row in history if {"seen_discriminative_ratio", "psi", "semantic_overlap"} <= row.keys()]
+    limit = transfer.extrapolated_psi_limit(
+        *([row[name] for row in usable] for name in ("seen_discriminative_ratio", "psi"))
+    )
+    if limit is None or usable[-1]["semantic_overlap"] >= 1:
+        return {}
+    return {
+        "psi_limit": limit,
+        "threshold": transfer.transfer_threshold(usable[-1]["psi"], limit, usable[-1]["semantic_overlap"]),
+    }
+
+
+def feature_maps(target: Labelled, seen: Labelled | None, seed: int) -> list[FeatureMap]:
+    """The paper's two maps: ten seen classes, and five seen with five unseen. Or else ten of the target's."""
+    if seen is None:
+        return [_tsne([], _some_classes(target, 10, seed), seed)]
+    return [
+        _tsne(_some_classes(seen, 10, seed), [], seed),
+        _tsne(_some_classes(seen, 5, seed), _some_classes(target, 5, seed), seed),
+    ]
+
+
+def _some_classes(labelled: Labelled, count: int, seed: int) -> list[tuple[str, np.ndarray]]:
+    labels = labelled.images.labels
+    chosen = sorted(np.random.default_rng(seed).permutation(np.unique(labels))[:count])
+    return [
+        (labelled.images.classes[c], labelled.features[np.flatnonzero(labels == c)[:_MAPPED_A_CLASS]]) for c in chosen
+    ]
+
+
+def _tsne(seen: list[tuple[str, np.ndarray]], unseen: list[tuple[str, np.ndarray]], seed: int) -> FeatureMap:
+    from sklearn.manifold import TSNE  # slow to import
+
+    names, parts = zip(*seen, *unseen, strict=True)
+    features = np.concatenate(parts)
+    perplexity = max(1, min(30, (len(features) - 1) / 4))
+    points = TSNE(perplexity=perplexity, init="random", max_iter=500, random_state=seed).fit_transform(features)
+    return FeatureMap(
+        list(zip(names, np.split(points, np.cumsum([len(part) for part in parts])), strict=False)), len(seen)
+    )

@@ -1,0 +1,1 @@
+"""Plain results in, figures and a page out."""

@@ -1,0 +1,112 @@
+"""Charts as SVG that takes the page's text colour, and images as data addresses.
+
+Users' names never enter a chart. They go in its legend, which the page sets as HTML.
+"""
+
+import base64
+import io
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+from PIL import Image
+
+# Each shows on white and on near-black.
+COLD = ("#3b82d6", "#16a394", "#8b6fe0", "#56a63c", "#6f8fa8")
+WARM = ("#e8762c", "#dc4458", "#c9a100", "#dd5fb4", "#a9714b")
+MIXED = tuple(colour for pair in zip(COLD, WARM, strict=True) for colour in pair)
+_INK = "#010203"  # a stand-in for the page's colour
+_MOST_POINTS = 200
+
+
+class Figure(NamedTuple):
+    title: str
+    svg: Markup
+    legend: Sequence[tuple[str, str]]  # name and colour
+    reading: str = ""
+
+
+class Picture(NamedTuple):
+    address: str
+    caption: Sequence[str]
+
+
+class Line(NamedTuple):
+    name: str
+    x: Sequence[Any]
+    y: Sequence[float]
+    intervals: Sequence[tuple[float, float]] | None = None
+    colour: str | None = None
+
+
+def line_chart(
+    title: str,
+    lines: Sequence[Line],
+    x_label: str,
+    reading: str = "",
+    percent: bool = False,
+    span: tuple[float, float] | None = None,
+) -> Figure:
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    axes, legend = _axes(), []
+    for line, colour in zip(lines, cycle(MIXED)):
+        colour = line.colour or colour
+        kept = np.unique(np.linspace(0, len(line.x) - 1, _MOST_POINTS).round().astype(int))
+        x, y = np.array(line.x)[kept], np.array(line.y)[kept]
+        axes.plot(x, y, color=colour, marker="o" if len(x) <= 30 else "", markersize=4, clip_on=False)
+        if line.intervals:
+            low, high = np.array(line.intervals)[kept].T
+            axes.vlines(x, low, high, color=colour, alpha=0.35, linewidth=5)
+        legend += [(line.name, colour)] if line.name else []
+    if not isinstance(lines[0].x[0], str):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    if percent:
+        low, high = span or axes.get_ylim()
+        axes.set_ylim(max(0, low), min(1, high))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel(x_label, color=_INK)
+    axes.grid(axis="y", color=_INK, alpha=0.12)
+    return Figure(title, _svg(axes), legend, reading)
+
+
+def scatter_chart(title: str, groups: Sequence[tuple[str, np.ndarray]], colours: Sequence[str], reading: str) -> Figure:
+    axes = _axes()
+    for (_, points), colour in zip(groups, colours, strict=False):
+        axes.plot(*points.T, "o", color=colour, markersize=4, markeredgewidth=0, alpha=0.85)
+    axes.set_axis_off()
+    return Figure(
+        title, _svg(axes), [(name, colour) for (name, _), colour in zip(groups, colours, strict=False)], reading
+    )
+
+
+def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0) -> Picture:
+    """From a stored square, in its true shape again."""
+    side, encoded = min(len(pixels), 192), io.BytesIO()
+    size = max(1, round(side * min(1, aspect))), max(1, round(side * min(1, 1 / aspect)))
+    Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS).save(encoded, "JPEG", quality=85)
+    return Picture(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}", caption)
+
+
+def _axes() -> Any:
+    import matplotlib.figure  # slow to import, and many runs write no report
+
+    axes = matplotlib.figure.Figure((4.6, 2.8), layout="constrained").subplots()
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(_INK)
+    axes.tick_params(colors=_INK, left=False)
+    return axes
+
+
+def _svg(axes: Any) -> Markup:
+    import matplotlib
+
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        axes.figure.savefig(
+            text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    svg = text.getvalue()
+    return Markup(svg[svg.index("<svg") :].replace(_INK, "currentColor"))

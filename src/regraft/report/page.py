@@ -1,0 +1,53 @@
+"""The one page that every report is: an answer, then sections of evidence. It needs no other file, and no script."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from regraft.base.files import write_bytes
+from regraft.base.text import printable
+from regraft.report.figures import Figure, Picture
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    text_columns: int = 1
+    shown: int = 20  # the rest is folded away
+
+
+@dataclass(frozen=True)
+class Matrix:
+    names: Sequence[str]
+    counts: Sequence[Sequence[int]]
+    totals: Sequence[int]  # of each row, the columns that are left out included
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    reading: str  # one line on how to read it
+    figures: Sequence[Figure] = ()
+    table: Table | None = None
+    matrix: Matrix | None = None
+    pictures: Sequence[Picture] = ()
+    terms: Sequence[tuple[str, str]] = ()
+    command: str = ""
+
+
+def write_page(path: Path, title: str, answer: str, sections: Sequence[Section], warnings: Sequence[str]) -> None:
+    environment = Environment(
+        loader=PackageLoader("regraft.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(
+        title=title, answer=answer, sections=sections, warnings=warnings
+    )
+    write_bytes(path, page.encode())

@@ -1,0 +1,89 @@
+"""Faster ways for a CPU to do the same arithmetic. They replace torch's calls, so models stay plain modules."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    if device.type != "cpu":
+        return nullcontext()
+    _keep_freed_memory()
+    return _Float32Kernels() if dtype == torch.float32 else nullcontext()
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the system, and the next step pays to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+class _Float32Kernels(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.conv2d and len(args) == 7 and _is_small_convolution(*args):
+            maps, weight, _, stride, padding, _, _ = args
+            return _SmallConvolution.apply(maps, weight, stride[0], padding[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _is_small_convolution(
+    maps: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    plain = bias is None and groups == 1 and dilation == (1, 1) and padding == (1, 1) and stride in ((1, 1), (2, 2))
+    if not plain or weight.shape[2:] != (3, 3) or maps.shape[1] < 64:
+        return False
+    return max(maps.shape[2:]) <= stride[0] * (3 if weight.requires_grad and torch.is_grad_enabled() else 2)
+
+
+class _SmallConvolution(torch.autograd.Function):
+    """A convolution as one matrix product for each pair of an output cell and an input cell.
+
+    On a network's last, tiny maps most taps fall on the padding. This skips them, where oneDNN does not.
+    """
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+        cells, taps = _cells_first(maps), weight.permute(2, 3, 0, 1)
+        (height, width), size = cells.shape[:2], len(taps)
+        rows, columns = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
+        context.links = [
+            ((row, column), (y, x), (i, j))
+            for row, column, i, j in product(range(rows), range(columns), range(size), range(size))
+            if 0 <= (y := row * stride + i - padding) < height and 0 <= (x := column * stride + j - padding) < width
+        ]
+        context.save_for_backward(cells, taps)
+        result = maps.new_zeros(rows, columns, len(maps), len(weight))
+        for target, source, tap in context.links:
+            result[target].addmm_(cells[source], taps[tap].T)
+        return _images_first(result)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        cells, taps = context.saved_tensors
+        gradient, for_cells, for_taps = _cells_first(gradient), torch.zeros_like(cells), torch.zeros_like(taps)
+        for target, source, tap in context.links:
+            for_cells[source].addmm_(gradient[target], taps[tap])
+            for_taps[tap].addmm_(gradient[target].T, cells[source])
+        return _images_first(for_cells), for_taps.permute(2, 3, 0, 1), None, None
+
+
+def _cells_first(maps: Tensor) -> Tensor:
+    return maps.permute(2, 3, 0, 1).contiguous()
+
+
+def _images_first(cells: Tensor) -> Tensor:
+    return cells.permute(2, 3, 0, 1).clone(memory_format=torch.channels_last)

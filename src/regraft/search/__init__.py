@@ -1,0 +1,1 @@
+"""Choosing and fitting a classifier's head."""

@@ -1,0 +1,53 @@
+"""The hybrids: a transformer on a frozen stage's map, or on the pixels."""
+
+import numpy as np
+from torch import nn
+
+from regraft.augment.presets import PLAIN, preset_named
+from regraft.fitted.classifier import Branch
+from regraft.models.encoder import PIXELS
+from regraft.models.hybrid import TransformerHead
+from regraft.objectives.supervised import Supervised
+from regraft.protocols.features import Extractor
+from regraft.protocols.probe import tensors
+from regraft.search.stages import spatial_stages
+from regraft.search.task import Candidate, Graft, Task
+from regraft.search.trained import Training
+from regraft.train.batches import CachedViews
+
+_LARGEST_MAP = 32  # of a cut that is chosen: attention costs the fourth power of the side
+_STATISTICS_IMAGES = 128
+
+
+def _fit(task: Task) -> Graft:
+    training, encoder, settings = Training(task), task.encoder, task.settings
+    stages = spatial_stages(encoder)
+    cut = training.cut([stage for stage in stages if encoder.shapes[stage][1] <= _LARGEST_MAP] or stages[-1:])
+    branch = Branch(encoder.requires_grad_(False), [cut], "map")
+    head, store = training.new_head(branch), training.store
+    assert isinstance(head, TransformerHead)
+    few = store.subset(np.arange(0, len(store), len(store) // _STATISTICS_IMAGES + 1))
+    head.standardise.fit(*tensors(Extractor(encoder, task.inference, [cut], "map")(few)))
+
+    if cut == PIXELS or not settings.cached_views:
+        return training.graft(branch, head, Supervised(branch, head), training.live_views(), cut)
+    view = preset_named(settings.augment).first
+    count = 1 if view == PLAIN else min(settings.cached_views, settings.epochs)
+    (views,) = Extractor(encoder, task.inference, [cut], "map", view).views(store, count, settings.seed)
+    batches = CachedViews(views, store.images.labels, np.arange(len(store)), task.fabric.device)
+    return training.graft(branch, head, Supervised(nn.Identity(), head), batches, cut)
+
+
+TRANSFORMER = Candidate(
+    _fit,
+    {
+        "optimiser": "adamw",
+        "lr": 5e-4,
+        "weight_decay": 0.05,
+        "clip_gradients": 1.0,
+        "epochs": 50,
+        "warmup_epochs": 5,
+        "batch_size": 64,
+        "augment": "gentle-crop",
+    },
+)

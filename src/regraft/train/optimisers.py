@@ -1,0 +1,56 @@
+"""SGD, Adam, AdamW and LARS over an objective's groups of parameters."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from regraft.base.settings import TrainSettings
+from regraft.objectives.objective import Group
+
+
+def build_optimiser(groups: Iterable[Group], settings: TrainSettings, fused: bool = False) -> torch.optim.Optimizer:
+    parts: list[dict[str, Any]] = []
+    for group in groups:
+        trained = [parameter for parameter in group.parameters if parameter.requires_grad]
+        decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
+        for are_weights in (True, False):
+            if chosen := [parameter for parameter in trained if (parameter.ndim > 1) == are_weights]:
+                own_decay = decay if are_weights or settings.decay_norms_and_biases else 0.0
+                parts.append(
+                    {"params": chosen, "lr_factor": group.lr_factor, "weight_decay": own_decay, "adapt": are_weights}
+                )
+    if settings.optimiser == "lars":
+        return LARS(parts, settings.lr, settings.momentum)
+    if settings.optimiser == "sgd":
+        nesterov = settings.nesterov and settings.momentum > 0
+        return torch.optim.SGD(parts, settings.lr, settings.momentum, nesterov=nesterov, fused=fused)
+    adam = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
+    return adam(parts, settings.lr, fused=fused)
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD whose step for each weight tensor is scaled to a fixed share of that tensor's norm."""
+
+    def __init__(self, parts: list[dict[str, Any]], lr: float, momentum: float, trust: float = 1e-3) -> None:
+        super().__init__(parts, {"lr": lr, "momentum": momentum, "trust": trust, "weight_decay": 0.0, "adapt": True})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
+                continue
+            updates = torch._foreach_add([weight.grad for weight in weights], weights, alpha=group["weight_decay"])
+            if group["adapt"]:
+                weight_norms = torch.stack(torch._foreach_norm(weights))
+                update_norms = torch.stack(torch._foreach_norm(updates))
+                ratios = group["trust"] * weight_norms / update_norms
+                torch._foreach_mul_(updates, torch.where(weight_norms * update_norms > 0, ratios, 1.0).unbind())
+            for weight in weights:
+                if "velocity" not in self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+            velocities = [self.state[weight]["velocity"] for weight in weights]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, updates)
+            torch._foreach_add_(weights, velocities, alpha=-group["lr"])

@@ -1,0 +1,48 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+# Before anything reads them. Downloads stay where they were; regraft's own cache is new for each run of the tests.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
+os.environ["XDG_CACHE_HOME"] = CACHE = tempfile.mkdtemp(prefix="regraft-tests-")
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+from helpers import TINY, write_classes
+
+import regraft
+from regraft.runtime import device
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def same_on_every_machine(request, monkeypatch):
+    """Seeded, on the CPU and in float32, but for the tests that are about a GPU."""
+    torch.manual_seed(0)
+    if request.node.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    else:
+        monkeypatch.setattr(device, "_device_counts", lambda: {"cpu": 1})
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """train/ and test/, with three classes of stripes."""
+    root = tmp_path_factory.mktemp("photos")
+    write_classes(root / "train", 12, seed=0)
+    write_classes(root / "test", 6, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def model_folder(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    regraft.fit(photos / "train", out=folder, precision="float32", **TINY)
+    return folder

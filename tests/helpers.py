@@ -1,0 +1,58 @@
+"""Small images that a network can learn, and ways to run regraft."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+TINY = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
+TINY_FLAGS = ["--encoder", "resnet10-narrow", "--scratch", "--size", "32"]
+SMALL_PROJECTOR = {"projector_hidden": 32, "projector_out": 16}
+CLASSES = ("across", "checks", "down")
+REGRAFT = [sys.executable, "-m", "regraft"]
+
+
+def stripes(kind, random, side=32):
+    y, x = np.mgrid[:side, :side] * random.uniform(0.7, 1.0) + random.uniform(0, 6)
+    pattern = (np.sin(y), np.sin(y) * np.sin(x), np.sin(x))[kind % 3]
+    pixels = 128 + pattern[..., None] * random.uniform(60, 100, 3) + random.normal(0, 8, (side, side, 3))
+    return pixels.clip(0, 255).astype(np.uint8)
+
+
+def striped_set(each, seed=0, classes=3):
+    random, labels = np.random.default_rng(seed), np.repeat(np.arange(classes), each)
+    return np.stack([stripes(label, random) for label in labels]), labels
+
+
+def save(path, pixels=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if pixels is None:
+        pixels = np.random.default_rng(list(os.fsencode(path.name + path.parent.name))).integers(
+            0, 256, (8, 8, 3), np.uint8
+        )
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return path
+
+
+def write_classes(folder, each, seed=0, classes=CLASSES):
+    images, labels = striped_set(each, seed, len(classes))
+    for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+        save(folder / classes[label] / f"{number}.png", pixels)
+    return folder
+
+
+def weights_of(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_weights(first, second, **tolerance):
+    torch.testing.assert_close(weights_of(first), weights_of(second), **{"rtol": 0, "atol": 0} | tolerance)
+
+
+def unavailable(reason):
+    """CI must have everything. Elsewhere, a missing browser or connection only skips."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from torch import nn
+
+from regraft import RegraftError
+from regraft.nn import JoinedHead, Projector, TransformerHead
+
+
+def parameters(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("layout", "count"),
+    [
+        ("none", 0),
+        ("linear", 4_196_352),
+        ("fc-bn-fc", 8_394_752),
+        ("fc-relu-fc", 8_390_656),
+        ("bn-relu", 4_096),
+        ("mlp", 8_394_752),
+    ],
+)
+def test_projectors_have_the_papers_sizes(layout, count):
+    assert parameters(Projector(2048, 2048, 2048, layout=layout)) == count
+
+
+def test_stacked_projectors():
+    projector = Projector(8, 16, 4, activation="leaky-relu", count=2)
+    assert [type(layer) for layer in projector] == [nn.Linear, nn.BatchNorm1d, nn.LeakyReLU, nn.Linear] * 2
+    assert projector(torch.randn(3, 8)).shape == (3, projector.out_features) == (3, 4)
+    assert projector[:2](torch.randn(3, 8)).shape == (3, 16)
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "side", "image_size", "count"),
+    [
+        ("vit-24/22", 3, 96, 96, 32_753_418),
+        ("vit-24/1", 128, 12, 96, 32_075_530),
+        ("vit-24/1", 512, 12, 96, 32_272_138),
+        ("cvt-2/4", 3, 32, 32, 214_539),
+        ("cct-2/3x1", 3, 32, 32, 236_299),
+        ("cvt-7/4", 3, 32, 32, 3_716_619),
+        ("cct-6/3x1", 3, 32, 32, 3_233_803),
+        ("cct-7/3x1", 3, 32, 32, 3_760_139),
+        ("cct-2/3x1", 256, 6, 96, 496_139),
+        ("cct-2/3x1", 1024, 6, 96, 1_380_875),
+        ("cvt-2/4", 256, 6, 96, 798_219),
+        ("cvt-2/4", 1024, 6, 96, 2_371_083),
+        ("cvt-7/4", 256, 6, 96, 4_883_979),
+        ("cvt-7/4", 1024, 6, 96, 8_029_707),
+    ],
+)
+def test_transformers_have_the_papers_sizes(name, channels, side, image_size, count):
+    with torch.device("meta"):
+        assert parameters(TransformerHead(name, channels, side, 10, image_size)) == count
+
+
+@pytest.mark.parametrize("name", ["vit-1/1", "vit-1/7", "vit-1/40", "cvt-1/1", "cvt-1/29", "cct-1/7x2", "cct-1/2x1"])
+def test_any_patch_fits_any_map(name):
+    assert TransformerHead(name, 4, 26, 3)(torch.randn(2, 4, 26, 26)).shape == (2, 3)
+
+
+def test_a_patch_that_does_not_divide_the_map_drops_the_remainder():
+    head, maps = TransformerHead("vit-1/4", 2, 6, 3).eval(), torch.randn(1, 2, 6, 6)
+    before = head(maps)
+    maps[..., 4:, :] = maps[..., 4:] = 9
+    assert torch.equal(head(maps), before)
+
+
+@pytest.mark.parametrize("name", ["vit", "vit-0/1", "cct-2/3", "cvt-2/3x1"])
+def test_malformed_head_names(name):
+    with pytest.raises(RegraftError, match="as in vit-4/2"):
+        TransformerHead(name, 3, 8, 2)
+
+
+def test_joined_embeddings_mix_the_stages_cosines():
+    head, features = JoinedHead([3, 5], 2), [torch.randn(4, 3), torch.randn(4, 5)]
+    head.shares.copy_(torch.tensor([0.25, 0.75]))
+    first, second = (torch.cosine_similarity(each[:, None], each, dim=2) for each in features)
+    torch.testing.assert_close(head.embed(features) @ head.embed(features).T, 0.25 * first + 0.75 * second)

@@ -1,0 +1,130 @@
+import csv
+import unicodedata
+from pathlib import Path
+
+import pytest
+from helpers import save
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from regraft import RegraftError
+from regraft.base.text import shield_cell
+from regraft.data.sources import open_splits
+from regraft.data.tables import Columns, read_rows
+
+EXPECTED = {"a.png": "007", "b.v2.png": "NA", "é.png": "None"}
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    for name in ("a.png", "sub/b.v2.png", unicodedata.normalize("NFD", "é.png")):
+        save(tmp_path / "photos" / name)
+
+    def read(content, name="labels.csv", **columns):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        images = open_splits(tmp_path / "photos", tmp_path / name, Columns(**columns))["train"]
+        read.skipped = images.skipped
+        return {Path(item.name).name: label for item, label in zip(images.items, images.class_names(), strict=True)}
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "file,label\na.png,007\nsub/b.v2.png,NA\né.png,None\n",
+        "\ufeffFile Name;Class\r\na.png;007\r\n;\r\n\r\nsub\\b.v2.png;NA\r\né.png;None",
+        "LABEL\tIMAGE\n007\ta\nNA\tb.v2\nNone\té\n",
+        'My photos, spring\n\n file , label ,,\n a.png , "007" ,,\nb.v2.png, NA\né.png,None\n,,\n',
+        "sep=;\nfile;label;note\na.png;007;x, y\nb.v2.png;NA\né.png;None;\n",
+        "file,species\rphotos/a.png,007\rC:\\Users\\me\\photos\\sub\\b.v2.png,NA\r./é.png,None\r",
+        "id,file,label\n1,A.PNG,007\n2,a.png,007\n3,a,\nid,file,label\n4,b.v2.png,NA\n5,é.png,None\n",
+    ],
+)
+def test_tables_as_people_save_them(labelled, content):
+    assert labelled(content) == EXPECTED
+
+
+def test_columns_can_be_chosen(labelled):
+    content = "shot,kind,grade\na.png,x,007\nb.v2.png,x,NA\né.png,x,None\n"
+    assert labelled(content, image="shot", label="Grade") == EXPECTED
+
+
+def test_empty_labels_missing_files_and_images_without_a_row(labelled):
+    assert labelled("file,label\na.png,\ngone.png,x\né.png,x\n") == {"a.png": None, "é.png": "x", "gone.png": "x"}
+    assert [(Path(file).name, reason) for file, reason in labelled.skipped] == [
+        ("b.v2.png", "has no row in labels.csv")
+    ]
+
+
+def test_files_are_found_under_the_folder_and_then_beside_the_table(labelled, tmp_path):
+    save(tmp_path / "a.png"), save(tmp_path / "extra" / "c.png")
+    assert labelled("file,label\na.png,x\nextra/c,y\n") == {"a.png": "x", "c.png": "y"}
+    assert "a.png" not in [Path(file).name for file, _ in labelled.skipped]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("file,label\né.png,x\n".encode("cp1252"), "save as CSV UTF-8"),
+        ("file,label\na.png,x\n".encode("utf-16"), "save as CSV UTF-8"),
+        ("a.png,x\né.png,y\n", "'a.png', 'x'.*--image-column"),
+        ("file,kind,grade\na.png,x,y\n", "'file', 'kind', 'grade'.*--label-column"),
+        ("file,label,class\na.png,x,y\n", "unclear"),
+        ("file,label\na.png,x\na,y\n", "as 'x' on line 2 and as 'y' on line 3"),
+        ("file,label\na.png,cat, black\n", "Line 2 .* 3 cells"),
+        ('file,label\na.png,"x\né.png,y\n', "Close its quote"),
+        ("file,label\n", "no rows"),
+        ("", "unclear"),
+    ],
+)
+def test_ambiguous_tables_stop(labelled, content, message):
+    with pytest.raises(RegraftError, match=message):
+        labelled(content)
+
+
+def test_spreadsheets_and_names_with_several_matches_stop(labelled, tmp_path):
+    with pytest.raises(RegraftError, match="save as CSV UTF-8"):
+        labelled(b"PK", name="labels.xlsx")
+    save(tmp_path / "photos" / "other" / "b.v2.png")
+    with pytest.raises(RegraftError, match="could mean"):
+        labelled("file,label\nb.v2.png,x\n")
+
+
+def test_too_large_a_table_is_refused_unread(tmp_path):
+    with (tmp_path / "vast.csv").open("wb") as file:
+        file.truncate(5_000_000_000)
+    with pytest.raises(RegraftError, match="5,000,000,000 bytes; the limit is 4,000,000,000"):
+        open_splits(tmp_path / "vast.csv")
+
+
+def test_roboflow_tables_are_found_unasked(tmp_path):
+    for name in "abc":
+        save(tmp_path / "train" / f"{name}.png")
+    table = tmp_path / "train" / "_classes.csv"
+    table.write_text("filename, Late stage, photo\na.png, 1, 0\nb.png, 0, 1\nc.png, 0, 0\n")
+    assert open_splits(tmp_path)["train"].class_names() == ["Late stage", "photo", None]
+    table.write_text("filename, x, y\na.png, 1, 1\n")
+    with pytest.raises(RegraftError, match="Multi-label data is unsupported"):
+        open_splits(tmp_path)
+
+
+def test_a_table_over_split_folders_keeps_the_test_images_apart(tmp_path):
+    save(tmp_path / "train" / "a.png"), save(tmp_path / "test" / "b.png")
+    (tmp_path / "labels.csv").write_text("file,label\na,x\nb,y\n")
+    assert {name: split.classes for name, split in open_splits(tmp_path / "labels.csv").items()} == {
+        "train": ("x",),
+        "test": ("y",),
+    }
+
+
+cells = st.text("ab7 é'=+-@,;\"", min_size=1, max_size=6).map(str.strip).filter(bool)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_what_regraft_writes_it_reads_back(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.getbasetemp() / "round-trip.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("file", "label"), *(map(shield_cell, row) for row in rows)])
+    assert [(row.image, row.label) for row in read_rows(path, Columns())] == rows

@@ -1,0 +1,232 @@
+import json
+import os
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import REGRAFT, SMALL_PROJECTOR, TINY, TINY_FLAGS, assert_same_weights, striped_set, weights_of
+from torch import nn
+
+import regraft
+from regraft import RegraftError
+from regraft.base.settings import TrainSettings
+from regraft.objectives.supervised import Supervised
+from regraft.runtime.kernels import fast_kernels
+from regraft.runtime.processes import launch
+from regraft.train.batches import CachedViews
+from regraft.train.checkpoints import load_checkpoint
+from regraft.train.loop import Loop
+from regraft.train.run_folder import RunFolder
+from regraft.train.schedules import Schedule
+
+FEATURES, LABELS = np.random.default_rng(0).normal(size=(33, 6)).astype("f"), np.arange(33) % 3
+SHORT = {**TINY, **SMALL_PROJECTOR, "epochs": 2, "batch_size": 12, "snapshots": 0}
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def loop_of(head, run=None, pinned_batch=True, **settings):
+    chosen = TrainSettings(**{"epochs": 3, "batch_size": 16} | settings)
+    batches, fabric = (
+        CachedViews([FEATURES], LABELS, np.arange(33), torch.device("cpu")),
+        launch("cpu", chosen.precision),
+    )
+    return Loop(Supervised(nn.Identity(), head), batches, chosen, fabric, run, pinned_batch=pinned_batch)
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+def test_the_loop_does_what_a_plain_one_does(name, accumulate):
+    ours, plain = network(), network()
+    loop = loop_of(ours, optimiser=name, lr=0.05, weight_decay=0.1, accumulate=accumulate, clip_gradients=0.3)
+    history, losses = loop.train(), []
+    groups = [
+        {"params": [plain[0].weight, plain[2].weight], "weight_decay": 0.1},
+        {"params": [plain[0].bias, plain[2].bias]},
+    ]
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
+    optimiser = kind(groups, lr=0.05, weight_decay=0, **({"momentum": 0.9, "nesterov": True} if name == "sgd" else {}))
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 6)
+    for _, rows in loop.schedule.batches(0):
+        optimiser.zero_grad()
+        losses.append(F.cross_entropy(plain(torch.from_numpy(FEATURES[rows])), torch.from_numpy(LABELS[rows])))
+        losses[-1].backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.3)
+        optimiser.step()
+        rates.step()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+    assert [row["loss"] for row in history] == pytest.approx(torch.stack(losses).view(3, 2).mean(1).tolist(), rel=1e-4)
+
+
+def test_schedules_by_hand():
+    warm = Schedule(
+        TrainSettings(epochs=23, batch_size=512, lr=0.4, lr_batch_size=1024, warmup_epochs=3, warmup_from=0.25), 1024
+    )
+    assert [warm.learning_rate(step) for step in (0, 3, 6, 26, 46)] == pytest.approx([0.05, 0.125, 0.2, 0.1, 0])
+    steps = Schedule(TrainSettings(epochs=50, batch_size=8, lr=1, schedule="step", drops=(0.5, 0.74)), 8)
+    assert [steps.learning_rate(step) for step in (24, 25, 36, 37)] == pytest.approx([1, 0.1, 0.1, 0.01])
+
+
+def test_batches_are_full_shuffled_and_shared_out():
+    settings = TrainSettings(epochs=2, batch_size=8)
+    alone = [rows for _, rows in Schedule(settings, 17).batches(0)]
+    assert [len(rows) for rows in alone] == [8] * 4
+    assert len({*alone[0], *alone[1]}) == 16
+    assert set(alone[0]) != set(alone[2])
+    shared = [[rows for _, rows in Schedule(settings, 17, 2).batches(1, rank)] for rank in range(2)]
+    assert (np.hstack(shared) == alone[1:]).all()
+    assert Schedule(settings, 5).batch_size == 5
+
+
+def test_mixed_precision_trains():
+    history = loop_of(network(), precision="bfloat16", epochs=10).train()
+    assert history[-1]["loss"] < history[0]["loss"]
+
+
+class Hooked(nn.Module):
+    def __init__(self, hook):
+        super().__init__()
+        self.inner, self.hook, self.calls = network(), hook, 0
+
+    def forward(self, features):
+        self.calls += 1
+        return self.inner(self.hook(features, self.calls))
+
+
+def test_lasting_nan_stops_and_keeps_the_last_good_checkpoint(tmp_path):
+    head = Hooked(lambda features, call: features if call <= 3 else features * torch.nan)
+    with pytest.raises(RegraftError, match="diverged"):
+        loop_of(head, RunFolder(tmp_path), checkpoint_seconds=0).train()
+    state = load_checkpoint(tmp_path / "checkpoints")
+    assert state["step"] == 3
+    assert all(tensor.isfinite().all() for tensor in state["objective"].values())
+
+
+def test_out_of_memory_halves_an_automatic_batch_and_stops_a_pinned_one():
+    def limited(features, call):
+        if len(features) > 4:
+            raise torch.OutOfMemoryError
+        return features
+
+    halved, whole = Hooked(limited), network()
+    loop_of(halved, pinned_batch=False).train(), loop_of(whole).train()
+    torch.testing.assert_close(halved.inner.state_dict(), whole.state_dict())
+    with pytest.raises(RegraftError, match="--batch-size"):
+        loop_of(Hooked(limited)).train()
+
+
+def interrupt_after(monkeypatch, steps):
+    step = Loop._step
+
+    def interrupted(self, *arguments):
+        step(self, *arguments)
+        if self.step == steps:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Loop, "_step", interrupted)
+
+
+def losses_in(folder):
+    return [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [
+        ("pretrain", SHORT | {"objective": "byol", "optimiser": "lars"}),
+        ("pretrain", SHORT | {"objective": "moco"}),
+        ("pretrain", SHORT | {"objective": "softmax"}),
+        ("fit", TINY | {"head": "cvt-2/2", "cut": "layer2", "epochs": 3, "batch_size": 8}),
+        ("fit", TINY | {"head": "finetune", "cut": "layer2", "epochs": 3, "batch_size": 8}),
+    ],
+)
+def test_ctrl_c_mid_epoch_then_resume_gives_the_same_weights(photos, tmp_path, monkeypatch, command, settings):
+    run = getattr(regraft, command)
+    run(photos / "train", out=tmp_path / "unbroken", **settings)
+    interrupt_after(monkeypatch, 4)
+    with pytest.raises(KeyboardInterrupt):
+        run(photos / "train", out=tmp_path / "broken", **settings)
+    assert load_checkpoint(tmp_path / "broken" / "checkpoints")["step"] == 4
+    run(photos / "train", out=tmp_path / "broken", resume=True, **settings)
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")
+    assert losses_in(tmp_path / "unbroken") == losses_in(tmp_path / "broken")
+
+
+def test_a_killed_run_with_a_damaged_checkpoint_resumes_to_the_same_weights(photos, tmp_path, caplog):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(
+        'objective = "byol"\nepochs = 3\nbatch_size = 4\ncheckpoint_seconds = 0\n'
+        'precision = "float32"\nprojector_hidden = 32\n'
+    )
+    killed = tmp_path / "killed"
+    process = subprocess.Popen(
+        [*REGRAFT, "pretrain", photos / "train", *TINY_FLAGS, "--recipe", recipe, "--device", "cpu", "--out", killed]
+    )
+    while process.poll() is None and not any(int(path.stem[5:]) >= 4 for path in killed.glob("checkpoints/step-*.pt")):
+        time.sleep(0.01)
+    process.kill()
+    process.wait()
+    assert not (killed / "config.json").exists()
+    with max(killed.glob("checkpoints/step-*.pt")).open("rb+") as newest:
+        newest.seek(-1_000_000, os.SEEK_END)
+        newest.write(b"damage")
+    settings = {"recipe": recipe, "checkpoint_seconds": 600, **TINY}
+    regraft.pretrain(photos / "train", out=killed, resume=True, **settings)
+    regraft.pretrain(photos / "train", out=tmp_path / "unbroken", **settings)
+    assert "is damaged" in caplog.text
+    assert_same_weights(killed, tmp_path / "unbroken")
+
+
+def test_resuming_with_other_settings_or_data_names_the_difference(photos, tmp_path):
+    regraft.pretrain(photos / "train", out=tmp_path, **SHORT)
+    with pytest.raises(RegraftError, match="seed was 0 and is now 1"):
+        regraft.pretrain(photos / "train", out=tmp_path, resume=True, seed=1, **SHORT)
+    with pytest.raises(RegraftError, match="the data changed"):
+        regraft.pretrain(photos / "test", out=tmp_path, resume=True, **SHORT)
+
+
+def test_pretraining_learns_and_its_encoder_is_used(tmp_path):
+    images, labels = striped_set(16)
+    folder = regraft.pretrain(
+        images, labels, out=tmp_path / "encoder", **SHORT | {"epochs": 6, "lr": 4.0, "augment": "shift-flip"}
+    )
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert rows[-1]["loss"] < rows[0]["loss"] / 2
+    assert rows[-1]["probe_accuracy"] > 0.9
+    regraft.fit(images, labels, encoder=folder, out=tmp_path / "model")
+    key = "encoder.net.layer3.0.conv1.weight"
+    assert torch.equal(weights_of(folder)[key], weights_of(tmp_path / "model")[f"branches.0.{key}"])
+    continued = regraft.pretrain(
+        images, out=tmp_path / "more", **SHORT | {"objective": "byol", "encoder": folder, "scratch": False, "lr": 0}
+    )
+    assert torch.equal(weights_of(folder)[key], weights_of(continued)[key])
+    with pytest.raises(RegraftError, match="would be lost"):
+        regraft.pretrain(images, labels, encoder=folder, out=folder, overwrite=True)
+
+
+def test_collapse_is_warned_of_during_the_run_and_in_the_report(tmp_path, caplog):
+    images, _ = striped_set(8)
+    regraft.pretrain(images, out=tmp_path / "healthy", objective="byol", **SHORT)
+    assert "collapsed" not in caplog.text
+    crushing = {"weight_decay": 1000.0, "lr": 1e-3, "lr_batch_size": 0, "schedule": "constant"}
+    regraft.pretrain(images, out=tmp_path / "crushed", objective="byol", **SHORT | crushing)
+    assert "collapsed" in caplog.text
+    assert "has collapsed" in (tmp_path / "crushed" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((1, 1), 1), ((2, 2), 1), ((3, 2), 1), ((2, 2), 2), ((5, 6), 2)])
+def test_the_kernel_for_small_maps_is_a_convolution(shape, stride):
+    layer, maps = nn.Conv2d(64, 5, 3, stride, 1, bias=False), torch.randn(3, 64, *shape, requires_grad=True)
+    with fast_kernels(torch.device("cpu"), torch.float32):
+        ours = layer(maps)
+    assert "SmallConvolution" in ours.grad_fn.name()
+    theirs, pull = layer(maps), torch.randn_like(ours)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (maps, layer.weight), pull) for each in (ours, theirs)))
