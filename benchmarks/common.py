@@ -4,10 +4,19 @@ import argparse
 import json
 import os
 import platform
+import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
+import pyarrow.parquet as pq
 import torch
+from huggingface_hub.constants import HF_HOME
 
 RESULTS = Path(__file__).parent / "results"
 TASKS = ("aerial", "characters", "flowers", "sketches", "steel", "textures")
@@ -38,3 +47,35 @@ def record(name: str, figures: object) -> None:
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(text + "\n")
     print(text)
+
+
+def parquet_rows(path: Path, each: int) -> tuple[list[bytes], list[int]]:
+    """The encoded images and labels of the first few rows of each class."""
+    table = pq.read_table(path)
+    labels = table["label"].to_numpy()
+    rows = np.sort(np.concatenate([np.flatnonzero(labels == label)[:each] for label in np.unique(labels)]))
+    return [cell["bytes"] for cell in table["image"].take(rows).to_pylist()], labels[rows].tolist()
+
+
+def as_files(path: Path, each: int, folder: Path) -> Path:
+    for number, (content, label) in enumerate(zip(*parquet_rows(path, each), strict=True)):
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        (folder / str(label) / f"{number}.jpg").write_bytes(content)
+    return folder
+
+
+@contextmanager
+def empty_cache() -> Iterator[Path]:
+    """A scratch folder, in which regraft also keeps its cache for the length of the block."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=f"{folder}/cache", HF_HOME=HF_HOME),
+    ):
+        yield Path(folder)
+
+
+def command(*words: object) -> tuple[str, float]:
+    """What `regraft WORDS` prints, and the seconds that it takes."""
+    started = time.perf_counter()
+    result = subprocess.run([sys.executable, "-m", "regraft", *map(str, words)], stdout=subprocess.PIPE, check=True)
+    return result.stdout.decode(), time.perf_counter() - started

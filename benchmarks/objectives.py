@@ -8,15 +8,15 @@ from common import TASKS, arguments, record
 
 import regraft
 
-ENCODER = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
-SHARED = {**ENCODER, "projector_hidden": 1024, "projector_out": 128}
-GENTLE = {"augment": "crop-colour-blur,no-blur"}  # blur leaves little of an image of 32 px
+ENCODER = {"encoder": "resnet10-narrow", "scratch": True, "size": 32, "stem_stride": 4}
+SHARED = {**ENCODER, "projector_hidden": 512, "projector_out": 128}
+GENTLE = {"augment": "crop-colour-blur,no-blur,no-grey"}  # blur leaves little of an image of 32 px
 RUNS = {
-    "softmax": {"epochs": 3, "lr": 0.8, "augment": "shift-flip"},
-    "cosine": {"epochs": 2, "lr": 0.8, "augment": "shift-flip"},
-    "supcon": {"epochs": 2, "queue_size": 4096, **GENTLE},
-    "moco": {"epochs": 3, "queue_size": 4096, **GENTLE},
-    "byol": {"epochs": 2, **GENTLE},
+    "softmax": {"epochs": 4, "lr": 0.8, "augment": "shift-flip"},
+    "cosine": {"epochs": 4, "lr": 0.8, "augment": "shift-flip"},
+    "supcon": {"epochs": 4, "queue_size": 2048, "target_momentum": 0.9, "augment": "shift-flip"},
+    "moco": {"epochs": 8, "queue_size": 2048, **GENTLE},
+    "byol": {"epochs": 8, "target_momentum": 0.95, **GENTLE},
 }
 
 

@@ -56,10 +56,10 @@ def _has_resnet_stem(architecture: str) -> bool:
 def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
     architecture, equals, file = name.partition("=")
     if equals and is_architecture(architecture):
-        return _checkpoint(Path(file).expanduser(), architecture)
+        return _checkpoint(name, Path(file).expanduser(), architecture)
     path = Path(name).expanduser()
     if os.path.isfile(path) or name.endswith(foreign.SUFFIXES):
-        return _checkpoint(path, None)
+        return _checkpoint(name, path, None)
     if not os.path.isdir(path) or (is_architecture(name) and not (path / CONFIG).exists()):
         return published_spec(name), published_weights, False
 
@@ -73,11 +73,11 @@ def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
     return replace(spec, origin=name), lambda _: weights, True
 
 
-def _checkpoint(path: Path, architecture: str | None) -> tuple[EncoderSpec, Weights, bool]:
+def _checkpoint(name: str, path: Path, architecture: str | None) -> tuple[EncoderSpec, Weights, bool]:
     if not path.is_file():
         raise RegraftError(f"The checkpoint {path} does not exist. Check the path.")
     spec, weights = foreign.read_checkpoint(path, architecture)
-    return spec, lambda _: weights, True
+    return replace(spec, origin=name), lambda _: weights, True
 
 
 def save_encoder(

@@ -71,13 +71,16 @@ class Encoder(nn.Module):
     def width(self) -> int:
         return self.shapes[POOLED][0]
 
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
     def forward(self, images: Tensor) -> Tensor:
         """The pooled features, (images, width)."""
-        return self.net((images - self.mean) / self.std)
+        return self.net(self.normalised(images))
 
     def maps(self, images: Tensor, stages: Sequence[str]) -> list[Tensor]:
         """Each stage's (images, channels, height, width). Nothing above the last of them is run."""
-        found = {PIXELS: (images - self.mean) / self.std}
+        found = {PIXELS: self.normalised(images)}
         tapped = [name for name in self.taps if name in stages]
         indices = [self.taps[name] for name in tapped]
         if POOLED in stages:

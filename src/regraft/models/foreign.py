@@ -60,7 +60,7 @@ def read_checkpoint(path: Path, architecture: str | None) -> tuple[EncoderSpec, 
     small_stem = (
         "layer1.0.conv1.weight" in weights and "conv1.weight" in weights and weights["conv1.weight"].size(-1) == 3
     )
-    return EncoderSpec(name, 32 if small_stem else 224, 1 if small_stem else 4, origin=str(path)), weights
+    return EncoderSpec(name, 32 if small_stem else 224, 1 if small_stem else 4), weights
 
 
 def _load(path: Path) -> Any:

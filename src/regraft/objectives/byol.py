@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from regraft.base.settings import PretrainSettings
 from regraft.models.encoder import Encoder
 from regraft.models.projector import Projector
-from regraft.objectives.objective import Pretraining
+from regraft.objectives.objective import SHORT_RUNS, Pretraining
 from regraft.objectives.target import Target
 
 
@@ -40,14 +40,7 @@ class BYOL(Pretraining):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            "augment": "blur-or-solarise",
-            "optimiser": "adamw",
-            "lr": 2e-3,
-            "lr_batch_size": 128,
-            "weight_decay": 0.05,
-            "warmup_epochs": 10,
-        }
+        return {**SHORT_RUNS, "augment": "blur-or-solarise"}
 
     def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
         targets = [self.target(view) for view in views]

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from regraft.base.settings import PretrainSettings
 from regraft.models.encoder import Encoder
-from regraft.objectives.objective import Pretraining
+from regraft.objectives.objective import SHORT_RUNS, Pretraining
 from regraft.objectives.target import Target
 from regraft.runtime.processes import gather, process_count, rank
 
@@ -77,14 +77,7 @@ class Contrast(Pretraining):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            "augment": "crop-colour-blur",
-            "lr": 0.06,
-            "lr_batch_size": 128,
-            "nesterov": False,
-            "weight_decay": 1e-4,
-            "decay_norms_and_biases": True,
-        }
+        return {**SHORT_RUNS, "augment": "crop-colour-blur"}
 
     def queries_and_keys(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         everyones = gather(views[1])

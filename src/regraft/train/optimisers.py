@@ -44,9 +44,9 @@ class LARS(torch.optim.Optimizer):
             updates = torch._foreach_add([weight.grad for weight in weights], weights, alpha=group["weight_decay"])
             if group["adapt"]:
                 weight_norms = torch.stack(torch._foreach_norm(weights))
-                update_norms = torch.stack(torch._foreach_norm(updates))
-                ratios = group["trust"] * weight_norms / update_norms
-                torch._foreach_mul_(updates, torch.where(weight_norms * update_norms > 0, ratios, 1.0).unbind())
+                gradient_norms = torch.stack(torch._foreach_norm([weight.grad for weight in weights]))
+                ratios = group["trust"] * weight_norms / (gradient_norms + group["weight_decay"] * weight_norms)
+                torch._foreach_mul_(updates, torch.where(weight_norms * gradient_norms > 0, ratios, 1.0).unbind())
             for weight in weights:
                 if "velocity" not in self.state[weight]:
                     self.state[weight]["velocity"] = torch.zeros_like(weight)

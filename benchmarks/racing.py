@@ -1,0 +1,72 @@
+"""Timing regraft and its peers in turn, and regraft's side of a training benchmark."""
+
+import os
+import statistics
+import time
+from functools import partial
+
+import torch
+from common import empty_cache
+
+from regraft.augment.presets import preset_named
+from regraft.augment.views import Viewer
+from regraft.base.settings import PretrainSettings
+from regraft.data.sources import open_splits
+from regraft.data.store import build_store, side_for_crops
+from regraft.fitted.encoders import open_encoder
+from regraft.objectives.table import OBJECTIVES
+from regraft.runtime.processes import launch
+from regraft.train.batches import LiveViews
+from regraft.train.loop import Loop
+
+
+def rate(work):
+    """Items a second. `work` returns how many it did."""
+    started = time.perf_counter()
+    count = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return count / (time.perf_counter() - started)
+
+
+def race(ours, peers, rounds=3):
+    """Median rates, and regraft's ratio to each peer: the median, lowest and highest of the rounds."""
+    rates = [{name: rate(work) for name, work in {"regraft": ours, **peers}.items()} for _ in range(rounds)]
+    ratios = {name: [each["regraft"] / each[name] for each in rates] for name in peers}
+    return {
+        "per_second": {name: round(statistics.median(each[name] for each in rates), 2) for name in rates[0]},
+        "ratio": {name: [round(f(own), 2) for f in (statistics.median, min, max)] for name, own in ratios.items()},
+    }
+
+
+def best_loader(peer, batch_sizes):
+    """The batch size and number of workers that the peer is fastest with."""
+    workers = sorted({0, os.cpu_count()})
+    trials = [(batch_size, count) for batch_size in batch_sizes for count in workers]
+    return max(trials, key=lambda trial: rate(partial(peer.epoch, *trial)))
+
+
+class Pretraining:
+    """An epoch as `pretrain` runs it, from listing the files on, without the probe, checkpoints and report."""
+
+    def __init__(self, folder, objective, **pinned):
+        kind = OBJECTIVES[objective]
+        shared = {"scratch": True, "epochs": 1, "optimiser": "sgd", "lr": 0.06, "projector_hidden": 1024}
+        self.settings = PretrainSettings.from_layers(kind.defaults({}), shared, pinned)
+        self.folder, self.objective = folder, kind(open_encoder(self.settings), self.settings, 100, 0)
+        self.fabric, self.waiting = launch(self.settings.device), []
+
+    def views(self):
+        images, size = open_splits(self.folder)["train"], self.settings.size
+        viewer = Viewer(build_store(images, side_for_crops(images, size)), size, self.fabric.device, resident=True)
+        return LiveViews(viewer, preset_named(self.settings.augment), self.objective.view_count, 0)
+
+    def train(self, batches):
+        loop = Loop(self.objective, batches, self.settings, self.fabric)
+        history = loop.train()
+        self.waiting.append(sum(row["input_seconds"] for row in history) / sum(row["seconds"] for row in history))
+        return loop.step * loop.schedule.batch_size
+
+    def epoch(self):
+        with empty_cache():
+            return self.train(self.views())

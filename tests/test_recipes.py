@@ -1,0 +1,62 @@
+import json
+import math
+import shutil
+import tomllib
+
+import pytest
+from helpers import striped_set
+
+import regraft
+from regraft import RegraftError
+from regraft.base.recipes import pinned_settings, shipped_recipes
+from regraft.base.settings import FitSettings
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_takes_real_steps(name, tmp_path):
+    """With its own network, optimiser and views. Only the images are fewer, and for pretraining smaller."""
+    recipe = tomllib.loads(shipped_recipes()[name].read_text())
+    assert recipe["about"].keys() == {"run", "cost", "result"}
+    if recipe["command"] == "pretrain":
+        regraft.pretrain(*striped_set(2), out=tmp_path, recipe=name, epochs=2, size=64, snapshots=0)
+    else:
+        regraft.fit(*striped_set(2, classes=2), out=tmp_path, recipe=name, epochs=2, encoder="resnet18", scratch=True)
+    first, second = (json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").open())
+    assert math.isfinite(second)
+    assert second != first
+    used = json.loads((tmp_path / "run.json").read_text())["settings"]
+    assert (used["lr"], used["augment"], used["epochs"]) == (recipe["lr"], recipe["augment"], 2)
+    shutil.rmtree(tmp_path)  # a ResNet-50's checkpoint is large
+
+
+def read(tmp_path, content, **flags):
+    (tmp_path / "mine.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return FitSettings.from_layers(pinned_settings("fit", FitSettings, tmp_path / "mine.toml", flags))
+
+
+def test_a_recipe_as_windows_saves_it_and_flags_over_it(tmp_path):
+    settings = read(tmp_path, "\ufeffbatch-size = 7\r\nlr = 1\r\nepochs = 3\r\ndrops = [0.5]\r\n", epochs=9, seed=None)
+    assert (settings.batch_size, settings.lr, settings.epochs, settings.drops) == (7, 1.0, 9, (0.5,))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epoch = 3", "mine.toml: There is no setting 'epoch'. Did you mean 'epochs'"),
+        ('epochs = "3"', "a whole number"),
+        ("epochs = true", "a whole number"),
+        ("lr = nan", "a number"),
+        ("momentum = 2", "between 0 and 1"),
+        ("drops = 0.5", "a list"),
+        ('optimiser = "lion"', "Choose from: sgd, adam, adamw, lars"),
+        ("head = linear", "not valid TOML"),
+        ('command = "pretrain"', "a recipe for `pretrain`"),
+        ("format = 2", "Upgrade regraft"),
+        ("epochs = 3".encode("utf-16"), "not UTF-8"),
+        ("#" * 1_000_001, "the limit is 1,000,000"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_faulty_recipes(tmp_path, content, message):
+    with pytest.raises(RegraftError, match=message):
+        read(tmp_path, content)
