@@ -16,6 +16,11 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Needs no install step and no download, as GPU clusters often allow neither.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/test_augment.py tests/test_device_path.py
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+
 $(READY): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"

@@ -8,7 +8,15 @@ from common import arguments, parquet_rows, record
 import regraft
 
 ENCODER = {"encoder": "resnet10-narrow", "scratch": True, "size": 64, "stem_stride": 4}
-BYOL = {"epochs": 20, "projector_hidden": 1024, "projector_out": 128, "augment": "aug_1", "activation": "leaky-relu"}
+BYOL = {
+    "epochs": 20,
+    "projector_hidden": 1024,
+    "projector_out": 128,
+    "augment": "aug_1",
+    "activation": "leaky-relu",
+    "lr": 2e-3,
+    "predictor_lr_factor": 1,
+}
 HEAD = {"head": "cct-2/3x1", "epochs": 20, "holdout": 0, "augment": "shift-flip"}
 SPLITS = ("train", 100), ("test", 1000)
 

@@ -16,7 +16,7 @@ RUNS = {
     "cosine": {"epochs": 4, "lr": 0.8, "augment": "shift-flip"},
     "supcon": {"epochs": 4, "queue_size": 2048, "target_momentum": 0.9, "augment": "shift-flip"},
     "moco": {"epochs": 8, "queue_size": 2048, **GENTLE},
-    "byol": {"epochs": 8, "target_momentum": 0.95, **GENTLE},
+    "byol": {"epochs": 6, **GENTLE},
 }
 
 

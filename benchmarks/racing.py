@@ -51,7 +51,14 @@ class Pretraining:
 
     def __init__(self, folder, objective, **pinned):
         kind = OBJECTIVES[objective]
-        shared = {"scratch": True, "epochs": 1, "optimiser": "sgd", "lr": 0.06, "projector_hidden": 1024}
+        shared = {
+            "scratch": True,
+            "epochs": 1,
+            "optimiser": "sgd",
+            "lr": 0.06,
+            "projector_hidden": 1024,
+            "predictor_lr_factor": 1,
+        }
         self.settings = PretrainSettings.from_layers(kind.defaults({}), shared, pinned)
         self.folder, self.objective = folder, kind(open_encoder(self.settings), self.settings, 100, 0)
         self.fabric, self.waiting = launch(self.settings.device), []

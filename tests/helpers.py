@@ -9,6 +9,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from regraft import RegraftError
+from regraft.base.settings import EncoderSettings
+from regraft.fitted.encoders import open_encoder
+
 TINY = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
 TINY_FLAGS = ["--encoder", "resnet10-narrow", "--scratch", "--size", "32"]
 SMALL_PROJECTOR = {"projector_hidden": 32, "projector_out": 16}
@@ -56,3 +60,16 @@ def assert_same_weights(first, second, **tolerance):
 def unavailable(reason):
     """CI must have everything. Elsewhere, a missing browser or connection only skips."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def opened(name, **settings):
+    return open_encoder(EncoderSettings(encoder=str(name), **settings))
+
+
+def downloaded(name, **settings):
+    try:
+        return opened(name, **settings).eval()
+    except RegraftError as error:
+        if "Cannot get" not in str(error):
+            raise
+        unavailable(str(error))

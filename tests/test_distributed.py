@@ -1,10 +1,11 @@
-"""Two gloo processes on this machine, as torchrun starts them."""
+"""Two gloo processes on this machine, as torchrun or SLURM starts them."""
 
 import json
 import os
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -35,20 +36,31 @@ for command, data, settings in json.loads(sys.argv[1]):
 """
 
 
-def launch(tmp_path, calls, nodes=1, **environment):
-    """The exit code of each node."""
+def by_torchrun(port, nodes=1):
+    """The command and environment of each process to start."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    layout = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
+    return [([*torchrun, *layout, f"--node-rank={node}"], {"NODE": str(node)}) for node in range(nodes)]
+
+
+def as_srun_would(port):
+    job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_NODEID": "0"}
+    job |= {"SLURM_NTASKS_PER_NODE": "2", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(port)}
+    return [([sys.executable], job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"]
+
+
+def launch(tmp_path, calls, starter=by_torchrun, **environment):
+    """The exit codes. Each node has a cache of its own."""
     (script := tmp_path / "worker.py").write_text(WORKER)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    layout = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
     processes = [
         subprocess.Popen(
-            [*torchrun, *layout, f"--node-rank={node}", script, json.dumps(calls, default=str)],
-            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / f"cache-{node}")} | environment,
+            [*command, script, json.dumps(calls, default=str)],
+            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / f"cache-{own.get('NODE', 0)}")} | own | environment,
         )
-        for node in range(nodes)
+        for command, own in starter(port)
     ]
     try:
         return [process.wait(timeout=240) for process in processes]
@@ -63,7 +75,7 @@ def test_two_nodes_give_the_results_of_one_process(photos, tmp_path):
     both = [
         (command, photos, settings | {"out": tmp_path / "two" / name}) for name, (command, settings) in calls.items()
     ]
-    assert launch(tmp_path, both, nodes=2) == [0, 0]
+    assert launch(tmp_path, both, partial(by_torchrun, nodes=2)) == [0, 0]
     for name, (command, settings) in calls.items():
         getattr(regraft, command)(photos, out=tmp_path / "one" / name, **settings)
         assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, atol=2e-4 if name == "encoder" else 2e-3)
@@ -80,7 +92,7 @@ def test_killing_one_process_and_resuming_loses_nothing(photos, tmp_path):
     assert (tmp_path / "byol" / "config.json").exists()
     assert not (tmp_path / "broken" / "config.json").exists()
     assert load_checkpoint(tmp_path / "broken" / "checkpoints")["step"] == 4
-    assert launch(tmp_path, [broken]) == [0]
+    assert launch(tmp_path, [broken], as_srun_would) == [0, 0]
     assert_same_weights(tmp_path / "unbroken", tmp_path / "broken")
     queue = load_checkpoint(tmp_path / "broken" / "checkpoints")["objective"]["queue.labels"]
     assert torch.bincount(queue).tolist() == [12, 12, 12]  # the last epoch's keys, from both processes

@@ -5,12 +5,10 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import unavailable
+from helpers import downloaded, opened
 from safetensors.torch import save_file
 
 from regraft import RegraftError
-from regraft.base.settings import EncoderSettings
-from regraft.fitted.encoders import open_encoder
 from regraft.models import published
 from regraft.models.pooling import pooled_shape
 
@@ -33,19 +31,6 @@ FAMILIES = {
     "facebook/dinov2-small": (BLOCKS, 384),
     "facebook/dinov2-base": (BLOCKS, 768),
 }
-
-
-def opened(name, **settings):
-    return open_encoder(EncoderSettings(encoder=str(name), **settings))
-
-
-def downloaded(name, **settings):
-    try:
-        return opened(name, **settings).eval()
-    except RegraftError as error:
-        if "Cannot get" not in str(error):
-            raise
-        unavailable(str(error))
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -97,7 +97,9 @@ def test_losses_stay_in_float32_under_mixed_precision():
 
 
 def test_byol_steps_as_lightlys_parts_do():
-    ours, settings = built("byol", optimiser="lars", lr=2.0, weight_decay=1e-3, target_momentum=0.9)
+    ours, settings = built(
+        "byol", optimiser="lars", lr=2.0, weight_decay=1e-3, target_momentum=0.9, predictor_lr_factor=1
+    )
     optimiser = build_optimiser(ours.double().groups(), settings)  # so that rounding does not grow over the steps
     online, predictor = copy.deepcopy((nn.Sequential(ours.encoder, ours.projector), ours.predictor))
     target, parameters = copy.deepcopy(online), [*online.parameters(), *predictor.parameters()]

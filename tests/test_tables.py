@@ -36,7 +36,7 @@ def labelled(tmp_path):
         "\ufeffFile Name;Class\r\na.png;007\r\n;\r\n\r\nsub\\b.v2.png;NA\r\né.png;None",
         "LABEL\tIMAGE\n007\ta\nNA\tb.v2\nNone\té\n",
         'My photos, spring\n\n file , label ,,\n a.png , "007" ,,\nb.v2.png, NA\né.png,None\n,,\n',
-        "sep=;\nfile;label;note\na.png;007;x, y\nb.v2.png;NA\né.png;None;\n",
+        "sep=;\nfile;label;note\na.png;007\0;x, y\nb.v2.png;NA\né.png;None;\n",
         "file,species\rphotos/a.png,007\rC:\\Users\\me\\photos\\sub\\b.v2.png,NA\r./é.png,None\r",
         "id,file,label\n1,A.PNG,007\n2,a.png,007\n3,a,\nid,file,label\n4,b.v2.png,NA\n5,é.png,None\n",
     ],

@@ -20,8 +20,10 @@ def as_images(pixels: Tensor) -> Tensor:
 
 
 def pinned(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    with torch.cuda.device(device):  # a new thread would otherwise open the first GPU, whichever one is ours
+        return torch.from_numpy(array).pin_memory()
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

@@ -119,6 +119,7 @@ class PretrainSettings(EncoderSettings):
     temperature: float = _within(0.07, 1e-4)
     cosine_scale: float = _within(30.0, 1e-4)
     target_momentum: float = _within(0.99, 0, 1)
+    predictor_lr_factor: float = _within(1.0, 0)
     queue_size: int = _within(65536, 2)
     batch_norm_splits: int = _within(8, 1)
     snapshots: int = _within(10, 0)  # encoders kept along the run, for `diagnose`

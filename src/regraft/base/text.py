@@ -9,7 +9,7 @@ _FORMULA = re.compile(r"'*(?![+-]?\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
 def canonical(name: str) -> str:
     """Accents composed, and bytes of a file name that are not UTF-8 spelled out."""
-    return unicodedata.normalize("NFC", name.encode("utf-8", "backslashreplace").decode())
+    return unicodedata.normalize("NFC", name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace"))
 
 
 def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:

@@ -40,7 +40,8 @@ def diagnose(
     `neighbours`, `channels`, `seed` and `device`.
     """
     chosen = DiagnoseSettings.from_layers(settings)
-    names = list(dict.fromkeys(map(os.fspath, [encoders] if isinstance(encoders, str | os.PathLike) else encoders)))
+    listed = [encoders] if isinstance(encoders, str | os.PathLike) else encoders
+    names = list(dict.fromkeys(os.fspath(name) for name in listed))
     if not names:
         raise RegraftError("There is no encoder to diagnose. Name at least one.")
     if chosen.channels and out is None:

@@ -71,7 +71,7 @@ def fit(
         validation, tested = (_held_apart(splits, name, train) for name in ("validation", "test"))
         task = Task(train, _checked_groups(train), validation, encoder, chosen, pinned, fabric, run)
         if run:
-            run.begin("fit", chosen, **{"the data": train.fingerprint(), "the encoder": encoder.fingerprint()})
+            run.begin("fit", chosen, data=train.fingerprint(), encoder=encoder.fingerprint())
         say(f"Fitting {counted(len(train), 'image')} of {counted(task.classes, 'class')} on {encoder.spec.origin}.")
 
         graft = candidate.fit(task)

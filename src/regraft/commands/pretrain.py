@@ -66,7 +66,7 @@ def pretrain(
         )
         with seeded(chosen.seed, 1):
             objective = kind(encoder, chosen, len(images.classes), len(store))
-        run.begin("pretrain", chosen, **{"the data": store.fingerprint(), "the encoder": encoder.fingerprint()})
+        run.begin("pretrain", chosen, data=store.fingerprint())  # a checkpoint holds all of the encoder
         say(f"Pretraining with {chosen.objective} on {counted(len(store), 'image')} at {size} px.")
 
         watch = Watch(encoder, watched, Inference.on(fabric.device, chosen.precision), chosen.epochs, len(store))

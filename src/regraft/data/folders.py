@@ -59,7 +59,8 @@ def walk(folder: str | Path, seen: set[str] | None = None, depth: int = 0) -> It
 
 def read_class_folders(root: Path, labelled: bool = True) -> ImageSet:
     """The top folder is the class. Images beside those folders have no label."""
-    items, names, skipped = [], [], []
+    items: list[FileItem] = []
+    names, skipped = [], []
     above = {str(folder) for folder in (root.resolve(), *root.resolve().parents)}
     for entry in entries(root):
         is_class, before = _is_folder(entry), len(items)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -90,7 +91,7 @@ class ImageSet:
                 f"{self.origin} holds {found}. Put each class's images in a folder of its own, "
                 "or name a table of labels with --labels."
             )
-        loose = [Skipped(self.items[row].name, "has no label") for row in np.flatnonzero(self.labels == UNLABELLED)]
+        loose = [Skipped(item.name, "has no label") for item in compress(self.items, self.labels == UNLABELLED)]
         return replace(self.subset(np.flatnonzero(self.labels != UNLABELLED)), skipped=(*self.skipped, *loose))
 
     def for_classification(self) -> "ImageSet":

@@ -34,8 +34,8 @@ def warn_of_conflicts(store: PixelStore, groups: np.ndarray) -> None:
     pairs = np.unique(np.stack([groups, store.images.labels], axis=1), axis=0)
     disputed = np.flatnonzero(np.bincount(pairs[:, 0]) > 1)
     if len(disputed):
-        rows = np.flatnonzero(np.isin(groups, disputed))
-        names = (store.images.items[row].name for row in rows[np.argsort(groups[rows], kind="stable")])
+        rows = sorted(np.flatnonzero(np.isin(groups, disputed)).tolist(), key=lambda row: groups[row])
+        names = (store.images.items[row].name for row in rows)
         warn(f"Identical images have different labels: {some(names, 6)}. Keep the right copy of each.")
 
 

@@ -105,7 +105,7 @@ def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         for record in reader:
-            cells = [cell.strip().strip("\u200b\ufeff") for cell in record]
+            cells = [cell.strip("\0\u200b\ufeff").strip() for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:

@@ -33,7 +33,7 @@ def as_labels(labels: Array) -> np.ndarray:
 
 class Classes(NamedTuple):
     names: np.ndarray
-    index: np.ndarray  # each image's place in `names`
+    of_image: np.ndarray  # each image's place in `names`
     counts: np.ndarray
     means: np.ndarray  # (classes, channels)
 

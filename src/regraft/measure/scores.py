@@ -28,7 +28,7 @@ class Scores:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Scores":
-        tuples = {name: tuple(stored[name]) for name in ("interval", "unknown_classes", "skipped")}
+        tuples: dict[str, Any] = {name: tuple(stored[name]) for name in ("interval", "unknown_classes", "skipped")}
         return cls(**stored | tuples)
 
     def __str__(self) -> str:

@@ -134,8 +134,10 @@ def _between(means: np.ndarray) -> float:
 
 
 def _within(features: Array, classes: Classes) -> float:
-    distances = [((batch - classes.means[classes.index[rows]]) ** 2).sum(axis=1) for rows, batch in batches(features)]
-    return float((np.bincount(classes.index, np.concatenate(distances)) / classes.counts).mean())
+    distances = [
+        ((batch - classes.means[classes.of_image[rows]]) ** 2).sum(axis=1) for rows, batch in batches(features)
+    ]
+    return float((np.bincount(classes.of_image, np.concatenate(distances)) / classes.counts).mean())
 
 
 def _is_unseen(classes: Classes, unseen: Array) -> np.ndarray:

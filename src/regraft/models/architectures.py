@@ -15,9 +15,10 @@ MOCO_V3_SMALL = "vit_small_patch16_mocov3"
 
 def _narrow_resnet(blocks: int, size: int) -> nn.Module:
     """Half a ResNet's width, so about a quarter of its work."""
-    net = ResNet(BasicBlock, (blocks,) * 4, channels=(32, 64, 128, 256), num_classes=0, zero_init_last=False)
+    block: Any = BasicBlock  # timm's annotation asks for an instance
+    net: Any = ResNet(block, (blocks,) * 4, channels=(32, 64, 128, 256), num_classes=0, zero_init_last=False)
     net.conv1, net.bn1 = nn.Conv2d(3, 32, 7, 2, 3, bias=False), nn.BatchNorm2d(32)
-    net.get_submodule("layer1").register_module("0", BasicBlock(32, 32))
+    net.layer1[0] = BasicBlock(32, 32)
     net.init_weights(zero_init_last=False)
     return net
 

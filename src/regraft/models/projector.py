@@ -1,5 +1,7 @@
 """The projector: layers between encoder and loss that take on the pretraining task, and are then thrown away."""
 
+from typing import Any
+
 from torch import nn
 
 from regraft.base.errors import look_up
@@ -47,6 +49,6 @@ class Projector(nn.Sequential):
                 )
         self.out_features = width
 
-    def __getitem__(self, index: int | slice) -> nn.Module:
+    def __getitem__(self, index: int | slice) -> Any:
         layers = list(self)  # a slice would otherwise be made by calling this class with its layers
         return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from regraft.base.settings import PretrainSettings
 from regraft.models.encoder import Encoder
 from regraft.models.projector import Projector
-from regraft.objectives.objective import SHORT_RUNS, Pretraining
+from regraft.objectives.objective import SHORT_RUNS, Group, Pretraining
 from regraft.objectives.target import Target
 
 
@@ -35,17 +35,22 @@ class BYOL(Pretraining):
         width = self.projector.out_features
         self.predictor = Projector(width, settings.projector_hidden, width, activation=settings.activation)
         self.target = Target(self.encoder, self.projector)
-        self.first_momentum = settings.target_momentum
+        self.first_momentum, self.predictor_lr_factor = settings.target_momentum, settings.predictor_lr_factor
         self.loss = BYOLLoss()
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {**SHORT_RUNS, "augment": "blur-or-solarise"}
+        # A predictor that keeps up with the projector stops the features from narrowing to a few directions.
+        return {**SHORT_RUNS, "augment": "blur-or-solarise", "lr": 1e-3, "predictor_lr_factor": 10}
 
     def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
         targets = [self.target(view) for view in views]
         predictions = [self.predictor(self.projector(self.encoder(view))) for view in views]
         return self.loss(predictions[0], targets[1]) + self.loss(predictions[1], targets[0])
+
+    def groups(self) -> list[Group]:
+        online = [*self.encoder.parameters(), *self.projector.parameters()]
+        return [Group(online), Group(self.predictor.parameters(), self.predictor_lr_factor)]
 
     def after_step(self, progress: float) -> None:
         momentum = 1 - (1 - self.first_momentum) * (1 + math.cos(math.pi * progress)) / 2

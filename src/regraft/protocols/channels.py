@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError, unknown
 from regraft.base.progress import progress
-from regraft.models.encoder import Encoder
+from regraft.models.encoder import PIXELS, POOLED, Encoder
 from regraft.runtime.inference import place
 from regraft.runtime.kernels import fast_kernels
 from regraft.runtime.seeds import seeded
 
-_STEPS, _LEAKY_STEPS, _RATE, _SIDE, _MOST_CHANNELS = 200, 20, 0.05, 128, 64
+_STEPS, _RATE, _SIDE, _MOST_CHANNELS = 200, 0.06, 128, 64
 # Columns: brightness, which varies most in photographs, then red against blue, then green against both.
 _COLOURS = ((0.58, 0.21, 0.06), (0.58, 0.0, -0.12), (0.58, -0.21, 0.06))
 
@@ -61,7 +61,7 @@ def exciting_images(
     side = encoder.spec.size if "block1" in encoder.taps else _SIDE  # a transformer takes its own size only
     encoder = copy.deepcopy(encoder).requires_grad_(False).eval()
     place(encoder, device)
-    leaks = _make_leaky(encoder)  # a channel that noise leaves silent would otherwise give no gradient to start from
+    _drop_last_relu(encoder, stage)
     frequencies = torch.hypot(torch.fft.fftfreq(side)[:, None], torch.fft.rfftfreq(side)).clamp(min=1 / side)
     colours = torch.tensor(_COLOURS)
 
@@ -72,9 +72,7 @@ def exciting_images(
     with seeded(seed), torch.enable_grad(), progress("Drawing channels", steps) as advance:
         spectrum = (0.01 * torch.randn(len(channels), 3, *frequencies.shape, 2)).requires_grad_()
         optimiser = torch.optim.Adam([spectrum], _RATE)
-        for step in range(steps):
-            for leak in leaks:
-                leak.negative_slope = 0.1 if step < _LEAKY_STEPS else 0.0
+        for _ in range(steps):
             with fast_kernels(device, torch.float32):
                 (maps,) = encoder.maps(_shaken(images()).to(device), [stage])
             optimiser.zero_grad()
@@ -84,14 +82,11 @@ def exciting_images(
     return (images().detach() * 255).round().byte().permute(0, 2, 3, 1).numpy()
 
 
-def _make_leaky(network: nn.Module) -> list[nn.LeakyReLU]:
-    leaks = []
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, nn.ReLU):
-                leaks.append(nn.LeakyReLU())
-                parent.register_module(name, leaks[-1])
-    return leaks
+def _drop_last_relu(encoder: Encoder, stage: str) -> None:
+    """A ResNet's stage ends in a ReLU. Noise leaves most late channels below it, with no gradient to start from."""
+    if "layer4" in encoder.taps and stage != PIXELS:
+        last = encoder.net if stage == "stem" else encoder.net.get_submodule("layer4" if stage == POOLED else stage)[-1]
+        setattr(last, max(name for name, _ in last.named_children() if name.startswith("act")), nn.Identity())
 
 
 def _shaken(images: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def write_diagnose_page(
     path: Path, diagnosis: Diagnosis, pictures: Sequence[Pictures], data: str, warnings: Sequence[str]
 ) -> None:
     colours = {result.encoder: colour for result, colour in zip(diagnosis.encoders, cycle(MIXED))}
-    advice = "Without --cut and --head, `fit` joins all of the encoder's stages, which is often better still."
+    advice = "Without --cut and --head, regraft joins all of the encoder's stages, which is often better still."
     sections = [
         Section("What to run", advice, command=diagnosis.command),
         _stage_curves(diagnosis, colours),

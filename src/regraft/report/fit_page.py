@@ -114,9 +114,7 @@ def _mistakes(task: Task, judged: Judged, kind: str) -> Section:
         for row, image in zip(worst, decoded, strict=True)
         if isinstance(image, Decoded)
     ]
-    reading = (
-        f"Label → answer, for the surest {len(worst)} of {counted(len(wrong), 'mistake')}. Check these labels first."
-    )
+    reading = f"Label → answer, surest first, of {counted(len(wrong), 'mistake')} in all. Check these labels first."
     return Section("Worst mistakes", reading, pictures=pictures)
 
 

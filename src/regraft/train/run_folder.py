@@ -52,7 +52,7 @@ class RunFolder:
                 raise RegraftError(f"{source} would be lost by writing to {self.path}. Choose another --out.")
 
     def begin(self, command: str, settings: Settings, **inputs: str) -> None:
-        """`inputs` are fingerprints of what the run reads, by what to call them when they differ."""
+        """`inputs` are fingerprints of what the run reads."""
         record = {"format": FORMAT, "command": command, "settings": asdict(settings), "inputs": inputs}
         on_first_process(lambda: self._begin(json.loads(json.dumps(record)), asdict(type(settings)())))
 
@@ -75,7 +75,7 @@ class RunFolder:
             f"{name} was {before[name]} and is now {value}"
             for name, value in record["settings"].items()
             if name not in _FREE_TO_CHANGE and before[name] != value
-        ] or [f"{name} changed" for name, mark in record["inputs"].items() if stored["inputs"].get(name) != mark]
+        ] or [f"the {name} changed" for name, mark in record["inputs"].items() if stored["inputs"].get(name) != mark]
         if stored.get("command") != record["command"]:
             differences = [f"it was written by `{stored.get('command')}`"]
         if differences:

@@ -1,0 +1,58 @@
+"""The manual's examples run, and its lists are complete."""
+
+import re
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from helpers import downloaded, write_classes
+from typer.testing import CliRunner
+
+from regraft.augment.presets import ALIASES, PRESETS
+from regraft.base.recipes import pinned_settings, shipped_recipes
+from regraft.base.settings import FitSettings, PretrainSettings
+from regraft.cli import app
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", ["README.md", "fitting.md", "pretraining.md", "diagnosing.md", "python.md"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    downloaded("facebook/dinov2-small", size=14)
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos" / "train", 2), write_classes(tmp_path / "photos" / "test", 1, seed=1)
+    commands = [
+        shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")
+    ]
+    assert commands or blocks(page, "python")
+    for words in commands:
+        assert CliRunner().invoke(app, words[1:], catch_exceptions=False).exit_code == 0
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def test_the_example_recipe_is_valid(tmp_path):
+    (tmp_path / "mine.toml").write_text(blocks("settings.md", "toml")[0])
+    assert pinned_settings("pretrain", PretrainSettings, tmp_path / "mine.toml", {})["objective"] == "byol"
+
+
+def test_every_setting_recipe_and_preset_is_described():
+    settings = [field.name for kind in (FitSettings, PretrainSettings) for field in fields(kind)]
+    assert not [name for name in (*settings, *shipped_recipes()) if f"`{name}`" not in PAGES["settings.md"]]
+    assert not [name for name in (*PRESETS, *ALIASES) if f"`{name}`" not in PAGES["pretraining.md"]]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT if page == "README.md" else ROOT / "docs") / (file or page)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[target.name], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

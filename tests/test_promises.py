@@ -1,0 +1,85 @@
+"""What has been released keeps working: the public names, and files of format 1. Add to these; never change them."""
+
+import inspect
+import json
+import shutil
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import regraft
+from regraft.cli import app
+
+TABLE = "labels image_column label_column"
+RUN = f"{TABLE} out recipe resume overwrite"
+TRAINING_FLAGS = f"{RUN} encoder scratch size epochs batch_size seed device json"
+ARGUMENTS = {
+    "fit": f"data test {RUN}",
+    "pretrain": f"data {RUN}",
+    "diagnose": f"encoders on seen out overwrite {TABLE}",
+    "evaluate": f"model data device {TABLE}",
+    "predict": "model images out overwrite device",
+    "load": "folder device",
+    "nn.Projector": "in_features hidden out layout activation count",
+    "nn.CosineClassifier": "in_features classes scale",
+    "nn.BYOLLoss": "",
+    "nn.InfoNCELoss": "temperature",
+    "nn.SupConLoss": "temperature",
+    "nn.TransformerHead": "name channels side classes image_size",
+    "nn.JoinedHead": "widths classes",
+    "metrics.inter_class_distance": "features labels",
+    "metrics.intra_class_distance": "features labels",
+    "metrics.discriminative_ratio": "features labels",
+    "metrics.feature_mixtureness": "features labels unseen k",
+    "metrics.feature_redundancy": "features centred",
+    "metrics.semantic_overlap": "probabilities labels",
+    "metrics.psi": "features labels unseen",
+    "metrics.transfer_threshold": "psi psi_limit overlap",
+    "metrics.logme": "features labels",
+    "metrics.rankme": "features",
+}
+FLAGS = {
+    "fit": f"{TRAINING_FLAGS} test cut head",
+    "pretrain": f"{TRAINING_FLAGS} objective projector",
+    "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json",
+    "evaluate": f"{TABLE} device json",
+    "predict": "out overwrite device json",
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_public_names_keep_their_arguments(name):
+    assert set(ARGUMENTS[name].split()) <= inspect.signature(attrgetter(name)(regraft)).parameters.keys()
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_commands_keep_their_flags(command):
+    offered = {flag for parameter in typer.main.get_command(app).commands[command].params for flag in parameter.opts}
+    assert {"--" + flag.replace("_", "-") for flag in FLAGS[command].split()} <= offered
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Written by release 0.1.0. Most of the encoder's weights are zero, so that the archive is small."""
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-1.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["joined", "hybrid"])
+def test_models_of_format_1_predict_as_they_did(stored, name):
+    rows = regraft.predict(name, "images")
+    assert [row.label for row in rows] == stored[name]["labels"]
+    assert [row.confidence for row in rows] == pytest.approx(stored[name]["confidences"], abs=1e-3)
+
+
+def test_an_encoder_of_format_1_measures_as_it_did(stored):
+    assert regraft.diagnose("encoder", "images").encoders[0].measures == pytest.approx(stored["measures"], rel=1e-3)
+
+
+def test_a_run_and_a_recipe_of_format_1_resume(stored):
+    regraft.pretrain("images", recipe="recipe.toml", out="interrupted", resume=True)
+    losses = [json.loads(line)["loss"] for line in Path("interrupted/metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx(stored["losses"], rel=1e-3)
