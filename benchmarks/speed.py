@@ -120,7 +120,7 @@ def reading(data, scratch):
 
 def cached_views(data, scratch):
     """The whole of `fit`, on 20 labels a class. Each round has a seed of its own."""
-    train, test = (parquet_rows(data / "imagenette96" / f"{s}.parquet", n) for s, n in (("train", 20), ("test", 150)))
+    train, test = (parquet_rows(data / "imagenette96" / f"{s}.parquet", n) for s, n in (("train", 20), ("test", 100)))
     settings = {"encoder": "resnet50.a1_in1k", "size": 96, "cut": "layer3", "head": "cct-2/3x1", "epochs": 100}
     models, waiting = {"cached": [], "live": []}, []
 

@@ -196,3 +196,14 @@ def test_an_unreadable_image_keeps_its_row(model_folder, photos, tmp_path):
         unfamiliar=None,
         error="the file is missing",
     )
+
+
+def test_batches_run_side_by_side_give_the_same_rows_and_leave_the_thread_count_alone(model_folder):
+    images, _ = striped_set(150)
+    alone = regraft.predict(model_folder, images)
+    torch.set_num_threads(3)
+    try:
+        assert regraft.predict(model_folder, images) == alone
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)

@@ -14,6 +14,7 @@ from torch import Tensor
 from regraft.augment.draws import CONTRAST, GREY_WEIGHTS, HUE, SATURATION, blur_radius
 
 
+@torch.autocast("cuda", enabled=False)
 def render(pixels: Tensor, draws: np.ndarray, size: int) -> Tensor:
     """(images, side, side, 3) uint8 to (images, 3, size, size) float32 between 0 and 1, on the pixels' device."""
     images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(255)

@@ -102,17 +102,18 @@ def load(folder: PathLike, *, device: str = "auto") -> Model:
 def outputs(model: Model, images: ImageSet) -> Iterator[Output | str]:
     """The classifier's output for each image, or why it cannot be read. Only a few images are held at a time."""
     classifier, inference = model._classifier, model._inference
-    results = read_all(images.items, classifier.size, model._scale)
-    with inference.holding(classifier), progress("Predicting", len(images)) as advance:
-        while batch := list(islice(results, inference.batch_size(classifier.size))):
-            computed: Iterator[Output] = iter(())
-            if readable := [result.pixels for result in batch if isinstance(result, Decoded)]:
-                with inference.computing():
-                    logits, unfamiliar = classifier(
-                        as_images(torch.from_numpy(np.stack(readable)).to(inference.device))
-                    )
-                computed = map(Output, logits.log_softmax(dim=1).cpu().numpy(), unfamiliar.tolist())
-            yield from (result if isinstance(result, str) else next(computed) for result in batch)
+
+    def compute(batch: list[Decoded | str]) -> list[Output | str]:
+        computed: Iterator[Output] = iter(())
+        if readable := [result.pixels for result in batch if isinstance(result, Decoded)]:
+            logits, unfamiliar = classifier(as_images(torch.from_numpy(np.stack(readable)).to(inference.device)))
+            computed = map(Output, logits.log_softmax(dim=1).cpu().numpy(), unfamiliar.tolist())
+        return [result if isinstance(result, str) else next(computed) for result in batch]
+
+    results, step = read_all(images.items, classifier.size, model._scale), inference.batch_size(classifier.size)
+    with progress("Predicting", len(images)) as advance:
+        for batch in inference.run(classifier, compute, iter(lambda: list(islice(results, step)), [])):
+            yield from batch
             advance(len(batch))
 
 

@@ -72,7 +72,10 @@ class Encoder(nn.Module):
         return self.shapes[POOLED][0]
 
     def normalised(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        # Spread over a whole image first: broadcasting along three interleaved channels is twenty times slower.
+        shape, layout = (1, *images.shape[1:]), torch.channels_last
+        mean, std = (each.expand(shape).contiguous(memory_format=layout) for each in (self.mean, self.std))
+        return (images - mean).div_(std)
 
     def forward(self, images: Tensor) -> Tensor:
         """The pooled features, (images, width)."""

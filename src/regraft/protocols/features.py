@@ -1,12 +1,11 @@
 """Features of a frozen encoder: each image's are extracted once, by one of the run's processes, and cached."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from regraft.augment.presets import PLAIN, View
 from regraft.augment.views import Viewer
@@ -19,7 +18,6 @@ from regraft.models.pooling import Pooling, pool, pooled_shape
 from regraft.protocols.feature_cache import FeatureCache
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import gather_objects, process_count, rank
-from regraft.runtime.threads import map_ahead
 
 _VERSION = 1  # raise it when the same encoder and view would give other features
 _SHARED_VALUES = 8_000_000  # that a process sends to the others at once
@@ -83,21 +81,14 @@ class Extractor:
     def _computed(
         self, viewer: Viewer, rows: np.ndarray, key: tuple[int, ...]
     ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        def prepare(batch: np.ndarray) -> tuple[np.ndarray, Callable[[], list[Tensor]]]:
-            return batch, viewer.prepare(batch, [self.view], key)
-
-        def compute(prepared: tuple[np.ndarray, Callable[[], list[Tensor]]]) -> tuple[np.ndarray, list[np.ndarray]]:
-            batch, finish = prepared
-            images = finish()[0]
-            with self.inference.computing():
-                return batch, [
-                    pool(maps, self.pooling).cpu().numpy() for maps in self.encoder.maps(images, self.stages)
-                ]
+        def compute(batch: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+            (images,) = viewer.prepare(batch, [self.view], key)()
+            return batch, [pool(maps, self.pooling).cpu().numpy() for maps in self.encoder.maps(images, self.stages)]
 
         step = self.inference.batch_size(viewer.size)
-        batches = map_ahead(prepare, (rows[start : start + step] for start in range(0, len(rows), step)), 1)
-        with self.inference.holding(self.encoder), progress("Extracting features", len(rows)) as advance:
-            for batch, features in map(compute, batches):
+        batches = (rows[start : start + step] for start in range(0, len(rows), step))
+        with progress("Extracting features", len(rows)) as advance:
+            for batch, features in self.inference.run(self.encoder, compute, batches):
                 if not all(np.isfinite(values).all() for values in features):
                     raise RegraftError(
                         f"{self.encoder.spec.origin} gives features that are not finite. "

@@ -1,7 +1,7 @@
 """Running a network that does not train."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,10 @@ from torch import nn
 
 from regraft.runtime.device import choose_device, choose_dtype
 from regraft.runtime.kernels import fast_kernels
+from regraft.runtime.threads import In, Out, map_ahead
+
+_MOST_WORKERS = 8  # more would queue for the interpreter's lock
+_DEVICE_WORKERS = {"cuda": 2, "mps": 1}  # one prepares a batch while another waits; MPS is not safe for threads
 
 
 @dataclass(frozen=True)
@@ -26,21 +30,27 @@ class Inference:
         images_at_224 = 4 if self.device.type == "cpu" else 64
         return max(1, min(1024, images_at_224 * 224**2 // side**2))
 
-    @contextmanager
-    def holding(self, network: nn.Module) -> Iterator[None]:
-        """Put a network on the device, and in evaluation mode for the length of the block."""
-        was_training = network.training
+    def run(self, network: nn.Module, work: Callable[[In], Out], batches: Iterable[In]) -> Iterator[Out]:
+        """`work` on each batch, in order, with the network on the device and in evaluation mode.
+
+        A CPU runs several batches side by side, which is faster than sharing each operation between its cores.
+        """
+        threads, was_training = torch.get_num_threads(), network.training
+        workers = min(threads, _MOST_WORKERS) if self.device.type == "cpu" else _DEVICE_WORKERS[self.device.type]
+
+        def compute(batch: In) -> Out:
+            if torch.get_num_threads() != max(1, threads // workers):
+                torch.set_num_threads(max(1, threads // workers))  # for this thread, and for new ones
+            mixed = torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
+            with torch.no_grad(), mixed, fast_kernels(self.device, self.dtype):
+                return work(batch)
+
         place(network, self.device).eval()
         try:
-            yield
+            yield from map_ahead(compute, batches, workers)
         finally:
+            torch.set_num_threads(threads)
             network.train(was_training)
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        mixed = torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
-        with torch.no_grad(), mixed, fast_kernels(self.device, self.dtype):
-            yield
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
