@@ -20,11 +20,9 @@ def lightly_views(size):
     return BYOLTransform(BYOLView1Transform(input_size=size), BYOLView2Transform(input_size=size))
 
 
-def resnet18(stem_stride=4):
+def resnet18():
     net = torchvision.models.resnet18()
     net.fc = nn.Identity()
-    if stem_stride != 4:
-        net.conv1, net.maxpool = nn.Conv2d(3, 64, 3, stem_stride, 1, bias=False), nn.Identity()
     return net
 
 
@@ -111,13 +109,13 @@ class PlainBYOL(LightlyBYOL):
 
 
 class PlainSupervised(Trainer):
-    def __init__(self, folder, size, stem_stride, **options):
+    def __init__(self, folder, size, **options):
         steps = [
             transforms.RandomResizedCrop(size),
             transforms.ColorJitter(0.4, 0.4, 0.4),
             transforms.RandomHorizontalFlip(),
         ]
-        network = nn.Sequential(resnet18(stem_stride), mlp(512), nn.Linear(256, 100))
+        network = nn.Sequential(resnet18(), mlp(512), nn.Linear(256, 100))
         super().__init__(network, transforms.Compose([*steps, transforms.ToTensor(), NORMALISE]), folder, **options)
 
     def loss(self, images, labels):

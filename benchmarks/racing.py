@@ -1,8 +1,10 @@
 """Timing regraft and its peers in turn, and regraft's side of a training benchmark."""
 
+import multiprocessing
 import os
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -37,6 +39,27 @@ def race(ours, peers, rounds=3):
         "per_second": {name: round(statistics.median(each[name] for each in rates), 2) for name in rates[0]},
         "ratio": {name: [round(f(own), 2) for f in (statistics.median, min, max)] for name, own in ratios.items()},
     }
+
+
+class Apart:
+    """A peer in a process of its own, where regraft's tuning of the allocator does not reach it."""
+
+    def __init__(self, kind, *arguments, **options):
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pool.submit(_build_peer, kind, arguments, options, multiprocessing.get_start_method()).result()
+
+    def epoch(self, *arguments):
+        return self.pool.submit(_peer_epoch, arguments).result()
+
+
+def _build_peer(kind, arguments, options, start_method):
+    global _peer
+    multiprocessing.set_start_method(start_method, force=True)  # its DataLoader starts workers as it would anywhere
+    _peer = kind(*arguments, **options)
+
+
+def _peer_epoch(arguments):
+    return _peer.epoch(*arguments)
 
 
 def best_loader(peer, batch_sizes):

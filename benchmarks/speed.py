@@ -13,7 +13,7 @@ import peers
 import torch
 from common import arguments, as_files, command, empty_cache, parquet_rows, record
 from PIL import Image
-from racing import Pretraining, best_loader, race, rate
+from racing import Apart, Pretraining, best_loader, race, rate
 
 import regraft
 from regraft.augment.presets import preset_named
@@ -26,6 +26,7 @@ from regraft.models.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.protocols.features import Extractor
 from regraft.protocols.linear import CENTRE_CROP, PROTOCOLS
 from regraft.runtime.inference import Inference
+from regraft.runtime.kernels import keep_freed_memory
 from regraft.runtime.processes import launch
 
 HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
@@ -39,6 +40,7 @@ def views(data, scratch):
         224: [path.read_bytes() for path in sorted(data.glob("tasks/aerial/unlabelled/*"))[:192]],
     }
     torch.set_num_threads(1)
+    keep_freed_memory()  # as in training; lightly gets it too
     return {size: views_at(size, encoded) for size, encoded in sources.items()}
 
 
@@ -57,8 +59,8 @@ def views_at(size, encoded):
 
 
 def training(ours, make_peer, name, batch_size):
-    ours.epoch()
-    plain, tuned = make_peer(), make_peer(channels_last=True, bfloat16=HAS_BFLOAT16)
+    ours.epoch()  # loads the kernel, and lets oneDNN pick its own
+    plain, tuned = Apart(make_peer), Apart(make_peer, channels_last=True, bfloat16=HAS_BFLOAT16)
     loader = best_loader(plain, [batch_size])
     tuning = "channels-last, bfloat16" if HAS_BFLOAT16 else "channels-last"
     figures = race(
@@ -71,20 +73,21 @@ def training(ours, make_peer, name, batch_size):
 
 
 def byol(data, scratch):
-    folder = as_files(data / "imagenette96" / "train.parquet", 26, scratch / "images")
-    ours = Pretraining(folder, "byol", size=96, batch_size=128, device="cpu")
-    return training(ours, partial(peers.LightlyBYOL, folder, 96), "lightly", 128)
+    folder = as_files(data / "imagenette96" / "train.parquet", 13, scratch / "images")
+    ours = Pretraining(folder, "byol", size=96, batch_size=64, device="cpu")
+    return training(ours, partial(peers.LightlyBYOL, folder, 96), "lightly", 64)
 
 
-def supervised(data, scratch, stem_stride=4, each=16):
-    folder = as_files(data / "cifar100" / "train.parquet", each, scratch / "images")
-    ours = Pretraining(folder, "softmax", size=32, stem_stride=stem_stride, batch_size=128, device="cpu")
-    return training(ours, partial(peers.PlainSupervised, folder, 32, stem_stride), "torchvision", 128)
+def supervised(data, scratch):
+    folder = as_files(data / "cifar100" / "train.parquet", 13, scratch / "images")
+    ours = Pretraining(folder, "softmax", size=32, stem_stride=4, batch_size=128, device="cpu")
+    return training(ours, partial(peers.PlainSupervised, folder, 32), "torchvision", 128)
 
 
 def features(data, scratch):
     folder, encoder = data / "tasks" / "steel" / "train", open_encoder(EncoderSettings())
-    extract, peer = Extractor(encoder, Inference.on("cpu"), ["pooled"]), peers.TransformersDINOv2(folder)
+    extract, peer = Extractor(encoder, Inference.on("cpu"), ["pooled"]), Apart(peers.TransformersDINOv2, folder)
+    mixed = peers.TransformersDINOv2(folder, bfloat16=True)
 
     def ours():
         with empty_cache():
@@ -92,10 +95,10 @@ def features(data, scratch):
 
     store = build_store(open_splits(folder)["train"], 224)
     with torch.no_grad():
-        exact = peer.model(encoder.normalised(as_images(torch.from_numpy(store.take(np.arange(len(store)))))))
+        exact = mixed.model(encoder.normalised(as_images(torch.from_numpy(store.take(np.arange(len(store)))))))
     cosine = torch.cosine_similarity(torch.from_numpy(extract(store)[0]), exact.pooler_output).min()
-    loader, mixed = best_loader(peer, [4, 16]), peers.TransformersDINOv2(folder, bfloat16=True)
-    figures = race(ours, {"transformers": partial(peer.epoch, *loader)}, rounds=5)
+    loader = best_loader(peer, [4, 16])
+    figures = race(ours, {"transformers": partial(peer.epoch, *loader)})
     work = partial(mixed.epoch, *loader) if HAS_BFLOAT16 else partial(mixed.epoch, 2, 0, 1)
     figures["per_second"]["transformers, bfloat16"] = round(rate(work), 2)
     return figures | {"peer_batch_and_workers": loader, "lowest_cosine": round(float(cosine), 6)}
@@ -172,7 +175,6 @@ BENCHMARKS = {
     "views": views,
     "byol": byol,
     "supervised": supervised,
-    "supervised-small-stem": partial(supervised, stem_stride=2, each=4),
     "features": features,
     "reading": reading,
     "cached-views": cached_views,

@@ -85,8 +85,7 @@ class Extractor:
             (images,) = viewer.prepare(batch, [self.view], key)()
             return batch, [pool(maps, self.pooling).cpu().numpy() for maps in self.encoder.maps(images, self.stages)]
 
-        step = self.inference.batch_size(viewer.size)
-        batches = (rows[start : start + step] for start in range(0, len(rows), step))
+        batches = self.inference.batches(rows, viewer.size)
         with progress("Extracting features", len(rows)) as advance:
             for batch, features in self.inference.run(self.encoder, compute, batches):
                 if not all(np.isfinite(values).all() for values in features):

@@ -1,9 +1,11 @@
 """Running a network that does not train."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -30,13 +32,21 @@ class Inference:
         images_at_224 = 4 if self.device.type == "cpu" else 64
         return max(1, min(1024, images_at_224 * 224**2 // side**2))
 
+    @property
+    def workers(self) -> int:
+        return _DEVICE_WORKERS.get(self.device.type) or min(torch.get_num_threads(), _MOST_WORKERS)
+
+    def batches(self, rows: np.ndarray, side: int) -> list[np.ndarray]:
+        """As many for each worker, so that none waits for another at the end."""
+        count = min(len(rows), math.ceil(len(rows) / self.batch_size(side) / self.workers) * self.workers)
+        return np.array_split(rows, count) if count else []
+
     def run(self, network: nn.Module, work: Callable[[In], Out], batches: Iterable[In]) -> Iterator[Out]:
         """`work` on each batch, in order, with the network on the device and in evaluation mode.
 
         A CPU runs several batches side by side, which is faster than sharing each operation between its cores.
         """
-        threads, was_training = torch.get_num_threads(), network.training
-        workers = min(threads, _MOST_WORKERS) if self.device.type == "cpu" else _DEVICE_WORKERS[self.device.type]
+        threads, workers, was_training = torch.get_num_threads(), self.workers, network.training
 
         def compute(batch: In) -> Out:
             if torch.get_num_threads() != max(1, threads // workers):

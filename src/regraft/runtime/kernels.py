@@ -19,12 +19,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     if device.type != "cpu":
         return nullcontext()
-    _keep_freed_memory()
+    keep_freed_memory()
     return _Float32Kernels() if dtype == torch.float32 else nullcontext()
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the system, and the next step pays to fault it in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL("libc.so.6")
