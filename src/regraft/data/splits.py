@@ -41,8 +41,8 @@ def warn_of_conflicts(store: PixelStore, groups: np.ndarray) -> None:
 
 def warn_of_overlap(train: PixelStore, other: PixelStore, split: str) -> None:
     groups = copy_groups(train, other)
-    shared = np.flatnonzero(np.isin(groups[len(train) :], groups[: len(train)]))
-    if len(shared):
+    shared = np.flatnonzero(np.isin(groups[len(train) :], groups[: len(train)])).tolist()
+    if shared:
         warn(
             f"The training images hold copies of {counted(len(shared), f'{split} image')}, which flatters the {split} "
             f"score: {some((other.images.items[row].name for row in shared), 3)}. Remove them from one side."
