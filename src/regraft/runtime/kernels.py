@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_TOKENS = 600  # above, the table of all pairs takes too much memory
 
 
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     if device.type != "cpu":
         return nullcontext()
     keep_freed_memory()
-    return _Float32Kernels() if dtype == torch.float32 else nullcontext()
+    return _Float32Kernels() if dtype == torch.float32 else _HalfKernels()
 
 
 @cache
@@ -32,12 +33,31 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+class _HalfKernels(TorchFunctionMode):
+    """Attention trains several times faster as two plain products than in torch's fused CPU kernel.
+
+    Inference keeps that kernel, whose scores stay in float32: features would otherwise drift by a thousandth.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention and _is_plain_attention(args, kwargs):
+            queries, keys, values = args
+            return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(dim=-1) @ values
+        return func(*args, **kwargs)
+
+
 class _Float32Kernels(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.conv2d and len(args) == 7 and _is_small_convolution(*args):
             maps, weight, _, stride, padding, _, _ = args
             return _SmallConvolution.apply(maps, weight, stride[0], padding[0])
         return func(*args, **(kwargs or {}))
+
+
+def _is_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
+    has_options = len(args) != 3 or any(isinstance(each, Tensor) or each for each in kwargs.values())
+    return not has_options and args[1].requires_grad and args[1].shape[-2] <= _MOST_TOKENS
 
 
 def _is_small_convolution(
