@@ -1,6 +1,7 @@
 """What the benchmarks share: where the data lies, and how a result is recorded."""
 
 import argparse
+import csv
 import json
 import os
 import platform
@@ -8,15 +9,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
 from huggingface_hub.constants import HF_HOME
+
+from regraft.base.files import write_json
 
 RESULTS = Path(__file__).parent / "results"
 TASKS = ("aerial", "characters", "flowers", "sketches", "steel", "textures")
@@ -43,10 +47,18 @@ def record(name: str, figures: object) -> None:
     """Print the figures, and keep them in results/NAME.json with what they were measured on."""
     flags = [word for word in sys.argv[1:] if os.sep not in word]
     content = {"script": Path(sys.argv[0]).name, "flags": flags, "hardware": hardware(), "torch": torch.__version__}
-    text = json.dumps(content | {"figures": figures}, indent=1)
+    rounded = json.loads(json.dumps(figures), parse_float=lambda number: round(float(number), 6))
+    text = json.dumps(content | {"figures": rounded}, indent=1)
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(text + "\n")
     print(text)
+
+
+def remembered(path: Path, work: Callable[[], Any]) -> Any:
+    """The result of `work`, kept in a file so that a long benchmark resumes."""
+    if not path.exists():
+        write_json(path, work())
+    return json.loads(path.read_text())
 
 
 def parquet_rows(path: Path, each: int) -> tuple[list[bytes], list[int]]:
@@ -79,3 +91,10 @@ def command(*words: object) -> tuple[str, float]:
     started = time.perf_counter()
     result = subprocess.run([sys.executable, "-m", "regraft", *map(str, words)], stdout=subprocess.PIPE, check=True)
     return result.stdout.decode(), time.perf_counter() - started
+
+
+def revealed(task: Path) -> tuple[list[str], list[str]]:
+    """A task's unlabelled images with their true classes, for drawing other splits."""
+    with (task / "unlabelled.csv").open() as table:
+        rows = list(csv.DictReader(table))
+    return [str(task / row["file"]) for row in rows], [row["label"] for row in rows]

@@ -28,7 +28,13 @@ def pretrained(data, objective):
 def scores(data, **encoder):
     """The probe on the pooled features, and `fit`'s default head on each small task."""
     probe = regraft.fit(data / "cifar100", head="linear", cut="pooled", **encoder).test
-    tasks = {task: round(regraft.fit(data / "tasks" / task, **encoder).test.accuracy, 4) for task in TASKS}
+    tasks = {
+        task: round(
+            regraft.fit(data / "tasks" / task / "train", test=data / "tasks" / task / "test", **encoder).test.accuracy,
+            4,
+        )
+        for task in TASKS
+    }
     return {"cifar100": probe.accuracy, "interval": np.round(probe.interval, 4).tolist(), "tasks": tasks}
 
 

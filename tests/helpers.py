@@ -1,5 +1,6 @@
 """Small images that a network can learn, and ways to run regraft."""
 
+import json
 import os
 import sys
 
@@ -17,6 +18,7 @@ TINY = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
 TINY_FLAGS = ["--encoder", "resnet10-narrow", "--scratch", "--size", "32"]
 SMALL_PROJECTOR = {"projector_hidden": 32, "projector_out": 16}
 CLASSES = ("across", "checks", "down")
+FILE, WIDTH, HEIGHT = "_annotations.coco.json", 96, 64
 REGRAFT = [sys.executable, "-m", "regraft"]
 
 
@@ -46,6 +48,42 @@ def write_classes(folder, each, seed=0, classes=CLASSES):
     images, labels = striped_set(each, seed, len(classes))
     for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
         save(folder / classes[label] / f"{number}.png", pixels)
+    return folder
+
+
+def write_scenes(folder, count, seed=0, ids=(0, 7)):
+    """A red square and a green triangle on noise, in Roboflow's layout and with its unused parent category."""
+    from regraft.detect import masks  # the GPU tests must import this file without the extra
+
+    random, images, annotations = np.random.default_rng(seed), [], []
+    for number in range(count):
+        pixels = random.integers(0, 60, (HEIGHT, WIDTH, 3), np.uint8)
+        for kind, x in enumerate(random.permutation([4, 52]) + random.integers(0, 8, 2)):
+            x, y, side = int(x), int(random.integers(2, 28)), int(random.integers(22, 32))
+            polygon = [x, y, x + side, y, x + side, y + side] + [x, y + side] * (kind == 0)
+            rle = masks.as_rle([polygon], WIDTH, HEIGHT)
+            pixels[masks.decoded(rle) > 0, kind] = 255
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": 10 * number,
+                    "category_id": ids[kind],
+                    "bbox": [x, y, side, side],
+                }
+                | {"segmentation": [polygon], "area": masks.area(rle), "iscrowd": 0}
+            )
+        images.append(
+            {
+                "id": 10 * number,
+                "file_name": save(folder / f"{number}.png", pixels).name,
+                "width": WIDTH,
+                "height": HEIGHT,
+            }
+        )
+    categories = [{"id": 99, "name": "square"}, {"id": ids[0], "name": "square"}, {"id": ids[1], "name": "<triangle>"}]
+    (folder / FILE).write_text(
+        json.dumps({"info": {}, "images": images, "annotations": annotations, "categories": categories})
+    )
     return folder
 
 

@@ -91,7 +91,9 @@ def test_predict_fails_only_if_nothing_is_readable(run, model_folder, photos, tm
         (["fit", "x", "--resume", "--overwrite"], "only one of them"),
         (["pretrain", "x", "--objective", "simclr"], "Choose from: softmax, cosine, supcon, moco, byol"),
         (["pretrain", "x", "--projector", "big"], "no projector 'big'"),
-        (["predict", "nowhere", ".", "--out", "rows.xlsx"], ".csv or .jsonl"),
+        (["predict", "nowhere", "."], "nowhere is not a folder"),
+        (["suggest", ".", "--out", "rows.xlsx"], "ends in .csv"),
+        (["fit", "x", "--time", "10"], "with its unit"),
     ],
 )
 def test_bad_input_gets_one_plain_message(run, tmp_path, arguments, message):

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import TINY, assert_same_weights
+from helpers import TINY, assert_same_weights, write_classes, write_scenes
 
 import regraft
 from regraft.train.checkpoints import load_checkpoint
@@ -81,6 +81,21 @@ def test_two_nodes_give_the_results_of_one_process(photos, tmp_path):
         assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, atol=2e-4 if name == "encoder" else 2e-3)
     one, two = (regraft.load(tmp_path / each / "joined").test for each in ("one", "two"))
     assert (two.images, two.per_class, two.loss) == (18, one.per_class, pytest.approx(one.loss, abs=1e-4))
+
+
+def test_a_timed_search_and_a_detector_run_in_two_processes(photos, tmp_path):
+    scenes, timed = write_scenes(tmp_path / "scenes", 5), TINY | ON_CPU | {"time": "1h"}
+    search = timed | {"unlabelled": write_classes(tmp_path / "more", 7, seed=3)}
+    detector = timed | {"size": 64, "epochs": 3, "batch_size": 4, "pyramid_width": 16, "regions": 8, "test": scenes}
+    calls = [
+        ("fit", photos, search | {"out": tmp_path / "two"}),
+        ("fit", scenes, detector | {"out": tmp_path / "found"}),
+    ]
+    assert launch(tmp_path, calls) == [0]
+    regraft.fit(photos, out=tmp_path / "one", **search)
+    assert_same_weights(tmp_path / "one", tmp_path / "two", atol=2e-3)
+    alone, shared = regraft.evaluate(tmp_path / "found", scenes), regraft.load(tmp_path / "found").test
+    assert (shared.images, shared.box_ap50) == (5, pytest.approx(alone.box_ap50))
 
 
 def test_killing_one_process_and_resuming_loses_nothing(photos, tmp_path):

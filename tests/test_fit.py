@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, TINY, assert_same_weights, save, striped_set, weights_of, write_classes
+from helpers import CLASSES, TINY, assert_same_weights, downloaded, save, striped_set, weights_of, write_classes
 
 import regraft
 from regraft import RegraftError
@@ -121,10 +121,13 @@ def test_evaluation_matches_classes_by_name(model_folder, photos, tmp_path):
         regraft.evaluate(model_folder, tmp_path)
 
 
-def test_images_unlike_the_training_set_are_unfamiliar(model_folder):
+@pytest.mark.hub
+def test_images_unlike_the_training_set_are_unfamiliar(photos):
+    downloaded("facebook/dinov2-small", size=14)
+    model = regraft.fit(photos / "train", size=56)
     noise = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
-    assert np.mean([row.unfamiliar for row in regraft.predict(model_folder, noise)]) > 0.9
-    assert np.mean([row.unfamiliar for row in regraft.predict(model_folder, striped_set(20, seed=9)[0])]) < 0.2
+    assert np.mean([row.unfamiliar for row in model.predict(noise)]) > 0.9
+    assert np.mean([row.unfamiliar for row in model.predict(striped_set(20, seed=9)[0])]) < 0.2
 
 
 def test_the_depth_scale_is_saved_with_the_model(tmp_path):

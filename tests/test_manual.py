@@ -6,12 +6,12 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from helpers import downloaded, write_classes
+from helpers import downloaded, write_classes, write_scenes
 from typer.testing import CliRunner
 
 from regraft.augment.presets import ALIASES, PRESETS
 from regraft.base.recipes import pinned_settings, shipped_recipes
-from regraft.base.settings import FitSettings, PretrainSettings
+from regraft.base.settings import DetectSettings, FitSettings, PretrainSettings
 from regraft.cli import app
 
 ROOT = Path(__file__).parent.parent
@@ -23,11 +23,15 @@ def blocks(page, language):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "fitting.md", "pretraining.md", "diagnosing.md", "python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "fitting.md", "pretraining.md", "diagnosing.md", "python.md", "search.md", "detection.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     downloaded("facebook/dinov2-small", size=14)
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos" / "train", 2), write_classes(tmp_path / "photos" / "test", 1, seed=1)
+    write_classes(tmp_path / "photos" / "more", 2, seed=2)
+    write_scenes(tmp_path / "scenes" / "train", 2), write_scenes(tmp_path / "scenes" / "test", 1, seed=1)
     commands = [
         shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")
     ]
@@ -45,6 +49,8 @@ def test_the_example_recipe_is_valid(tmp_path):
 def test_every_setting_recipe_and_preset_is_described():
     settings = [field.name for kind in (FitSettings, PretrainSettings) for field in fields(kind)]
     assert not [name for name in (*settings, *shipped_recipes()) if f"`{name}`" not in PAGES["settings.md"]]
+    both = PAGES["settings.md"] + PAGES["detection.md"]
+    assert not [field.name for field in fields(DetectSettings) if f"`{field.name}`" not in both]
     assert not [name for name in (*PRESETS, *ALIASES) if f"`{name}`" not in PAGES["pretraining.md"]]
 
 

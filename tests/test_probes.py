@@ -10,12 +10,12 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
-from regraft.measure.ridge import LeaveOut
+from regraft.measure.ridge import USUAL_PENALTY, LeaveOut
 from regraft.measure.scores import calibrating_factor, score, wilson_interval
 from regraft.protocols.linear import PROTOCOLS
 from regraft.protocols.probe import probe
 from regraft.runtime.processes import launch
-from regraft.search.probes import joined_shares
+from regraft.search.mix import joined_shares, kernels_of
 
 
 def blobs(images, channels, noise=1.0):
@@ -35,7 +35,29 @@ def test_held_out_predictions_are_those_of_refitting(channels):
     np.testing.assert_allclose(ridge.weight, reference.fit(features, targets).coef_, atol=1e-5)
     np.testing.assert_allclose(ridge.bias, reference.intercept_, atol=1e-5)
     as_tensor = torch.from_numpy(features).double()
-    assert labelled.kernel_error(as_tensor @ as_tensor.T) == pytest.approx(labelled.fit(as_tensor).error)
+    (held_out, error), usual = labelled.kernel_fit(as_tensor @ as_tensor.T), labelled.fit(as_tensor, [USUAL_PENALTY])
+    torch.testing.assert_close(held_out, usual.held_out)
+    assert error == pytest.approx(usual.error)
+
+
+@pytest.mark.parametrize("channels", [5, 60])
+def test_weights_and_soft_labels_agree_with_scikit_learn(channels):
+    (features, labels), weights, soft = blobs(30, channels), torch.rand(30) + 0.1, torch.rand(10, 3)
+    labelled = LeaveOut(labels[:20], np.arange(20) // 2, 3, weights[:20]).with_guesses(soft, weights[20:])
+    targets, features = np.r_[np.eye(3)[labels[:20]], soft.numpy()], torch.from_numpy(features).double()
+    ridge, reference = labelled.fit(features, [USUAL_PENALTY]), Ridge(USUAL_PENALTY)
+    expected = cross_val_predict(
+        reference,
+        features.numpy(),
+        targets,
+        groups=labelled.folds,
+        cv=LeaveOneGroupOut(),
+        params={"sample_weight": weights.numpy()},
+    )
+    np.testing.assert_allclose(ridge.held_out, expected, atol=1e-4)
+    np.testing.assert_allclose(labelled.kernel_fit(features @ features.T)[0], expected, atol=1e-4)
+    np.testing.assert_allclose(ridge.weight, reference.fit(features.numpy(), targets, weights.numpy()).coef_, atol=1e-4)
+    assert labelled.error_of(ridge.held_out) == pytest.approx(ridge.error, rel=1e-4)
 
 
 def test_copies_do_not_vouch_for_each_other():
@@ -51,8 +73,8 @@ def test_constant_features_and_lone_images_do_no_harm():
 
 
 def test_joining_favours_the_stage_that_knows_the_classes():
-    (useful, labels), (useless, _) = blobs(60, 20), blobs(60, 20, noise=1000)
-    shares = joined_shares([useless, useful], LeaveOut(labels, np.arange(60), 3))
+    (useful, labels), (useless, _) = blobs(60, 200), blobs(60, 200, noise=1000)
+    shares = joined_shares(kernels_of([useless, useful], np.arange(60)), LeaveOut(labels, np.arange(60), 3))
     assert shares[1] >= 2 * shares[0] > 0
 
 

@@ -16,11 +16,12 @@ TABLE = "labels image_column label_column"
 RUN = f"{TABLE} out recipe resume overwrite"
 TRAINING_FLAGS = f"{RUN} encoder scratch size epochs batch_size seed device json"
 ARGUMENTS = {
-    "fit": f"data test {RUN}",
+    "fit": f"data test unlabelled group_column {RUN}",
+    "suggest": "images count model out overwrite seed device",
     "pretrain": f"data {RUN}",
     "diagnose": f"encoders on seen out overwrite {TABLE}",
     "evaluate": f"model data device {TABLE}",
-    "predict": "model images out overwrite device",
+    "predict": "model images out draw overwrite device",
     "load": "folder device",
     "nn.Projector": "in_features hidden out layout activation count",
     "nn.CosineClassifier": "in_features classes scale",
@@ -41,11 +42,12 @@ ARGUMENTS = {
     "metrics.rankme": "features",
 }
 FLAGS = {
-    "fit": f"{TRAINING_FLAGS} test cut head",
+    "fit": f"{TRAINING_FLAGS} test cut head unlabelled time group_column",
     "pretrain": f"{TRAINING_FLAGS} objective projector",
     "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json",
     "evaluate": f"{TABLE} device json",
-    "predict": "out overwrite device json",
+    "predict": "out draw overwrite device json",
+    "suggest": "count model out overwrite seed device json",
 }
 
 

@@ -12,7 +12,7 @@ from regraft.base.recipes import pinned_settings, shipped_recipes
 from regraft.base.settings import FitSettings
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if "rcnn" not in name])  # see test_detection
 def test_every_shipped_recipe_takes_real_steps(name, tmp_path):
     """With its own network, optimiser and views. Only the images are fewer, and for pretraining smaller."""
     recipe = tomllib.loads(shipped_recipes()[name].read_text())

@@ -38,7 +38,7 @@ def loop_of(head, run=None, pinned_batch=True, **settings):
         CachedViews([FEATURES], LABELS, np.arange(33), torch.device("cpu")),
         launch("cpu", chosen.precision),
     )
-    return Loop(Supervised(nn.Identity(), head), batches, chosen, fabric, run, pinned_batch=pinned_batch)
+    return Loop(Supervised(nn.Identity(), head, torch.ones(3)), batches, chosen, fabric, run, pinned_batch=pinned_batch)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

@@ -9,14 +9,28 @@ if TYPE_CHECKING:
     from regraft.commands.diagnose import diagnose
     from regraft.commands.evaluate import evaluate
     from regraft.commands.fit import fit
+    from regraft.commands.load import load
     from regraft.commands.predict import predict
     from regraft.commands.pretrain import pretrain
-    from regraft.fitted.model import Model, load
+    from regraft.commands.suggest import suggest
+    from regraft.fitted.model import Model
 
 __version__ = "0.1.0"
-__all__ = ["Model", "RegraftError", "diagnose", "evaluate", "fit", "load", "metrics", "nn", "predict", "pretrain"]
+__all__ = [
+    "Model",
+    "RegraftError",
+    "diagnose",
+    "evaluate",
+    "fit",
+    "load",
+    "metrics",
+    "nn",
+    "predict",
+    "pretrain",
+    "suggest",
+]
 
-_HOMES = {"Model": "fitted.model", "load": "fitted.model", "RegraftError": "base.errors"}
+_HOMES = {"Model": "fitted.model", "RegraftError": "base.errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,15 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def new_file(name: PathLike, suffixes: Collection[str], overwrite: bool) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise RegraftError(f"Cannot write to {path}. Name a file that ends in {' or '.join(suffixes)}.")
+    if path.exists() and not overwrite:
+        raise RegraftError(f"{path} already exists. Choose another --out, or replace it with --overwrite.")
+    return path
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -47,8 +47,11 @@ def collected_warnings() -> Iterator[list[str]]:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work done: a bar in a terminal, a line now and then in a log."""
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """A bar in a terminal, a line now and then in a log.
+
+    Yields a function to call with each amount of work done, and with the total if that changes.
+    """
     global _bars_open
     console = Console(stderr=True)
     if _bars_open or not (console.is_terminal and is_first_process()):
@@ -59,7 +62,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
     try:
         with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:
             task = bar.add_task(title, total=total, completed=done)
-            yield lambda amount: bar.advance(task, amount)
+            yield lambda amount, total=None: bar.update(task, advance=amount, total=total)
     finally:
         _bars_open -= 1
 
@@ -69,8 +72,8 @@ class _ProgressLines:
         self.title, self.total, self.done, self.done_before = title, total, done, done
         self.started = self.shown = time.monotonic()
 
-    def advance(self, amount: int) -> None:
-        self.done += amount
+    def advance(self, amount: int, total: int | None = None) -> None:
+        self.done, self.total = self.done + amount, total or self.total
         now = time.monotonic()
         if amount and now - self.shown > _LINE_EVERY_SECONDS:
             left = (now - self.started) * (self.total - self.done) / (self.done - self.done_before)

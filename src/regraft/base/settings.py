@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
+from regraft.base.budget import seconds_in
 from regraft.base.errors import RegraftError, look_up, unknown
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
@@ -26,8 +27,9 @@ class Settings:
         known, hints = {setting.name: setting for setting in fields(cls)}, typing.get_type_hints(cls)
         values = {}
         for name, value in given.items():
-            low, high = look_up("setting", name, known).metadata.get("range", (None, None))
-            values[name] = _typed(name, value, hints[name])
+            rules = look_up("setting", name, known).metadata
+            low, high = rules.get("range", (None, None))
+            values[name] = rules["read"](value) if "read" in rules else _typed(name, value, hints[name])
             items = values[name] if isinstance(values[name], tuple) else (values[name],)
             if low is not None and not all(low <= item <= high for item in items):
                 span = f"at least {low}" if high == math.inf else f"between {low} and {high}"
@@ -100,11 +102,41 @@ class EncoderSettings(TrainSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(EncoderSettings):
+class GraftSettings(EncoderSettings):
+    """What `fit` needs, for a classifier or a detector."""
+
     cut: str | None = None
+    holdout: float = _within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
+    time: float | None = field(default=None, metadata={"read": seconds_in})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(GraftSettings):
     head: str = "joined"
     cached_views: int = _within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
-    holdout: float = _within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectSettings(GraftSettings):
+    """What is None here follows from the data."""
+
+    encoder: str = "resnet18.a1_in1k"
+    head: Literal["mask-rcnn", "faster-rcnn"] | None = None
+    short_side: int | None = _within(None, 8, 4096)
+    pyramid_width: int | None = _within(None, 8, 1024)
+    anchor_size: float | None = _within(None, 1, 1024)
+    anchor_ratios: tuple[float, ...] | None = _within(None, 0.01, 100)
+    proposals: int | None = _within(None, 1, 10_000)
+    regions: int | None = _within(None, 4, 10_000)
+    holdout: float = _within(0.1, 0, 0.9)
+    augment: str = "flip-scale"
+    epochs: int = _within(24, 1)
+    batch_size: int = _within(2, 2)
+    optimiser: Literal["sgd", "adam", "adamw", "lars"] = "adamw"
+    lr: float = _within(4e-4, 0)
+    weight_decay: float = _within(0.05, 0)
+    clip_gradients: float = _within(5.0, 0)
+    warmup_epochs: float = _within(1.0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 import regraft
+from regraft.base.budget import start_clock
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
-from regraft.cli import diagnose, evaluate, fit, predict, pretrain
+from regraft.cli import diagnose, evaluate, fit, predict, pretrain, suggest
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (fit.fit, predict.predict, evaluate.evaluate, pretrain.pretrain, diagnose.diagnose):
+for command in (fit.fit, predict.predict, evaluate.evaluate, suggest.suggest, pretrain.pretrain, diagnose.diagnose):
     app.command()(command)
 
 
@@ -29,6 +30,7 @@ def _regraft(
 
 
 def main() -> None:
+    start_clock()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app(prog_name="regraft")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a folder of splits, a label table or Parquet.")]
+Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a folder of splits, a table, Parquet or COCO.")]
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
 
 Labels = Annotated[str | None, Option(metavar="TABLE", help="A CSV table that labels the images under DATA.")]

@@ -9,21 +9,22 @@ from regraft.cli import options
 def predict(
     model: options.ModelFolder,
     images: Annotated[list[str], Argument(metavar="IMAGES...", help="Image files, folders or Parquet.")],
-    out: Annotated[str | None, Option(metavar="FILE", help="A .csv or .jsonl file, in place of stdout.")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE", help="In place of stdout: .csv or .jsonl; .json for a detector.")
+    ] = None,
+    draw: Annotated[str | None, Option(metavar="FOLDER", help="Where to draw what a detector finds.")] = None,
     overwrite: options.Overwrite = False,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Label images with a model.
 
-    Gives a row for each image: file, label, confidence, unfamiliar, error.
+    Gives a row for each image: file, label, confidence, unfamiliar, error. A detector gives COCO results.
     """
-    from regraft.commands.predict import stream_predictions, table_path, write_table
-    from regraft.fitted.prediction_table import write_csv, write_json_lines
+    from regraft.commands.predict import Predicting
 
-    path = None if out is None else table_path(out, overwrite)
-    rows = stream_predictions(model, images, device or "auto")
-    if path:
-        write_table(rows, path)
+    predicting = Predicting(model, images, out, draw, overwrite, device or "auto")
+    if out is None:
+        predicting.print(sys.stdout, json)
     else:
-        (write_json_lines if json else write_csv)(rows, sys.stdout)
+        predicting.save(predicting.rows)

@@ -1,27 +1,38 @@
 """`evaluate`: a model's scores on labelled images."""
 
+import os
 from typing import Any
 
-from regraft.base.files import PathLike
+from regraft.base.errors import RegraftError
+from regraft.commands.load import load
+from regraft.data.coco_layout import coco_files, coco_for_scoring
 from regraft.data.sources import Data, open_for_scoring
 from regraft.data.tables import Columns
 from regraft.fitted.judging import Judged
-from regraft.fitted.model import Model, load
-from regraft.measure.scores import Scores
+from regraft.fitted.model import Model
 from regraft.runtime.processes import launch
 
 
 def evaluate(
-    model: Model | PathLike,
+    model: Any,
     data: Data,
     labels: Any = None,
     *,
     image_column: str | None = None,
     label_column: str | None = None,
     device: str = "auto",
-) -> Scores:
+) -> Any:
     """Score a model, or a model folder. Classes are matched by name. Of several splits, the test split is scored."""
-    images = open_for_scoring(data, labels, Columns(image_column, label_column))
-    if not isinstance(model, Model):
+    if isinstance(model, str | os.PathLike):
         model = load(model, device=str(launch(device).device))
-    return Judged.of_model(model, images).scores()
+    files = coco_files(data, labels)
+    if isinstance(model, Model) == bool(files):
+        kind, needed = ("classifier", "class folders or a label table") if files else ("detector", "COCO annotations")
+        raise RegraftError(f"The model is a {kind}, and cannot be scored on this data. Give it {needed}.")
+    if files:
+        from regraft.detect.coco import read_coco
+        from regraft.detect.detector import check_scorable, judge
+
+        check_scorable(truth := read_coco(coco_for_scoring(files)), model.classes)
+        return judge(model, truth).scores
+    return Judged.of_model(model, open_for_scoring(data, labels, Columns(image_column, label_column))).scores()

@@ -23,12 +23,13 @@ class Item(Protocol):
 @dataclass(frozen=True, slots=True)
 class FileItem:
     path: str
+    group: str = ""  # the patient or part that it shows, if a table says
 
     @property
     def name(self) -> str:
         return canonical(self.path)
 
-    def content(self) -> str:
+    def content(self) -> Any:
         return self.path
 
     def stamp(self) -> str:
@@ -37,6 +38,17 @@ class FileItem:
         except (OSError, ValueError):
             return f"{self.path} missing"
         return f"{os.path.abspath(self.path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@dataclass(frozen=True, slots=True)
+class UnturnedItem(FileItem):
+    """A file to be read as it is stored, whatever its EXIF orientation says."""
+
+    def content(self) -> "UnturnedItem":
+        return self
+
+    def stamp(self) -> str:
+        return f"{FileItem.stamp(self)} unturned"
 
 
 @dataclass(frozen=True, slots=True)

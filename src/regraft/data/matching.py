@@ -45,6 +45,10 @@ def read_table(table: Path, folder: Path, columns: Columns) -> ImageSet:
                 f"{table} labels '{row.image}' as '{first.label}' on line {first.line} and as '{row.label}' on line "
                 f"{row.line}. Keep one of them."
             )
+        if first.group != row.group and first.label and row.label:
+            raise RegraftError(
+                f"{table} puts '{row.image}' in two groups, on lines {first.line} and {row.line}. Keep one of them."
+            )
         labelled[os.path.abspath(path)] = path, first if first.label else row
     skipped += [
         Skipped(canonical(f), f"has no row in {table.name}") for f in files if os.path.abspath(f) not in labelled
@@ -52,7 +56,8 @@ def read_table(table: Path, folder: Path, columns: Columns) -> ImageSet:
     # In the folder's order, so that sorting the table changes nothing.
     place = {path: i for i, path in enumerate(files)}
     ordered = sorted(labelled.values(), key=lambda pair: (place.get(pair[0], len(place)), pair[0]))
-    return ImageSet.of(folder, [FileItem(path) for path, _ in ordered], [row.label for _, row in ordered], skipped)
+    items = [FileItem(path, row.group) for path, row in ordered]
+    return ImageSet.of(folder, items, [row.label for _, row in ordered], skipped)
 
 
 class _Index:

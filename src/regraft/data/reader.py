@@ -15,7 +15,7 @@ from regraft.base import limits
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import warn
 from regraft.data.depth import DepthScale, Extent
-from regraft.data.items import Item
+from regraft.data.items import Item, UnturnedItem
 from regraft.runtime.threads import core_count, map_ahead
 
 RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
@@ -38,7 +38,7 @@ _UPRIGHT = {
 
 
 class Decoded(NamedTuple):
-    pixels: np.ndarray  # (side, side, 3), the whole frame
+    pixels: np.ndarray  # the whole frame: (side, side, 3), or in its own aspect
     size: tuple[int, int]  # width and height of the upright original
     extent: Extent | None  # for more than 8 bits
     is_stack: bool
@@ -47,20 +47,27 @@ class Decoded(NamedTuple):
         return hashlib.sha256(self.pixels.tobytes()).digest()[:16]
 
 
+class _Frame(NamedTuple):
+    side: int
+    keep_aspect: bool
+    upright: bool
+
+
 class UnreadableError(Exception):
     """Its text is the reason."""
 
 
-def read_image(content: Any, side: int, scale: DepthScale) -> Decoded:
-    """Decode an image completely, and fit its whole frame into a square."""
+def read_image(content: Any, side: int, scale: DepthScale, keep_aspect: bool = False) -> Decoded:
+    """Decode an image completely, and fit its whole frame into a square, or its longer side to `side`."""
+    frame = _Frame(side, keep_aspect, upright=not isinstance(content, UnturnedItem))
     try:
-        if isinstance(content, str | os.PathLike | bytes):
-            with _open(content) as image:
-                return _decode(image, side, scale, ours=True)
+        if isinstance(content, str | os.PathLike | bytes | UnturnedItem):
+            with _open(content.path if isinstance(content, UnturnedItem) else content) as image:
+                return _decode(image, frame, scale, ours=True)
         if isinstance(content, Image.Image):
-            return _decode(content, side, scale, ours=False)
+            return _decode(content, frame, scale, ours=False)
         image, extent = _from_array(_channels_last(content), scale)
-        return Decoded(_square(image, side), image.size, extent, False)
+        return Decoded(_fitted(image, frame), image.size, extent, False)
     except UnreadableError:
         raise
     except FileNotFoundError:
@@ -74,12 +81,12 @@ def read_image(content: Any, side: int, scale: DepthScale) -> Decoded:
         raise UnreadableError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
-def read_all(items: Sequence[Item], side: int, scale: DepthScale) -> Iterator[Decoded | str]:
+def read_all(items: Sequence[Item], side: int, scale: DepthScale, keep_aspect: bool = False) -> Iterator[Decoded | str]:
     """Each item decoded, or the reason why it cannot be. Decoding runs ahead in threads."""
 
     def read(item: Item) -> Decoded | str:
         try:
-            return read_image(item.content(), side, scale)
+            return read_image(item.content(), side, scale, keep_aspect)
         except UnreadableError as error:
             return str(error)
 
@@ -131,7 +138,7 @@ def _open(content: str | os.PathLike[str] | bytes) -> Image.Image:
     return Image.open(content, formats=_formats())
 
 
-def _decode(image: Image.Image, side: int, scale: DepthScale, ours: bool) -> Decoded:
+def _decode(image: Image.Image, frame: _Frame, scale: DepthScale, ours: bool) -> Decoded:
     limits.PIXELS.check(image.width * image.height, "it")
     tiff_tags = getattr(image, "tag_v2", {})
     if ExifTags.Base.DNGVersion in tiff_tags:
@@ -141,18 +148,18 @@ def _decode(image: Image.Image, side: int, scale: DepthScale, ours: bool) -> Dec
     is_stack = image.format == "TIFF" and getattr(image, "is_animated", False)
     width, height = image.size
     if ours:  # a JPEG decodes far faster at a fraction of its size
-        image.draft(None, (side * 3 // 2, side * 3 // 2))
+        image.draft(None, (frame.side * 3 // 2,) * 2)
     image.load()
     # Asked after loading: HEIC and TIFF decoders turn the image themselves, and then drop the tag.
     turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     extent = None
     if image.mode == "F" or image.mode.startswith("I"):
         image, extent = _from_array(np.asarray(image), scale, image.info.get("transparency"))
-    if turn is not None:
+    if turn is not None and frame.upright:
         image = image.transpose(turn)
     if (image.width > image.height) != (width > height):
         width, height = height, width
-    return Decoded(_square(image, side), (width, height), extent, is_stack)
+    return Decoded(_fitted(image, frame), (width, height), extent, is_stack)
 
 
 def _channels_last(content: Any) -> np.ndarray:
@@ -176,9 +183,10 @@ def _from_array(
     return Image.fromarray(np.ascontiguousarray(pixels)), Extent.of(values)
 
 
-def _square(image: Image.Image, side: int) -> np.ndarray:
+def _fitted(image: Image.Image, frame: _Frame) -> np.ndarray:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return np.asarray(image.resize((side, side), Image.Resampling.BICUBIC, reducing_gap=3))
+    width, height = (max(1, round(frame.side * (n / max(image.size) if frame.keep_aspect else 1))) for n in image.size)
+    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3))

@@ -13,6 +13,7 @@ from regraft.base.text import counted
 from regraft.data.store import PixelStore
 
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{16,}\.\w+")
+_FEW_LABELS = 2000
 
 
 def copy_groups(*stores: PixelStore) -> np.ndarray:
@@ -26,8 +27,37 @@ def copy_groups(*stores: PixelStore) -> np.ndarray:
         if copy := _ROBOFLOW_COPY.fullmatch(os.path.basename(item.name)):
             # With the class, as the originals of different classes are often all called 1.jpg, 2.jpg and so on.
             by_name[row] = first_of_photo.setdefault((copy[1], class_name), row)
-    links = coo_array((np.ones(len(digests)), (by_pixels, by_pixels[by_name])), shape=(by_pixels.max() + 1,) * 2)
-    return connected_components(links, directed=False)[1][by_pixels]
+    return linked(by_pixels, np.arange(len(digests)), by_name)
+
+
+def linked(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The groups, after that of each row has been merged with that of its other."""
+    links = coo_array((np.ones(len(rows)), (groups[rows], groups[others])), shape=(groups.max() + 1,) * 2)
+    return connected_components(links, directed=False)[1][groups]
+
+
+def stated_groups(store: PixelStore) -> list[str]:
+    """What a table's group column says of each image. Empty for an image that stands alone."""
+    return [getattr(item, "group", "") for item in store.images.items]
+
+
+def with_stated_groups(store: PixelStore, groups: np.ndarray) -> np.ndarray:
+    first_of_group: dict[str, int] = {}
+    firsts = [first_of_group.setdefault(name, row) if name else row for row, name in enumerate(stated_groups(store))]
+    return linked(groups, np.arange(len(store)), np.array(firsts))
+
+
+def across_classes(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Folds that each take one group of every class.
+
+    With a few labels a class, leaving one image out handicaps its class alone, and understates the accuracy.
+    """
+    pairs = np.unique(np.stack([labels, groups], axis=1), axis=0)
+    if len(pairs) > len(np.unique(groups)) or len(labels) > _FEW_LABELS:  # a group spans classes, or no need
+        return groups
+    folds = np.zeros(groups.max() + 1, np.int64)
+    folds[pairs[:, 1]] = np.arange(len(pairs)) - np.searchsorted(pairs[:, 0], pairs[:, 0])
+    return folds[groups]
 
 
 def warn_of_conflicts(store: PixelStore, groups: np.ndarray) -> None:
@@ -47,6 +77,8 @@ def warn_of_overlap(train: PixelStore, other: PixelStore, split: str) -> None:
             f"The training images hold copies of {counted(len(shared), f'{split} image')}, which flatters the {split} "
             f"score: {some((other.images.items[row].name for row in shared), 3)}. Remove them from one side."
         )
+    if both := sorted(set(stated_groups(train)) & set(stated_groups(other)) - {""}):
+        warn(f"The groups {some(both)} have both training and {split} images, which flatters the {split} score.")
 
 
 def hold_out(labels: np.ndarray, groups: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -59,6 +91,8 @@ def hold_out(labels: np.ndarray, groups: np.ndarray, share: float, seed: int) ->
         count = min(len(rows) - 1, max(1, round(share * len(rows)))) if share else 0
         held.append(groups[rows[:count]])
     is_held = np.isin(groups, np.concatenate(held))
+    emptied = ~np.isin(labels, labels[~is_held])  # a group may hold several classes
+    is_held &= ~np.isin(groups, groups[emptied])
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 

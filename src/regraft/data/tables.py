@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from regraft.base import limits
-from regraft.base.errors import RegraftError, some
+from regraft.base.errors import RegraftError, some, unknown
 from regraft.base.files import read_text
 from regraft.base.text import canonical, unshield_cell
 
@@ -31,6 +31,7 @@ class Columns:
 
     image: str | None = None
     label: str | None = None
+    group: str | None = None
 
     def image_candidates(self, header: list[str]) -> list[int]:
         return _matching(header, self.image, _IMAGE_NAMES)
@@ -43,6 +44,7 @@ class Row(NamedTuple):
     line: int
     image: str
     label: str  # empty for an unlabelled image
+    group: str
 
 
 def _key(name: str) -> str:
@@ -72,10 +74,13 @@ def read_rows(path: Path, columns: Columns) -> list[Row]:
     text = read_text(path, limits.TABLE_BYTES, "CSV")
     separator, header_line, header = _find_header(path, text, columns)
     images, labels = columns.image_candidates(header), columns.label_candidates(header)
-    others = [i for i, name in enumerate(header) if name and i not in images]
+    groups = _matching(header, columns.group, ())
+    if columns.group is not None and len(groups) != 1:
+        raise unknown(f"single column of {path} called", columns.group, header)
+    others = [i for i, name in enumerate(header) if name and i not in images + groups]
     one_hot = path.name == ONE_HOT_TABLE and columns.label is None
     if one_hot:  # its class names may be anything, "photo" and "label" included
-        images, others = images[:1], [i for i, name in enumerate(header) if name and i != images[0]]
+        images, others = images[:1], [i for i, name in enumerate(header) if name and i not in images[:1] + groups]
     elif not labels and columns.label is None:
         labels = others
     if len(images) != 1 or not (one_hot or (len(labels) == 1 and labels != images)):
@@ -94,7 +99,8 @@ def read_rows(path: Path, columns: Columns) -> list[Row]:
         label = _hot_class(path, line, header, cells, others) if one_hot else cells[labels[0]]
         if "\n" in label + cells[images[0]]:
             raise RegraftError(f"A cell that ends on line {line} of {path} spans several lines. Close its quote.")
-        rows.append(Row(line, unshield_cell(cells[images[0]]), canonical(unshield_cell(label))))
+        group = canonical(cells[groups[0]]) if groups else ""
+        rows.append(Row(line, unshield_cell(cells[images[0]]), canonical(unshield_cell(label)), group))
     if not rows:
         raise RegraftError(f"{path} has no rows under its header. Add a row for each image.")
     return rows

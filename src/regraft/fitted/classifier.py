@@ -1,6 +1,6 @@
 """A classifier as one module: a list of branches, and one head on all that they give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,17 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regraft.augment.fixed import FIXED_VIEWS
 from regraft.base.errors import look_up
-from regraft.fitted.familiarity import Familiarity
+from regraft.fitted.familiarity import Familiarity, likeness_of
 from regraft.models.encoder import Encoder, EncoderSpec
 from regraft.models.head_table import HeadSpec, build_head
 from regraft.models.heads import Head
-from regraft.models.pooling import Pooling, pool, pooled_shape
-
-_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
-    "plain": lambda images: images,
-    "mirrored": lambda images: images.flip(3),
-}
+from regraft.models.pooling import Pooling
 
 
 class Branch(nn.Module):
@@ -29,17 +25,17 @@ class Branch(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder, self.stages, self.pooling, self.views = encoder, tuple(stages), pooling, tuple(views)
-        self.shapes = [pooled_shape(encoder.shapes[stage], pooling) for stage in stages]
-        self.changes = [look_up("view", view, _VIEWS) for view in views]
+        self.shapes = [encoder.feature_shape(stage, pooling) for stage in stages]
+        self.changes = [look_up("view", view, FIXED_VIEWS) for view in views]
+
+    def resized(self, images: Tensor) -> Tensor:
+        size = (self.encoder.spec.size,) * 2
+        return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        size = self.encoder.spec.size
-        if images.shape[2:] != (size, size):
-            images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
-        by_view = [self.encoder.maps(change(images), self.stages) for change in self.changes]
-        return [
-            torch.stack([pool(maps, self.pooling) for maps in stage]).mean(0) for stage in zip(*by_view, strict=True)
-        ]
+        images = self.resized(images)
+        by_view = [self.encoder.features(change(images), self.stages, self.pooling) for change in self.changes]
+        return [torch.stack(stage).mean(0) for stage in zip(*by_view, strict=True)]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -78,15 +74,25 @@ class Classifier(nn.Module):
         self.register_buffer("logit_factor", torch.tensor(1.0))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        logits, likeness = self.logits_and_likeness(images)
+        with torch.autocast(images.device.type, enabled=False):
+            return logits, self.familiarity(likeness)
+
+    def logits_and_likeness(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = [each for branch in self.branches for each in branch(images)]
         with torch.autocast(images.device.type, enabled=False):
-            embeddings = self.head.embed(features)
-            return self.head.classifier(embeddings) * self.logit_factor, self.familiarity(embeddings)
+            embeddings, compared = self.head.embed(features), self.familiarity.compared
+            likeness = embeddings if compared is None else likeness_of([features[place] for place in compared])
+            return self.head.classifier(embeddings) * self.logit_factor, likeness
 
     def to_json(self) -> dict[str, Any]:
         return {
             "branches": [branch.to_json() for branch in self.branches],  # type: ignore[operator]
-            "head": {"name": self.head_name, "references": len(self.familiarity.references)},
+            "head": {
+                "name": self.head_name,
+                "references": len(self.familiarity.references),
+                "compared": self.familiarity.compared,
+            },
         }
 
     @classmethod
@@ -94,4 +100,6 @@ class Classifier(nn.Module):
         """The same classifier, with random weights."""
         branches, name = [Branch.from_json(branch) for branch in stored["branches"]], stored["head"]["name"]
         head = head_on(branches, name, classes)
-        return cls(branches, name, head, Familiarity(torch.zeros(stored["head"]["references"], head.width)))
+        compared, shapes = stored["head"].get("compared"), [shape for branch in branches for shape in branch.shapes]
+        width = head.width if compared is None else sum(shapes[place][0] for place in compared)
+        return cls(branches, name, head, Familiarity(torch.zeros(stored["head"]["references"], width), compared))

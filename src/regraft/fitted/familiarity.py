@@ -1,6 +1,7 @@
 """Telling when an image is unlike those that a model was trained on."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +11,23 @@ MOST_REFERENCES = 1000
 _FALSE_ALARMS = 0.05
 
 
+def likeness_of(features: Sequence[Tensor]) -> Tensor:
+    """Vectors of length 1 to compare images by. Standardising them would hide how a whole domain differs."""
+    return torch.cat([F.normalize(each, dim=1) for each in features], dim=1) / len(features) ** 0.5
+
+
 class Familiarity(nn.Module):
-    """An image is unfamiliar if its embedding is further from every reference than nearly all held-out images are."""
+    """An image is unfamiliar if it is further from every reference than nearly all held-out images are.
+
+    `compared` are the places of the features that images are compared by, or None for the head's embedding.
+    """
 
     references: Tensor
     furthest: Tensor
 
-    def __init__(self, references: Tensor) -> None:
+    def __init__(self, references: Tensor, compared: Sequence[int] | None = None) -> None:
         super().__init__()
+        self.compared = compared
         self.register_buffer("references", F.normalize(references, dim=1))
         self.register_buffer("furthest", torch.tensor(2.0))
 

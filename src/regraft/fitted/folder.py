@@ -10,16 +10,25 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from regraft.base.errors import RegraftError
-from regraft.base.files import read_versioned, write_bytes, write_json
+from regraft.base.files import PathLike, read_versioned, write_bytes, write_json
 from regraft.train.run_folder import CONFIG, RUN, WEIGHTS
 
 FORMAT = 1
+_MODEL_KINDS = ("classifier", "detector")
 
 
 def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
     """The config comes last: a folder that has one is complete."""
     write_bytes(folder / WEIGHTS, save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}))
     write_json(folder / CONFIG, {"format": FORMAT, "kind": kind, **config})
+
+
+def folder_for_model(folder: PathLike, overwrite: bool) -> Path:
+    folder = Path(folder).expanduser()
+    is_model = overwrite and (folder / CONFIG).is_file() and read_config(folder).get("kind") in _MODEL_KINDS
+    if any(folder.glob("*")) and not is_model:
+        raise RegraftError(f"{folder} is not empty. Choose another folder; overwrite=True replaces only a model.")
+    return folder
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from regraft.augment.views import as_images
-from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike
 from regraft.base.progress import progress
 from regraft.data.depth import DepthScale
@@ -18,7 +17,7 @@ from regraft.data.image_set import ImageSet
 from regraft.data.reader import Decoded, read_all
 from regraft.data.sources import Data, open_images
 from regraft.fitted.classifier import Classifier
-from regraft.fitted.folder import CONFIG, damage_named, read_config, read_weights, write_folder
+from regraft.fitted.folder import damage_named, folder_for_model, read_weights, write_folder
 from regraft.measure.scores import Scores
 from regraft.runtime.inference import Inference
 from regraft.runtime.seeds import seeded
@@ -60,11 +59,7 @@ class Model:
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `load` opens on any machine, offline."""
-        folder = Path(folder).expanduser()
-        is_model = (folder / CONFIG).is_file() and overwrite and read_config(folder).get("kind") == "classifier"
-        if any(folder.glob("*")) and not is_model:
-            raise RegraftError(f"{folder} is not empty. Choose another folder; overwrite=True replaces only a model.")
-        write_model(self, folder)
+        write_model(self, folder_for_model(folder, overwrite))
 
 
 def write_model(model: Model, folder: Path) -> None:
@@ -80,14 +75,7 @@ def write_model(model: Model, folder: Path) -> None:
     write_folder(folder, "classifier", config, classifier.state_dict())
 
 
-def load(folder: PathLike, *, device: str = "auto") -> Model:
-    """Open a model folder. No code in it is run, and nothing is downloaded."""
-    folder, inference = Path(folder).expanduser(), Inference.on(device)
-    config = read_config(folder)
-    if config.get("kind") == "encoder":
-        raise RegraftError(
-            f"{folder} holds an encoder, which has no head. Fit one: regraft fit DATA --encoder {folder}"
-        )
+def read_model(folder: Path, config: dict[str, Any], inference: Inference) -> Model:
     with damage_named(folder), seeded(0):
         classifier = Classifier.from_json(config, len(config["classes"]))
         classifier.load_state_dict(read_weights(folder))

@@ -1,8 +1,8 @@
-"""Predictions as CSV or as JSON lines."""
+"""Predictions and other tables as CSV, whose text stays text in a spreadsheet, or as JSON lines."""
 
 import csv
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from typing import TextIO
 
@@ -13,9 +13,13 @@ _COLUMNS = [column.name for column in fields(Prediction)]
 
 
 def write_csv(predictions: Iterable[Prediction], out: TextIO) -> None:
+    write_table(_COLUMNS, ([getattr(row, column) for column in _COLUMNS] for row in predictions), out)
+
+
+def write_table(header: Sequence[str], rows: Iterable[Sequence[str | float | bool | None]], out: TextIO) -> None:
     table = csv.writer(out, lineterminator="\n")
-    table.writerow(_COLUMNS)
-    table.writerows([_cell(getattr(row, column), out.isatty()) for column in _COLUMNS] for row in predictions)
+    table.writerow(header)
+    table.writerows([_cell(value, out.isatty()) for value in row] for row in rows)
 
 
 def write_json_lines(predictions: Iterable[Prediction], out: TextIO) -> None:

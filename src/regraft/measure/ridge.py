@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # for features of unit length
+USUAL_PENALTY = 0.1
 _FLOAT64_VALUES = 20_000_000
 
 
@@ -30,56 +31,102 @@ def can_be_validated(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.bincount(pairs[:, 0])[labels] > 1
 
 
-class LeaveOut:
-    """A labelled set, ready to have features or kernels probed on it."""
+def class_weights(labels: np.ndarray, classes: int) -> Tensor:
+    """For an image of each class, with a mean of 1 over the images.
 
-    def __init__(self, labels: np.ndarray, groups: np.ndarray, classes: int) -> None:
-        self.labels, self.classes = torch.from_numpy(labels), classes
+    The root goes half way to equal classes: a rare class is found more often, at little cost to plain accuracy.
+    """
+    weights = np.bincount(labels, minlength=classes).clip(min=1) ** -0.5
+    return torch.from_numpy(weights / weights[labels].mean()).float()
+
+
+class LeaveOut:
+    """A labelled set, ready to have features or kernels probed on it.
+
+    `weights` are the images' say in the fit. `targets` are (images, classes), in the place of one-hot labels.
+    """
+
+    def __init__(
+        self,
+        labels: np.ndarray,
+        groups: np.ndarray,
+        classes: int,
+        weights: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> None:
+        self.labels, self.folds, self.classes, self.targets = torch.from_numpy(labels), groups, classes, targets
+        self.weights = torch.ones(len(labels)) if weights is None else weights
         self.validated = can_be_validated(labels, groups)
         order = np.argsort(groups, kind="stable")
         sizes = np.bincount(groups)[groups[order]]
         # Groups of one size are solved together. A group that is the whole set leaves nothing to fit on.
         self.blocks = [torch.from_numpy(order[sizes == n].reshape(-1, n)) for n in np.unique(sizes) if n < len(labels)]
 
+    def with_guesses(self, targets: Tensor, weights: Tensor) -> "LeaveOut":
+        """Followed by more images that have soft labels, each a group by itself."""
+        labels = torch.cat([self.labels, targets.argmax(dim=1)]).numpy()
+        groups = np.concatenate([self.folds, self.folds.max() + 1 + np.arange(len(targets))])
+        every_target = torch.cat([self._targets(targets.dtype), targets])
+        return LeaveOut(labels, groups, self.classes, torch.cat([self.weights, weights]), every_target)
+
+    def error_of(self, held_out: Tensor) -> float:
+        return self._error((self._targets(held_out.dtype) - held_out) * self.weights.sqrt()[:, None])
+
     def fit(self, features: Tensor, penalties: Sequence[float] = PENALTIES) -> Ridge:
         is_wide = len(features) <= features.shape[1]
-        features = features.double() if is_wide or features.numel() < _FLOAT64_VALUES else features.float()
-        centred = features - (mean := features.mean(dim=0))
+        features = features.double() if features.numel() < _FLOAT64_VALUES else features.float()
+        centred, mean = self._centred(features)
         energies, basis = _decomposed(centred @ centred.T if is_wide else centred.T @ centred)
         if not is_wide:
             basis = centred @ (basis / energies.sqrt())
-        targets = self._centred_targets(basis.dtype)
+        targets, shares = self._centred(self._targets(basis.dtype))
         held_out, error, penalty = self._best(energies, basis, targets, penalties)
-        weight = (basis.T @ targets / (energies + penalty)[:, None]).T @ (basis.T @ centred)
-        shares = torch.bincount(self.labels, minlength=self.classes) / len(self.labels)
+        weight = (basis.T @ targets / (energies + penalty)[:, None]).T
+        weight = weight @ basis.T @ centred if is_wide else weight @ (basis.T @ centred)  # the cheaper order
         return Ridge(weight.float(), (shares - weight @ mean).float(), (held_out + shares).float(), error, penalty)
 
-    def kernel_error(self, kernel: Tensor) -> float:
-        """The error that `fit` gives for features with these dot products."""
-        kernel = kernel.double() - kernel.double().mean(dim=0)
-        energies, basis = _decomposed(kernel - kernel.mean(dim=1, keepdim=True))
-        return self._best(energies, basis, self._centred_targets(basis.dtype), PENALTIES)[1]
+    def kernel_fit(self, kernel: Tensor) -> tuple[Tensor, float]:
+        """The `held_out` and `error` that `fit` gives at the usual penalty, for features with these dot products."""
+        centred = self._centred(self._centred(kernel.double())[0].T)[0]
+        inverse = torch.linalg.inv(centred + USUAL_PENALTY * torch.eye(len(kernel)))
+        roots, (targets, shares) = self.weights.double().sqrt(), self._centred(self._targets(torch.float64))
+        rest = USUAL_PENALTY * inverse - torch.outer(roots, roots) / self.weights.sum()  # I − H
+        residuals = rest @ targets
+        for rows in self.blocks:
+            residuals[rows] = torch.linalg.solve(rest[rows[:, :, None], rows[:, None]], residuals[rows])
+        return ((targets - residuals) / roots[:, None] + shares).float(), self._error(residuals)
 
-    def _centred_targets(self, dtype: torch.dtype) -> Tensor:
-        targets = torch.zeros(len(self.labels), self.classes, dtype=dtype).scatter_(1, self.labels[:, None], 1)
-        return targets.sub_(targets.mean(dim=0))
+    def _targets(self, dtype: torch.dtype) -> Tensor:
+        if self.targets is not None:
+            return self.targets.to(dtype)
+        return torch.zeros(len(self.labels), self.classes, dtype=dtype).scatter_(1, self.labels[:, None], 1)
+
+    def _centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Less their weighted mean, and times the root of their weight, as for a plain regression; and that mean."""
+        weights = self.weights.to(values.dtype)
+        mean = weights @ values / weights.sum()
+        return (values - mean).mul_(weights.sqrt()[:, None]), mean
+
+    def _error(self, residuals: Tensor) -> float:
+        judged = torch.from_numpy(self.validated if self.validated.any() else ~self.validated)
+        return float(residuals.square().sum(dim=1)[judged].sum() / self.weights[judged].sum())
 
     def _best(
         self, energies: Tensor, basis: Tensor, targets: Tensor, penalties: Sequence[float]
     ) -> tuple[Tensor, float, float]:
         projected, best = basis.T @ targets, None
-        judged = torch.from_numpy(self.validated if self.validated.any() else ~self.validated)
+        roots = self.weights.to(basis.dtype).sqrt()[:, None]
         for penalty in penalties:
             kept = energies / (energies + penalty)
             residuals = targets - basis @ (kept[:, None] * projected)
             for rows in self.blocks:
                 own = basis[rows].mul_(kept.sqrt())
-                hat = own @ own.mT + 1 / len(basis)  # the second term is the intercept's
+                hat = own @ own.mT + roots[rows] @ roots[rows].mT / self.weights.sum()  # the second is the intercept's
                 rest = torch.eye(rows.shape[1], dtype=hat.dtype) - hat
                 residuals[rows] = residuals[rows] / rest if rows.shape[1] == 1 else rest.inverse() @ residuals[rows]
-            error = float(residuals.square().sum(dim=1)[judged].mean())
+            error = self._error(residuals)
             if best is None or error < best[1]:
-                best = targets - residuals, error, penalty
+                best = (targets - residuals).div_(roots), error, penalty
         assert best is not None
         return best
 

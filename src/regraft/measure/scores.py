@@ -79,7 +79,7 @@ def calibrating_factor(logits: Tensor, labels: Tensor) -> float:
 
     def loss(log_factor: float) -> float:
         return float(
-            F.cross_entropy(logits * np.exp(log_factor) / spread, labels, label_smoothing=2 / (len(labels) + 2))
+            F.cross_entropy(logits * np.exp(log_factor) / spread, labels, label_smoothing=1 / (len(labels) + 2))
         )
 
     with torch.no_grad():

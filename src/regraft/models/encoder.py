@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError, unknown
 from regraft.models.architectures import build_network
+from regraft.models.pooling import CELLS, Pooling, pool, pooled_shape
 
 PIXELS = "pixels"
 POOLED = "pooled"
@@ -71,6 +72,11 @@ class Encoder(nn.Module):
     def width(self) -> int:
         return self.shapes[POOLED][0]
 
+    def scaled_size(self, factor: float) -> int:
+        """About that multiple of its size, in whole cells of its first map: a transformer takes no other."""
+        cells = self.shapes[self.stages[0]][1]
+        return round(max(1, round(factor * cells)) * self.spec.size / cells)
+
     def normalised(self, images: Tensor) -> Tensor:
         # Spread over a whole image first: broadcasting along three interleaved channels is twenty times slower.
         shape, layout = (1, *images.shape[1:]), torch.channels_last
@@ -83,7 +89,7 @@ class Encoder(nn.Module):
 
     def maps(self, images: Tensor, stages: Sequence[str]) -> list[Tensor]:
         """Each stage's (images, channels, height, width). Nothing above the last of them is run."""
-        found = {PIXELS: self.normalised(images)}
+        found, stages = {PIXELS: self.normalised(images)}, [name.removesuffix(CELLS) for name in stages]
         tapped = [name for name in self.taps if name in stages]
         indices = [self.taps[name] for name in tapped]
         if POOLED in stages:
@@ -95,6 +101,12 @@ class Encoder(nn.Module):
             )
         found |= {name: maps[place] for place, name in enumerate(tapped)}
         return [found[name] for name in stages]
+
+    def features(self, images: Tensor, stages: Sequence[str], pooling: Pooling) -> list[Tensor]:
+        return [pool(maps, pooling, stage) for stage, maps in zip(stages, self.maps(images, stages), strict=True)]
+
+    def feature_shape(self, stage: str, pooling: Pooling) -> tuple[int, ...]:
+        return pooled_shape(self.shapes[stage.removesuffix(CELLS)], pooling, stage)
 
     def stages_through(self, cut: str) -> tuple[str, ...]:
         """The stages below a cut, and the cut itself."""

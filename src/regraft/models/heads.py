@@ -51,7 +51,7 @@ class Standardise(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         shape = (-1, *[1] * (features.ndim - 2))
-        return (features - self.mean.view(shape)) / self.spread.view(shape)
+        return (features - self.mean.view(shape)).div_(self.spread.view(shape))
 
 
 class JoinedHead(Head):

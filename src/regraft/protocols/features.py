@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from regraft.augment.fixed import FIXED_VIEWS
 from regraft.augment.presets import PLAIN, View
 from regraft.augment.views import Viewer
 from regraft.base import cache
@@ -14,7 +16,7 @@ from regraft.base.errors import RegraftError
 from regraft.base.progress import progress
 from regraft.data.store import PixelStore
 from regraft.models.encoder import Encoder
-from regraft.models.pooling import Pooling, pool, pooled_shape
+from regraft.models.pooling import Pooling
 from regraft.protocols.feature_cache import FeatureCache
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import gather_objects, process_count, rank
@@ -31,10 +33,17 @@ class Extractor:
     pooling: Pooling = "mean"
     view: View = PLAIN
     cached: bool = True  # off for an encoder that is still changing
+    fixed_view: str = "plain"  # applied after `view`
+
+    @cached_property
+    def _identity(self) -> str:
+        return cache.fingerprint(
+            _VERSION, self.encoder.fingerprint(), self.pooling, self.inference.dtype, self.fixed_view
+        )
 
     def __call__(self, store: PixelStore, key: tuple[int, ...] = (0,)) -> list[np.ndarray]:
         """An array for each stage, with a row for each image. `key` picks one of the view's random draws."""
-        shapes = [pooled_shape(self.encoder.shapes[stage], self.pooling) for stage in self.stages]
+        shapes = [self.encoder.feature_shape(stage, self.pooling) for stage in self.stages]
         features = [cache.scratch_array((len(store), *shape), np.float32) for shape in shapes]
         viewer = Viewer(store, self.encoder.spec.size, self.inference.device)
         own = np.arange(rank(), len(store), process_count())
@@ -64,15 +73,14 @@ class Extractor:
             row: hashlib.sha256(digest.tobytes() + (b"" if is_plain else draw.tobytes())).digest()[:16]
             for row, digest, draw in zip(rows.tolist(), digests, draws, strict=True)
         }
-        identity = cache.fingerprint(_VERSION, self.encoder.fingerprint(), self.pooling, self.inference.dtype)
-        with closing(FeatureCache(identity)) as kept:
+        with closing(FeatureCache(self._identity)) as kept:
             missing = []
             for row, name in names.items():
                 if found := kept.get(name, self.stages):
                     yield np.array([row]), found
                 else:
                     missing.append(row)
-            values = sum(np.prod(pooled_shape(self.encoder.shapes[stage], self.pooling)) for stage in self.stages)
+            values = sum(np.prod(self.encoder.feature_shape(stage, self.pooling)) for stage in self.stages)
             cache.require_space(4 * len(missing) * int(values), "The cached features")
             for batch, computed in self._computed(viewer, np.array(missing, np.int64), key):
                 kept.put([names[row] for row in batch], self.stages, computed)
@@ -83,7 +91,8 @@ class Extractor:
     ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         def compute(batch: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
             (images,) = viewer.prepare(batch, [self.view], key)()
-            return batch, [pool(maps, self.pooling).cpu().numpy() for maps in self.encoder.maps(images, self.stages)]
+            features = self.encoder.features(FIXED_VIEWS[self.fixed_view](images), self.stages, self.pooling)
+            return batch, [each.cpu().numpy() for each in features]
 
         batches = self.inference.batches(rows, viewer.size)
         with progress("Extracting features", len(rows)) as advance:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.measure.ridge import LeaveOut, Ridge
+from regraft.measure.ridge import PENALTIES, LeaveOut, Ridge
 from regraft.measure.scores import wilson_interval
 from regraft.models.heads import JoinedHead
 
@@ -41,20 +41,24 @@ def standardised_head(features: Sequence[np.ndarray], classes: int) -> JoinedHea
 
 
 def fit_probe(
-    features: Sequence[np.ndarray], labelled: LeaveOut, shares: Tensor | None = None
+    features: Sequence[np.ndarray],
+    labelled: LeaveOut,
+    shares: Tensor | None = None,
+    penalties: Sequence[float] = PENALTIES,
 ) -> tuple[JoinedHead, Ridge]:
     head = standardised_head(features, labelled.classes)
     if shares is not None:
         head.shares.copy_(shares)
-    ridge = labelled.fit(head.embed(tensors(features)))
+    ridge = labelled.fit(head.embed(tensors(features)), penalties)
     head.classifier.load_state_dict({"weight": ridge.weight, "bias": ridge.bias})
     return head, ridge
 
 
-def verdict_of(ridge: Ridge, labelled: LeaveOut) -> Verdict:
-    is_right = (ridge.held_out.argmax(dim=1) == labelled.labels).numpy()
-    return Verdict(int(is_right[labelled.validated].sum()), int(labelled.validated.sum()), ridge.error)
+def verdict_of(held_out: Tensor, error: float, labelled: LeaveOut) -> Verdict:
+    is_right = (held_out.argmax(dim=1) == labelled.labels).numpy()
+    return Verdict(int(is_right[labelled.validated].sum()), int(labelled.validated.sum()), error)
 
 
 def probe(features: np.ndarray, labelled: LeaveOut) -> Verdict:
-    return verdict_of(fit_probe([features], labelled)[1], labelled)
+    ridge = fit_probe([features], labelled)[1]
+    return verdict_of(ridge.held_out, ridge.error, labelled)

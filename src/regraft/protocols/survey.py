@@ -71,7 +71,7 @@ class Survey:
         accuracy = None
         if test is not None:
             accuracy = float((head(tensors([test])).argmax(dim=1).numpy() == self._test_labels()).mean())
-        return verdict_of(ridge, labelled), accuracy, {"penalty": ridge.penalty}
+        return verdict_of(ridge.held_out, ridge.error, labelled), accuracy, {"penalty": ridge.penalty}
 
     def _by_protocol(
         self,

@@ -7,11 +7,14 @@ import base64
 import io
 from collections.abc import Sequence
 from itertools import cycle
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 from PIL import Image
+
+from regraft.data.store import PixelStore
 
 # Each shows on white and on near-black.
 COLD = ("#3b82d6", "#16a394", "#8b6fe0", "#56a63c", "#6f8fa8")
@@ -82,12 +85,17 @@ def scatter_chart(title: str, groups: Sequence[tuple[str, np.ndarray]], colours:
     )
 
 
-def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0) -> Picture:
+def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0, side: int = 192) -> Picture:
     """From a stored square, in its true shape again."""
-    side, encoded = min(len(pixels), 192), io.BytesIO()
+    side, encoded = min(max(pixels.shape), side), io.BytesIO()
     size = max(1, round(side * min(1, aspect))), max(1, round(side * min(1, 1 / aspect)))
     Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS).save(encoded, "JPEG", quality=85)
     return Picture(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}", caption)
+
+
+def thumbnail(store: PixelStore, row: int, title: str) -> Picture:
+    name = Path(store.images.items[row].name).name
+    return picture(store.take(np.array([row]))[0], title, name, aspect=float(store.aspects[row]), side=160)
 
 
 def _axes() -> Any:

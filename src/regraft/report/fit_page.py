@@ -10,20 +10,22 @@ from regraft.data.reader import Decoded, read_all
 from regraft.fitted.judging import Judged
 from regraft.fitted.model import Model
 from regraft.measure.scores import Scores
+from regraft.report import search_sections
 from regraft.report.figures import Line, line_chart, picture
 from regraft.report.measures import curves
-from regraft.report.page import Matrix, Section, Table, write_page
+from regraft.report.page import Matrix, Section, Table, left_out, write_page
+from regraft.search.review import Review
 from regraft.search.task import Graft, Task
 
-_MATRIX_CLASSES, _LISTED_CLASSES, _MISTAKES, _THUMBNAIL, _LISTED_FILES = 20, 1000, 24, 160, 500
+_MATRIX_CLASSES, _LISTED_CLASSES, _MISTAKES, _THUMBNAIL = 20, 1000, 24, 160
 
 
 def write_fit_page(
-    path: Path, task: Task, graft: Graft, model: Model, judged: Judged | None, warnings: Sequence[str]
+    path: Path, task: Task, graft: Graft, model: Model, judged: Judged | None, review: Review, warnings: Sequence[str]
 ) -> None:
     """`judged` are the test images if there are any, and else the held-out ones."""
     scores, kind = (model.test, "test") if model.test else (model.validation, "held-out")
-    sections = _stages(task, graft)
+    sections = [*search_sections.trials(task, graft), *_stages(task, graft)]
     if judged and scores:
         answer = (
             f"This model gets {scores.accuracy:.1%} of {counted(scores.images, f'{kind} image')} right "
@@ -32,14 +34,13 @@ def write_fit_page(
         sections += [_confusion(judged, kind), _classes(task, scores, kind), _mistakes(task, judged, kind)]
     else:
         answer = "The accuracy of this model is unknown, as no image was held out."
+    sections += [*search_sections.doubts(task, review), *search_sections.duplicates(task)]
+    sections += [*search_sections.heat_maps(task, graft), *search_sections.label_curve(review)]
     if graft.history:
         sections.append(
             Section("Training", "The model is that of the last epoch.", curves([("", None, graft.history)]))
         )
-    sections.append(_facts(task, graft, model))
-    if skipped := task.train.images.skipped:
-        reading = f"{len(skipped):,} in all; at most {_LISTED_FILES} are listed."
-        sections.append(Section("Left out", reading, table=Table(("File", "Reason"), skipped[:_LISTED_FILES], 2)))
+    sections += [_facts(task, graft, model), *left_out(task.train.images.skipped)]
     write_page(path, f"regraft fit: {task.train.images.origin}", answer, sections, warnings)
 
 
@@ -49,10 +50,7 @@ def _stages(task: Task, graft: Graft) -> list[Section]:
         return []
     accuracies, intervals = zip(*results.values(), strict=True)
     chart = line_chart("", [Line("", list(results), accuracies, intervals)], "stage", percent=True)
-    if len(graft.shares) > 1:
-        use = "The head joins " + ", ".join(f"{stage} ({share:.0%})" for stage, share in graft.shares.items()) + "."
-    else:
-        use = f"The cut is at {graft.cut}."
+    use = "The head joins several stages." if len(graft.branches[0].stages) > 1 else f"The cut is at {graft.cut}."
     reading = (
         f"A linear head on each stage of {task.encoder.spec.origin} alone, with 95% intervals. "
         f"A drop towards the end means that the last layers have specialised to another task. {use}"
@@ -114,7 +112,7 @@ def _mistakes(task: Task, judged: Judged, kind: str) -> Section:
         for row, image in zip(worst, decoded, strict=True)
         if isinstance(image, Decoded)
     ]
-    reading = f"Label → answer, surest first, of {counted(len(wrong), 'mistake')} in all. Check these labels first."
+    reading = f"Label → answer, surest first, of {counted(len(wrong), 'mistake')} in all."
     return Section("Worst mistakes", reading, pictures=pictures)
 
 
@@ -123,11 +121,11 @@ def _facts(task: Task, graft: Graft, model: Model) -> Section:
     if task.validation is not None:
         how = "the validation split"
     else:
-        how = (
-            "images kept out of training" if graft.history else "each training image in turn, left out with its copies"
-        )
+        how = "images kept out of training" if graft.history else "every training image, left out in its turn"
+    encoders = [f"{name} ({share:.0%})" for name, share in graft.shares.items()]
+    alone = f"{spec.origin}{' without weights' if task.settings.scratch else ''}, at {spec.size} px"
     terms = [
-        ("Encoder", f"{spec.origin}{' without weights' if task.settings.scratch else ''}, at {spec.size} px"),
+        ("Encoders", "; ".join(encoders)) if task.budget and encoders else ("Encoder", alone),
         ("Cut and head", f"{model.cut}, {model.head}"),
         ("Data", f"{counted(len(task.train), 'image')} of {counted(task.classes, 'class')}"),
     ]

@@ -10,6 +10,8 @@ from regraft.base.files import write_bytes
 from regraft.base.text import printable
 from regraft.report.figures import Figure, Picture
 
+_LISTED_FILES = 500
+
 
 @dataclass(frozen=True)
 class Table:
@@ -36,6 +38,13 @@ class Section:
     pictures: Sequence[Picture] = ()
     terms: Sequence[tuple[str, str]] = ()
     command: str = ""
+    in_pairs: bool = False  # pictures that are large, two to a row
+
+
+def left_out(skipped: Sequence[Sequence[str]]) -> list[Section]:
+    reading = f"{len(skipped):,} in all; at most {_LISTED_FILES} are listed."
+    table = Table(("File", "Reason"), skipped[:_LISTED_FILES], 2)
+    return [Section("Left out", reading, table=table)] if skipped else []
 
 
 def write_page(path: Path, title: str, answer: str, sections: Sequence[Section], warnings: Sequence[str]) -> None:

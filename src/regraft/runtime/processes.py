@@ -74,6 +74,11 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+def agreed(value: T) -> T:
+    """The first process's value. Clocks differ, and all must take the same turn."""
+    return gather_objects(value)[0]
+
+
 def on_first_process(work: Callable[[], T]) -> T:
     """Do `work` once. All processes wait for it, then share its result or its error."""
     if process_count() == 1:

@@ -3,30 +3,34 @@
 import numpy as np
 import torch
 
-from regraft.data.splits import copy_groups
+from regraft.data.splits import copy_groups, linked
 from regraft.fitted.classifier import Classifier
 from regraft.fitted.familiarity import Familiarity
 from regraft.fitted.judging import Judged
 from regraft.fitted.model import Model
 from regraft.measure.scores import calibrating_factor
 from regraft.search.finetune import FINETUNE
-from regraft.search.probes import JOINED, LINEAR
+from regraft.search.joined import JOINED
 from regraft.search.task import Graft, Task
 from regraft.search.transformer import TRANSFORMER
 
-CANDIDATES = {"linear": LINEAR, "joined": JOINED, "finetune": FINETUNE, "transformer": TRANSFORMER}
+CANDIDATES = {"linear": JOINED, "joined": JOINED, "finetune": FINETUNE, "transformer": TRANSFORMER}
 _CALIBRATION_IMAGES = 2000
 
 
 def finished_model(task: Task, graft: Graft) -> tuple[Model, Judged | None]:
     """A model whose confidence and sense of the unfamiliar are set on held-out images, and its guesses for those."""
-    classes, familiarity = task.train.images.classes, Familiarity(graft.references.embeddings)
+    classes, familiarity = task.train.images.classes, Familiarity(graft.references.embeddings, graft.compared)
     store, embeddings = graft.held_out or graft.references
     rows = np.arange(0, len(store), len(store) // _CALIBRATION_IMAGES + 1)
-    groups = torch.from_numpy(copy_groups(store.subset(rows), graft.references.store))
-    familiarity.calibrate(embeddings[rows], groups[: len(rows), None] == groups[len(rows) :])
+    groups = copy_groups(store.subset(rows), graft.references.store, task.train)
+    trained = np.arange(len(groups) - len(task.train), len(groups))
+    _, firsts, places = np.unique(task.groups, return_index=True, return_inverse=True)
+    groups = linked(groups, trained, trained[firsts[places]])
+    own, theirs = torch.from_numpy(groups[: trained[0]]).tensor_split([len(rows)])
+    familiarity.calibrate(embeddings[rows], own[:, None] == theirs)
 
-    classifier = Classifier([graft.branch], task.settings.head, graft.head, familiarity).requires_grad_(False)
+    classifier = Classifier(graft.branches, task.settings.head, graft.head, familiarity).requires_grad_(False)
     model = Model(classifier, classes, graft.cut, task.train.scale, task.inference)
     if graft.logits is None:
         return model, None

@@ -2,7 +2,6 @@
 
 from regraft.fitted.classifier import Branch
 from regraft.models.encoder import PIXELS, POOLED
-from regraft.objectives.supervised import Supervised
 from regraft.search.stages import spatial_stages
 from regraft.search.task import Candidate, Graft, Task
 from regraft.search.trained import Training
@@ -18,7 +17,7 @@ def _fit(task: Task) -> Graft:
     branch = Branch(encoder, [POOLED])
     head = training.new_head(branch)
     is_fragile = "block1" in encoder.taps and not settings.scratch
-    objective = Supervised(branch, head, _TRANSFORMER_LR_FACTOR if is_fragile else 1.0)
+    objective = training.objective(branch, head, _TRANSFORMER_LR_FACTOR if is_fragile else 1.0)
     return training.graft(branch, head, objective, training.live_views(), cut)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import nn
 
 from regraft.augment.presets import preset_named
 from regraft.augment.views import Viewer
@@ -11,12 +12,14 @@ from regraft.data.splits import hold_out, sample_by_class
 from regraft.data.store import PixelStore
 from regraft.fitted.classifier import Branch, head_on
 from regraft.fitted.familiarity import MOST_REFERENCES
+from regraft.measure.ridge import class_weights
 from regraft.models.heads import Head
 from regraft.objectives.supervised import Supervised
 from regraft.protocols.features import Extractor
-from regraft.protocols.probe import Verdict, tensors
+from regraft.protocols.probe import tensors
 from regraft.runtime.seeds import seeded
-from regraft.search.stages import best_stage, search_sample, stage_verdicts, vector_pooling
+from regraft.search.costs import finishing_seconds
+from regraft.search.stages import best_stage, stage_verdicts
 from regraft.search.task import Embedded, Graft, Task
 from regraft.train.batches import Batches, LiveViews
 from regraft.train.loop import Loop
@@ -31,12 +34,7 @@ class Training:
         rows, held = hold_out(task.train.images.labels, task.groups, share, task.settings.seed)
         self.store = task.train.subset(rows)
         self.held_out = task.train.subset(held) if len(held) else task.validation
-
-        encoder, cut = task.encoder, task.settings.cut
-        stages = encoder.stages_through(cut) if cut else encoder.stages
-        sampled, sample = search_sample(task, rows)
-        features = Extractor(encoder, task.inference, stages, vector_pooling(stages))(task.train.subset(sampled))
-        self.verdicts: dict[str, Verdict] = stage_verdicts(stages, features, sample)
+        self.verdicts = stage_verdicts(task, task.sample_of(rows))
 
     def cut(self, among: Sequence[str]) -> str:
         """The user's cut, or else the stage that transfers best."""
@@ -46,6 +44,9 @@ class Training:
         with seeded(self.task.settings.seed, 1):
             return head_on([branch], self.task.settings.head, self.task.classes)
 
+    def objective(self, below: nn.Module, head: Head, lr_factor_below: float = 1.0) -> Supervised:
+        return Supervised(below, head, class_weights(self.store.images.labels, self.task.classes), lr_factor_below)
+
     def live_views(self) -> LiveViews:
         task = self.task
         viewer = Viewer(self.store, task.encoder.spec.size, task.fabric.device, resident=True)
@@ -53,12 +54,17 @@ class Training:
 
     def graft(self, branch: Branch, head: Head, objective: Supervised, batches: Batches, cut: str) -> Graft:
         """Train to the end of the schedule. No epoch is picked, so the held-out score is not flattered."""
-        task = self.task
-        loop = Loop(objective, batches, task.settings, task.fabric, task.run, pinned_batch="batch_size" in task.pinned)
+        task, budget = self.task, self.task.budget
+        if budget:
+            pace, embedded_images = task.reader.pace(task.train), min(len(task.train), 2 * MOST_REFERENCES)
+            budget = budget.less(
+                finishing_seconds(task, 2 * pace, 0) + 2 * pace * embedded_images
+            )  # twice: the head runs too
+        is_pinned = "batch_size" in task.pinned
+        loop = Loop(objective, batches, task.settings, task.fabric, task.run, pinned_batch=is_pinned, budget=budget)
         history = loop.train()
         head.eval().requires_grad_(False)
-        is_frozen = not any(parameter.requires_grad for parameter in branch.parameters())
-        extract = Extractor(branch.encoder, task.inference, branch.stages, branch.pooling, cached=is_frozen)
+        extract = Extractor(branch.encoder, task.inference, branch.stages, branch.pooling, cached=False)
 
         def embedded(store: PixelStore) -> Embedded:
             (features,) = tensors(extract(store))
@@ -69,4 +75,4 @@ class Training:
         references = embedded(self.store.subset(rows))
         held_out = None if self.held_out is None else embedded(self.held_out)
         logits = None if held_out is None else head.cpu().classifier(held_out.embeddings)
-        return Graft(branch, head, cut, references, held_out, logits, self.verdicts, history=history)
+        return Graft([branch], head, cut, references, held_out, logits, self.verdicts, [task.source], history=history)

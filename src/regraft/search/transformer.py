@@ -7,9 +7,9 @@ from regraft.augment.presets import PLAIN, preset_named
 from regraft.fitted.classifier import Branch
 from regraft.models.encoder import PIXELS
 from regraft.models.hybrid import TransformerHead
-from regraft.objectives.supervised import Supervised
 from regraft.protocols.features import Extractor
 from regraft.protocols.probe import tensors
+from regraft.runtime.processes import agreed
 from regraft.search.stages import spatial_stages
 from regraft.search.task import Candidate, Graft, Task
 from regraft.search.trained import Training
@@ -27,15 +27,18 @@ def _fit(task: Task) -> Graft:
     head, store = training.new_head(branch), training.store
     assert isinstance(head, TransformerHead)
     few = store.subset(np.arange(0, len(store), len(store) // _STATISTICS_IMAGES + 1))
-    head.standardise.fit(*tensors(Extractor(encoder, task.inference, [cut], "map")(few)))
+    head.standardise.fit(*tensors(Extractor(encoder, task.inference, [cut], "map", cached=False)(few)))
 
     if cut == PIXELS or not settings.cached_views:
-        return training.graft(branch, head, Supervised(branch, head), training.live_views(), cut)
+        return training.graft(branch, head, training.objective(branch, head), training.live_views(), cut)
     view = preset_named(settings.augment).first
     count = 1 if view == PLAIN else min(settings.cached_views, settings.epochs)
-    (views,) = Extractor(encoder, task.inference, [cut], "map", view).views(store, count, settings.seed)
+    if task.budget:  # half of the time is left for training
+        count = agreed(min(count, max(1, int(task.budget.left / 2 / (len(store) * task.reader.pace(store))))))
+    # Not kept for later runs: writing such large maps out costs a third as much as extracting them.
+    (views,) = Extractor(encoder, task.inference, [cut], "map", view, cached=False).views(store, count, settings.seed)
     batches = CachedViews(views, store.images.labels, np.arange(len(store)), task.fabric.device)
-    return training.graft(branch, head, Supervised(nn.Identity(), head), batches, cut)
+    return training.graft(branch, head, training.objective(nn.Identity(), head), batches, cut)
 
 
 TRANSFORMER = Candidate(

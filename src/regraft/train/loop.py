@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -12,6 +13,7 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
 from regraft.augment.views import pinned, sent
+from regraft.base.budget import Budget
 from regraft.base.errors import RegraftError
 from regraft.base.progress import progress, say
 from regraft.base.settings import TrainSettings
@@ -19,7 +21,7 @@ from regraft.objectives.objective import Objective
 from regraft.runtime.device import choose_dtype
 from regraft.runtime.inference import place
 from regraft.runtime.kernels import fast_kernels
-from regraft.runtime.processes import Fabric, gather, on_first_process
+from regraft.runtime.processes import Fabric, agreed, gather, on_first_process
 from regraft.runtime.seeds import seeded
 from regraft.runtime.threads import core_count, map_ahead
 from regraft.train.batches import Batches
@@ -32,6 +34,7 @@ from regraft.train.schedules import Schedule
 History = list[dict[str, float]]
 Callback = Callable[[int], dict[str, float]]  # given the number of finished epochs, it returns figures to record
 _CHECK_EVERY_STEPS = 100  # reading the loss makes the host wait for the device
+_PLAN_EVERY_STEPS = 4
 
 
 class Loop:
@@ -44,9 +47,11 @@ class Loop:
         run: RunFolder | None = None,
         after_epoch: Callback = lambda epoch: {},
         pinned_batch: bool = True,
+        budget: Budget | None = None,
     ) -> None:
+        """With a `budget`, the schedule shrinks so that the rate has decayed by the time that it runs out."""
         self.objective, self.batches, self.settings, self.fabric, self.run = objective, batches, settings, fabric, run
-        self.after_epoch, self.pinned_batch = after_epoch, pinned_batch
+        self.after_epoch, self.pinned_batch, self.budget = after_epoch, pinned_batch, budget
         self.schedule = Schedule(settings, len(batches.labels), fabric.world_size)
         self.most_parts = self.schedule.batch_size // fabric.world_size // 2  # BatchNorm needs two images
         self.parts = min(settings.accumulate, self.most_parts)
@@ -74,6 +79,7 @@ class Loop:
         threads = 1 if self.fabric.device.type == "cpu" else min(8, core_count())
         ahead = map_ahead(self._prepare, schedule.batches(self.step, self.fabric.global_rank), threads)
         self.objective.train()
+        self.moments: deque[float] = deque(maxlen=50)  # at which the latest steps ended
         with progress("Training", schedule.steps, self.step) as advance, deferred_interrupts() as stop, closing(ahead):
             while self.step < schedule.steps:
                 started = time.monotonic()
@@ -81,10 +87,11 @@ class Loop:
                 fetched = time.monotonic()
                 self._step_within_memory(views, labels)
                 self.seconds += (time.monotonic() - started, fetched - started)
-                advance(1)
+                self._plan()
+                advance(1, schedule.steps)
                 if self.step % _CHECK_EVERY_STEPS == 0:
                     self._stop_if_diverged()
-                if self.step % schedule.steps_an_epoch == 0:
+                if self.step % schedule.steps_an_epoch == 0 or self.step == schedule.steps:
                     self._end_epoch()
                 if stop.is_set():
                     self._save()
@@ -97,6 +104,15 @@ class Loop:
         self._save(keep=1)
         self.objective.zero_grad()
         return self.history
+
+    def _plan(self) -> None:
+        """Fit the number of steps to the time that is left, at the latest pace."""
+        self.moments.append(time.monotonic())
+        schedule = self.schedule
+        if self.budget and len(self.moments) > 1 and (self.step % _PLAN_EVERY_STEPS == 0 or len(self.moments) == 2):
+            pace = (self.moments[-1] - self.moments[0]) / (len(self.moments) - 1)
+            affordable = max(0.0, self.budget.left) / max(pace, 1e-6)
+            schedule.steps = agreed(int(min(schedule.most_steps, self.step + affordable)))
 
     def _prepare(self, batch: tuple[int, np.ndarray]) -> Callable[[], tuple[list[Tensor], Tensor]]:
         epoch, rows = batch
@@ -144,7 +160,7 @@ class Loop:
         loss_sum, count = gather(self.losses[None]).sum(dim=0).tolist()
         if not count:
             raise self._divergence()
-        epoch, (seconds, waiting) = self.step // self.schedule.steps_an_epoch, self.seconds.tolist()
+        epoch, (seconds, waiting) = math.ceil(self.step / self.schedule.steps_an_epoch), self.seconds.tolist()
         row = {"epoch": epoch, "step": self.step, "loss": loss_sum / count}
         row |= {"lr": self.schedule.learning_rate(self.step - 1), "seconds": seconds, "input_seconds": waiting}
         row |= self.after_epoch(epoch)
@@ -173,6 +189,7 @@ class Loop:
         self._stop_if_diverged()
         state = {
             "step": self.step,
+            "steps": self.schedule.steps,
             "objective": self.objective.state_dict(),
             "optimiser": self.optimiser.state_dict(),
             "scaler": self.fabric.strategy.precision.state_dict(),
@@ -198,6 +215,10 @@ class Loop:
             self.fabric.strategy.precision.load_state_dict(state["scaler"])
         self.step, self.history, self.seconds = state["step"], state["history"], np.array(state["seconds"])
         self.losses.copy_(state["losses"])
+        if self.budget or self.step == state.get("steps"):
+            self.schedule.steps = state.get("steps", self.schedule.steps)
+        if self.budget:
+            self.budget = self.budget.less(sum(row["seconds"] for row in self.history) + self.seconds[0])
         if self.fabric.is_global_zero:
             run.write_metrics(self.history)
         say(f"Resuming at step {self.step:,} of {self.schedule.steps:,}.")

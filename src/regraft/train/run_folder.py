@@ -15,8 +15,9 @@ from regraft.runtime.processes import on_first_process
 FORMAT = 1
 RUN, METRICS, CHECKPOINTS, SNAPSHOTS = "run.json", "metrics.jsonl", "checkpoints", "snapshots"
 CONFIG, WEIGHTS, DIAGNOSIS, REPORT = "config.json", "model.safetensors", "diagnosis.json", "report.html"
-_RESULTS = (CONFIG, WEIGHTS, DIAGNOSIS, REPORT, METRICS, CHECKPOINTS, SNAPSHOTS)
-_FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate"}
+DOUBTS = "doubts.csv"
+_RESULTS = (DOUBTS, CONFIG, WEIGHTS, DIAGNOSIS, REPORT, METRICS, CHECKPOINTS, SNAPSHOTS)
+_FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate", "time"}
 
 
 class RunFolder:

@@ -21,7 +21,7 @@ class Schedule:
                 "images. Use more images, a larger --batch-size or fewer processes."
             )
         self.steps_an_epoch = images // self.batch_size
-        self.steps = self.steps_an_epoch * settings.epochs
+        self.steps = self.most_steps = self.steps_an_epoch * settings.epochs  # a time limit lowers `steps`
 
     def batches(self, first_step: int, rank: int = 0) -> Iterator[tuple[int, np.ndarray]]:
         """The epoch, and this process's rows, of each step from `first_step` on."""

@@ -1,0 +1,36 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import regraft
+from regraft.cli import options
+from regraft.cli.output import show, show_json
+
+
+def suggest(
+    images: Annotated[list[str], Argument(metavar="IMAGES...", help="The images to choose from.")],
+    count: Annotated[int, Option(metavar="N", help="How many to pick.")] = 50,
+    model: Annotated[str | None, Option(metavar="FOLDER", help="A model fitted to what is labelled so far.")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE", help="A .csv file, in place of stdout. A contact sheet goes beside it.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Pick the images to label next.
+
+    Gives a table to fill in, and to pass to `fit --labels`.
+    """
+    from regraft.commands.suggest import write_suggestions
+
+    files = regraft.suggest(images, count, model=model, out=out, overwrite=overwrite, seed=seed, device=device)
+    if json:
+        show_json(files)
+    elif out is None:
+        write_suggestions(files, sys.stdout)
+    else:
+        show(f"Table: {out}\nContact sheet: {Path(out).with_suffix('.html')}")

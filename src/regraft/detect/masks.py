@@ -1,0 +1,70 @@
+"""Masks in COCO's three forms: polygons, and run lengths as numbers or as text."""
+
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+RLE = dict[str, Any]
+Outline = list[list[float]] | RLE
+_FURTHEST = 2  # in sides of the image: the rasteriser's memory grows with a polygon's length
+
+
+def checked_outline(segmentation: Any, width: int, height: int) -> Outline:
+    """Without polygons of under three points. Raises ValueError for what the C library must not be given."""
+    if isinstance(segmentation, dict):
+        runs = segmentation["counts"]
+        runs = _runs_in(runs) if isinstance(runs, str) else [int(run) for run in runs]
+        if list(segmentation["size"]) != [height, width] or min(runs) < 0 or sum(runs) != width * height:
+            raise ValueError("its mask has another size than its image")
+        return _as_text(coco_mask.frPyObjects({"size": [height, width], "counts": runs}, height, width))
+    polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    points = [np.array(polygon, float).reshape(-1, 2) for polygon in polygons]
+    if not all(np.isfinite(each).all() for each in points):
+        raise ValueError("its polygon holds a point that is no number")
+    reach = _FURTHEST * max(width, height)
+    return [each.clip(-reach, reach).ravel().tolist() for each in points if len(each) >= 3]
+
+
+def _runs_in(text: str) -> list[int]:
+    """Five bits a character, low ones first; from the fourth on, a run is told relative to the last but one."""
+    runs: list[int] = []
+    value = shift = 0
+    for character in text:
+        bits = ord(character) - 48
+        value, shift = value | (bits & 31) << shift, shift + 5
+        if not 0 <= bits < 64 or shift > 60:
+            raise ValueError("its mask is damaged")
+        if not bits & 32:
+            value -= (bits & 16) << shift - 4
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs
+
+
+def box_outline(x: float, y: float, width: float, height: float) -> Outline:
+    return [[x, y, x + width, y, x + width, y + height, x, y + height]]
+
+
+def as_rle(outline: Outline, width: int, height: int) -> RLE:
+    if isinstance(outline, dict):
+        return outline
+    return _as_text(coco_mask.merge(coco_mask.frPyObjects(outline, height, width)))
+
+
+def encoded(mask: np.ndarray) -> RLE:
+    return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
+
+
+def decoded(rle: RLE) -> np.ndarray:
+    """(height, width) of 0 and 1."""
+    runs = _runs_in(rle["counts"])
+    return np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(rle["size"][::-1]).T
+
+
+def area(rle: RLE) -> int:
+    return int(coco_mask.area(rle))
+
+
+def _as_text(rle: Any) -> RLE:
+    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode("ascii")}
