@@ -24,7 +24,18 @@ def blocks(page, language):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "page", ["README.md", "fitting.md", "pretraining.md", "diagnosing.md", "python.md", "search.md", "detection.md"]
+    "page",
+    [
+        "README.md",
+        "fitting.md",
+        "pretraining.md",
+        "diagnosing.md",
+        "python.md",
+        "search.md",
+        "detection.md",
+        "input.md",
+        "exporting.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     downloaded("facebook/dinov2-small", size=14)

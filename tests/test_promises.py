@@ -22,6 +22,9 @@ ARGUMENTS = {
     "diagnose": f"encoders on seen out overwrite {TABLE}",
     "evaluate": f"model data device {TABLE}",
     "predict": "model images out draw overwrite device",
+    "check": f"data {TABLE}",
+    "export": "model out overwrite",
+    "Features": "encoder stages size device",
     "load": "folder device",
     "nn.Projector": "in_features hidden out layout activation count",
     "nn.CosineClassifier": "in_features classes scale",
@@ -47,6 +50,9 @@ FLAGS = {
     "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json",
     "evaluate": f"{TABLE} device json",
     "predict": "out draw overwrite device json",
+    "check": f"{TABLE} json",
+    "export": "out overwrite",
+    "cache": "clear",
     "suggest": "count model out overwrite seed device json",
 }
 

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from regraft import metrics, nn
     from regraft.base.errors import RegraftError
+    from regraft.commands.check import check
     from regraft.commands.diagnose import diagnose
     from regraft.commands.evaluate import evaluate
+    from regraft.commands.export import export
+    from regraft.commands.features import Features
     from regraft.commands.fit import fit
     from regraft.commands.load import load
     from regraft.commands.predict import predict
@@ -17,10 +20,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Features",
     "Model",
     "RegraftError",
+    "check",
     "diagnose",
     "evaluate",
+    "export",
     "fit",
     "load",
     "metrics",
@@ -30,7 +36,7 @@ __all__ = [
     "suggest",
 ]
 
-_HOMES = {"Model": "fitted.model", "RegraftError": "base.errors"}
+_HOMES = {"Features": "commands.features", "Model": "fitted.model", "RegraftError": "base.errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -56,6 +56,16 @@ def _drop_oldest() -> None:
                 total -= status.st_size
 
 
+def cached_bytes() -> int:
+    return sum(path.stat().st_size for path in cache_folder().iterdir())
+
+
+def clear_cache() -> None:
+    for path in cache_folder().iterdir():
+        if not path.is_dir():  # regraft makes no folders here
+            path.unlink(missing_ok=True)
+
+
 def free_bytes() -> int:
     """What the cache may take of its disk. A tenth is left for checkpoints and other programs."""
     return shutil.disk_usage(cache_folder()).free * 9 // 10

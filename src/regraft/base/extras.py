@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from regraft.base.errors import RegraftError
 
-_PACKAGES = {"detect": ("torchvision", "pycocotools")}
+_PACKAGES = {"detect": ("torchvision", "pycocotools"), "export": ("onnx", "onnxscript", "onnxruntime")}
 
 
 def require_extra(extra: str) -> None:

@@ -9,10 +9,20 @@ import regraft
 from regraft.base.budget import start_clock
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
-from regraft.cli import diagnose, evaluate, fit, predict, pretrain, suggest
+from regraft.cli import cache, check, diagnose, evaluate, export, fit, predict, pretrain, suggest
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (fit.fit, predict.predict, evaluate.evaluate, suggest.suggest, pretrain.pretrain, diagnose.diagnose):
+for command in (
+    fit.fit,
+    predict.predict,
+    evaluate.evaluate,
+    suggest.suggest,
+    pretrain.pretrain,
+    diagnose.diagnose,
+    check.check,
+    export.export,
+    cache.cache,
+):
     app.command()(command)
 
 

@@ -66,5 +66,18 @@ def build_network(architecture: str, size: int, stem_stride: int = 4) -> nn.Modu
     return net
 
 
+@timm.models.register_model
+def regraft_network(
+    pretrained: bool = False, *, network: str = "resnet10-narrow", size: int = 224, stem_stride: int = 4, **options: Any
+) -> nn.Module:
+    """How timm loads an exported encoder whose architecture or stem it lacks."""
+    net: Any = build_network(network, size, stem_stride)
+    config = (options.get("pretrained_cfg") or {}) | (options.get("pretrained_cfg_overlay") or {})
+    net.pretrained_cfg = net.default_cfg = config
+    if pretrained:
+        timm.models.load_pretrained(net, config, num_classes=0)
+    return net
+
+
 def has_plain_stem(net: nn.Module) -> bool:
     return isinstance(net, ResNet) and isinstance(net.conv1, nn.Conv2d)

@@ -1,0 +1,1 @@
+"""Models and encoders in other programs' formats."""

@@ -1,0 +1,75 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import save, write_classes, write_scenes
+from typer.testing import CliRunner
+
+import regraft
+from regraft import RegraftError
+from regraft.cli import app
+
+
+def run(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+def test_clean_data(photos):
+    checked = regraft.check(photos)
+    assert (checked.findings, checked.error, checked.splits["test"].classes) == (
+        [],
+        None,
+        {"across": 6, "checks": 6, "down": 6},
+    )
+    assert "No faults found" in run("check", photos).stdout
+
+
+def test_every_fault_is_listed_with_its_files(tmp_path):
+    train, test = write_classes(tmp_path / "train", 12), write_classes(tmp_path / "test", 1, seed=1)
+    shutil.copy(train / "across" / "0.png", train / "across" / "copy.png")
+    shutil.copy(train / "across" / "1.png", train / "down" / "wrong.png")
+    shutil.copy(train / "down" / "30.png", test / "down" / "leak.png")
+    (train / "down" / "empty.jpg").touch(), (train / "notes.txt").touch()
+    (
+        save(train / "loose.png"),
+        save(train / "\x1b[31mrare" / "1.png", np.zeros((50, 90), "B")),
+        save(test / "new" / "1.png"),
+    )
+    checked = regraft.check(tmp_path)
+    items = {finding.kind: " ".join(finding.items) for finding in checked.findings}
+    expected = {"unreadable": "empty.jpg", "skipped": "notes.txt", "unlabelled": "loose.png", "duplicates": "copy.png"}
+    expected |= {
+        "conflict": "wrong.png",
+        "overlap": "leak.png",
+        "few": "rare (1)",
+        "imbalance": "rare (1)",
+        "unknown": "new",
+    }
+    assert {kind: text for kind, text in expected.items() if text in items.get(kind, "")} == expected
+    assert checked.splits["train"].sizes == {"smallest": (8, 8), "median": (32, 32), "largest": (90, 50)}
+    result = run("check", tmp_path)
+    assert (result.exit_code, "\x1b" in result.stdout) == (0, False)
+
+
+def test_data_that_would_stop_fit_is_still_listed(tmp_path):
+    for path in write_classes(tmp_path, 2).glob("*/*"):
+        path.write_bytes(b"")
+    result = run("check", tmp_path, "--json")
+    assert len(json.loads(result.stdout)["findings"][0]["items"]) == 6
+    with pytest.raises(RegraftError, match="cannot be read"):
+        raise result.exception
+
+
+def test_coco_data_counts_objects(tmp_path):
+    assert regraft.check(write_scenes(tmp_path, 5)).splits["train"].classes == {"<triangle>": 5, "square": 5}
+
+
+def test_the_cache_is_shown_and_cleared(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "regraft").mkdir()
+    with (tmp_path / "regraft" / "some.pixels").open("wb") as file:
+        file.truncate(20_000_000)
+    assert f"{tmp_path / 'regraft'} holds 0.02 GB" in run("cache").stdout
+    assert "holds 0.00 GB" in run("cache", "--clear").stdout
+    assert list(tmp_path.rglob("*")) == [tmp_path / "regraft"]
