@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -76,13 +76,15 @@ def as_files(path: Path, each: int, folder: Path) -> Path:
     return folder
 
 
+def cache_in(folder: Path) -> AbstractContextManager[object]:
+    """Downloads stay where they are."""
+    return mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder.resolve() / "cache"), HF_HOME=HF_HOME)
+
+
 @contextmanager
 def empty_cache() -> Iterator[Path]:
     """A scratch folder, in which regraft also keeps its cache for the length of the block."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, XDG_CACHE_HOME=f"{folder}/cache", HF_HOME=HF_HOME),
-    ):
+    with tempfile.TemporaryDirectory() as folder, cache_in(Path(folder)):
         yield Path(folder)
 
 

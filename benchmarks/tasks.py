@@ -1,61 +1,89 @@
 """`fit` on the test images of six small tasks and two larger sets, beside the plain probe and fastai.
 
-Each timed command starts with an empty cache. Run it on a quiet machine. It resumes from runs/tasks.
+It resumes from runs/tasks. The part `fits` is timed, each command from an empty cache, and needs a quiet machine.
 """
 
 import json
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from baselines import fastai_fine_tune, plain_probe
-from common import TASKS, arguments, as_files, command, empty_cache, record, remembered
+from common import TASKS, arguments, as_files, cache_in, command, record, remembered
 
 import regraft
+from regraft.data.sources import open_splits
 
+RUNS = Path("runs/tasks")
 STRANGERS = 10  # of each other task, to be found unfamiliar
 
 
-def fitted(train, test, *flags, strangers=()):
-    """`test` are files with their classes."""
-    with empty_cache() as folder:
-        stated, seconds = command("fit", train, *flags, "--out", folder / "model", "--json")
-        rows = regraft.predict(folder / "model", [*test[0], *strangers])
-        branches = json.loads((folder / "model" / "config.json").read_text())["branches"]
-    rows, strange = rows[: len(test[0])], rows[len(test[0]) :]
-    right = [row.label == label for row, label in zip(rows, test[1], strict=True)]
-    figures = {"accuracy": np.mean(right), "stated": json.loads(stated)["validation"]["accuracy"], "seconds": seconds}
-    if strangers:
-        figures |= {"caught": np.mean([row.unfamiliar for row in strange])}
-        figures |= {"false_alarms": np.mean([row.unfamiliar for row in rows])}
-    kept = [
-        (each["encoder"]["origin"], each["encoder"]["size"], len(each["stages"]), *each["views"]) for each in branches
-    ]
-    return {
-        "figures": figures,
-        "kept": kept,
-        "answers": [(row.confidence, own) for row, own in zip(rows, right, strict=True)],
-    }
+def sets(data):
+    """Each set's folder, and the flags of each of its arms."""
+    imagenette = RUNS / "imagenette"
+    for split, each in (("train", 100), ("test", 50)):
+        if not (imagenette / split).exists():
+            as_files(data / "imagenette96" / f"{split}.parquet", each, imagenette / split)
+    for name in TASKS:
+        task = data / "tasks" / name
+        longer = ["--time", "10m", "--unlabelled", task / "unlabelled"]
+        yield name, task, {"no flags": [], "1m": ["--time", "1m"], "10m": longer}
+    yield "imagenette", imagenette, {"2m": ["--time", "2m"]}
+    yield "eggs", data / "wild" / "eggs", {"2m": ["--time", "2m"]}
 
 
 def labelled_files(folder):
-    files = sorted(folder.glob("*/*"))
-    return [str(file) for file in files], [file.parent.name for file in files]
+    images = open_splits(folder)["train"].labelled()
+    return [item.name for item in images.items], images.class_names()
 
 
-def measure_task(data, name):
-    task, test = data / "tasks" / name, labelled_files(data / "tasks" / name / "test")
+def peers(name, folder):
+    arms = {"probe": lambda: plain_probe([folder / "train"], [folder / "test"])}
+    if name in TASKS:
+        arms["fastai"] = lambda: fastai_fine_tune(folder)
+    return {arm: {"accuracy": remembered(RUNS / f"{name} {arm}.json", work)} for arm, work in arms.items()}
+
+
+def fitted(run, train, flags):
+    shutil.rmtree(run, ignore_errors=True)
+    with cache_in(run):
+        stated, seconds = command("fit", train, *flags, "--out", run / "model", "--json")
+    branches = json.loads((run / "model" / "config.json").read_text())["branches"]
+    kept = [
+        f"{each['encoder']['origin']} at {each['encoder']['size']}, {len(each['stages'])} stages, "
+        + " and ".join(each["views"])
+        for each in branches
+    ]
+    return {"stated": json.loads(stated)["validation"]["accuracy"], "seconds": seconds, "kept": kept}
+
+
+def scored(run, test, strangers):
+    files, labels = labelled_files(test)
+    rows = regraft.predict(run / "model", files + strangers)
+    rows, strange = rows[: len(files)], rows[len(files) :]
+    answers = [(row.confidence, row.label == label) for row, label in zip(rows, labels, strict=True)]
+    figures = {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(files), "answers": answers}
+    if strangers:
+        figures["caught"] = np.mean([row.unfamiliar for row in strange])
+        figures["false_alarms"] = np.mean([row.unfamiliar for row in rows])
+    return figures
+
+
+def strangers_to(name, data):
     others = [labelled_files(data / "tasks" / other / "test")[0] for other in TASKS if other != name]
-    strangers = [file for files in others for file in files[:: len(files) // STRANGERS][:STRANGERS]]
-    arms = {
-        "no flags": lambda: fitted(task / "train", test, strangers=strangers),
-        "1m": lambda: fitted(task / "train", test, "--time", "1m"),
-        "10m": lambda: fitted(
-            task / "train", test, "--time", "10m", "--unlabelled", task / "unlabelled", strangers=strangers
-        ),
-        "probe": lambda: {"figures": {"accuracy": plain_probe([task / "train"], test)}},
-        "fastai": lambda: {"figures": {"accuracy": fastai_fine_tune(task)}},
-    }
-    return {arm: remembered(Path("runs/tasks") / f"{name} {arm}.json", work) for arm, work in arms.items()}
+    return [file for files in others for file in files[:: len(files) // STRANGERS][:STRANGERS]] * (name in TASKS)
+
+
+def measure(data, name, folder, arms, parts):
+    figures = peers(name, folder) if "peers" in parts else {}
+    for arm, flags in arms.items() if "fits" in parts else ():
+        run = RUNS / f"{name} {arm}"
+        figures[arm] = remembered(run / "fit.json", partial(fitted, run, folder / "train", flags))
+        if "scores" in parts:
+            work = partial(scored, run, folder / "test", strangers_to(name, data))
+            figures[arm] |= remembered(run / "scores.json", work)
+    return figures
 
 
 def calibration_error(answers):
@@ -64,30 +92,23 @@ def calibration_error(answers):
     return sum(abs((each[:, 0] - each[:, 1]).sum()) for each in bins) / len(answers)
 
 
-def measure_larger(train, test):
-    with empty_cache():
-        scores = regraft.evaluate(regraft.fit(train, time="2m"), test)
-        return {"fit": scores.accuracy, "interval": scores.interval, "probe": plain_probe([train], [test])}
-
-
-def larger_sets(data):
-    eggs, parquet = data / "wild" / "eggs", data / "imagenette96"
-    with empty_cache() as folder:
-        splits = [
-            as_files(parquet / f"{name}.parquet", each, folder / name) for name, each in (("train", 100), ("test", 50))
-        ]
-        return {"imagenette": measure_larger(*splits), "eggs": measure_larger(eggs / "train", eggs / "test")}
+def pooled(rows):
+    names = [name for name, value in rows[0].items() if isinstance(value, float)]
+    figures = {name: np.mean([row[name] for row in rows]) for name in names}
+    if "answers" in rows[0]:
+        figures["stated_error"] = np.mean([abs(row["stated"] - row["accuracy"]) for row in rows])
+        figures["calibration_error"] = calibration_error([answer for row in rows for answer in row["answers"]])
+    return figures
 
 
 if __name__ == "__main__":
-    data = arguments(__doc__).parse_args().data
-    tasks, figures = {name: measure_task(data, name) for name in TASKS}, {}
-    for arm, first in tasks[TASKS[0]].items():
-        own = {name: tasks[name][arm]["figures"] for name in TASKS}
-        figures[arm] = own | {"mean": {key: np.mean([row[key] for row in own.values()]) for key in first["figures"]}}
-        if "answers" in first:
-            figures[arm]["kept"] = {name: tasks[name][arm]["kept"] for name in TASKS}
-            figures[arm]["calibration_error"] = calibration_error(
-                [a for t in tasks.values() for a in t[arm]["answers"]]
-            )
-    record("tasks", figures | remembered(Path("runs/tasks/larger.json"), lambda: larger_sets(data)))
+    parser, everything = arguments(__doc__), ["peers", "fits", "scores"]
+    parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
+    options = parser.parse_args()
+    figures = {each[0]: measure(options.data, *each, options.parts) for each in sets(options.data)}
+    if set(options.parts) == set(everything):
+        figures["mean"] = {arm: pooled([figures[name][arm] for name in TASKS]) for arm in figures[TASKS[0]]}
+        for arms in figures.values():
+            for arm in arms.values():
+                arm.pop("answers", None)
+        record("tasks", figures)

@@ -22,6 +22,7 @@ ARGUMENTS = {
     "diagnose": f"encoders on seen out overwrite {TABLE}",
     "evaluate": f"model data device {TABLE}",
     "predict": "model images out draw overwrite device",
+    "study": "name scale data on encoder out part validate estimate overwrite device",
     "check": f"data {TABLE}",
     "export": "model out overwrite",
     "Features": "encoder stages size device",
@@ -53,6 +54,7 @@ FLAGS = {
     "check": f"{TABLE} json",
     "export": "out overwrite",
     "cache": "clear",
+    "study": "list scale data on encoder out part validate estimate overwrite device json",
     "suggest": "count model out overwrite seed device json",
 }
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from regraft.commands.pretrain import pretrain
     from regraft.commands.suggest import suggest
     from regraft.fitted.model import Model
+    from regraft.studies.runner import study
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,10 +34,16 @@ __all__ = [
     "nn",
     "predict",
     "pretrain",
+    "study",
     "suggest",
 ]
 
-_HOMES = {"Features": "commands.features", "Model": "fitted.model", "RegraftError": "base.errors"}
+_HOMES = {
+    "Features": "commands.features",
+    "Model": "fitted.model",
+    "RegraftError": "base.errors",
+    "study": "studies.runner",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,17 +28,23 @@ def pinned_settings(
     return pinned
 
 
-def _read(recipe: PathLike, command: str, kind: type[Settings]) -> dict[str, Any]:
-    path = shipped_recipes().get(str(recipe), Path(recipe).expanduser())
-    if not path.suffix and not path.is_file():
-        raise unknown("recipe", recipe, shipped_recipes())
+def read_toml(path: Path, newest: int) -> dict[str, Any]:
+    """A file that states no format has the first."""
     try:
         content = tomllib.loads(read_text(path, RECIPE_BYTES, "plain text in"))
     except (ValueError, RecursionError) as error:
         raise RegraftError(
             f"{path} is not valid TOML: {error}. Write one name = value a line, with text in straight quotes."
         ) from None
-    check_format(content.pop("format", FORMAT), FORMAT, path)
+    check_format(content.pop("format", 1), newest, path)
+    return content
+
+
+def _read(recipe: PathLike, command: str, kind: type[Settings]) -> dict[str, Any]:
+    path = shipped_recipes().get(str(recipe), Path(recipe).expanduser())
+    if not path.suffix and not path.is_file():
+        raise unknown("recipe", recipe, shipped_recipes())
+    content = read_toml(path, FORMAT)
     content.pop("about", None)
     if (meant_for := content.pop("command", command)) != command:
         raise RegraftError(f"{path} is a recipe for `{meant_for}`, not `{command}`. Pass it to that command.")

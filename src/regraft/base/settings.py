@@ -14,7 +14,7 @@ from regraft.base.errors import RegraftError, look_up, unknown
 DEFAULT_ENCODER = "facebook/dinov2-small"
 
 
-def _within(default: Any, low: float, high: float = math.inf) -> Any:
+def within(default: Any, low: float, high: float = math.inf) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
 
@@ -68,26 +68,26 @@ _KINDS: dict[type, tuple[Any, str]] = {
 class TrainSettings(Settings):
     """What the training loop needs."""
 
-    epochs: int = _within(100, 1)
-    batch_size: int = _within(128, 2)  # images an optimiser step, over all processes
-    accumulate: int = _within(1, 1)  # parts that a batch is run in
+    epochs: int = within(100, 1)
+    batch_size: int = within(128, 2)  # images an optimiser step, over all processes
+    accumulate: int = within(1, 1)  # parts that a batch is run in
     optimiser: Literal["sgd", "adam", "adamw", "lars"] = "sgd"
-    lr: float = _within(0.1, 0)
-    lr_batch_size: int = _within(0, 0)  # the batch that `lr` is meant for; 0 leaves it unscaled
-    momentum: float = _within(0.9, 0, 1)
+    lr: float = within(0.1, 0)
+    lr_batch_size: int = within(0, 0)  # the batch that `lr` is meant for; 0 leaves it unscaled
+    momentum: float = within(0.9, 0, 1)
     nesterov: bool = True
-    weight_decay: float = _within(0.0, 0)
+    weight_decay: float = within(0.0, 0)
     decay_norms_and_biases: bool = False
-    clip_gradients: float = _within(0.0, 0)  # the largest gradient norm; 0 leaves it alone
+    clip_gradients: float = within(0.0, 0)  # the largest gradient norm; 0 leaves it alone
     schedule: Literal["cosine", "step", "constant"] = "cosine"
-    drops: tuple[float, ...] = _within((0.6, 0.8), 0, 1)  # shares of the run at which `step` divides by ten
-    warmup_epochs: float = _within(0.0, 0)
-    warmup_from: float = _within(0.0, 0, 1)  # as a share of `lr`
-    seed: int = _within(0, 0, 2**32 - 1)
+    drops: tuple[float, ...] = within((0.6, 0.8), 0, 1)  # shares of the run at which `step` divides by ten
+    warmup_epochs: float = within(0.0, 0)
+    warmup_from: float = within(0.0, 0, 1)  # as a share of `lr`
+    seed: int = within(0, 0, 2**32 - 1)
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     compile: bool = False
-    checkpoint_seconds: float = _within(60.0, 0)
+    checkpoint_seconds: float = within(60.0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,7 @@ class EncoderSettings(TrainSettings):
     encoder: str = DEFAULT_ENCODER
     scratch: bool = False
     stem_stride: Literal[1, 2, 4] | None = None  # of a ResNet without weights
-    size: int | None = _within(None, 8, 4096)
+    size: int | None = within(None, 8, 4096)
     augment: str = "none"
 
 
@@ -106,14 +106,14 @@ class GraftSettings(EncoderSettings):
     """What `fit` needs, for a classifier or a detector."""
 
     cut: str | None = None
-    holdout: float = _within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
+    holdout: float = within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
     time: float | None = field(default=None, metadata={"read": seconds_in})
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitSettings(GraftSettings):
     head: str = "joined"
-    cached_views: int = _within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
+    cached_views: int = within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,21 +122,21 @@ class DetectSettings(GraftSettings):
 
     encoder: str = "resnet18.a1_in1k"
     head: Literal["mask-rcnn", "faster-rcnn"] | None = None
-    short_side: int | None = _within(None, 8, 4096)
-    pyramid_width: int | None = _within(None, 8, 1024)
-    anchor_size: float | None = _within(None, 1, 1024)
-    anchor_ratios: tuple[float, ...] | None = _within(None, 0.01, 100)
-    proposals: int | None = _within(None, 1, 10_000)
-    regions: int | None = _within(None, 4, 10_000)
-    holdout: float = _within(0.1, 0, 0.9)
+    short_side: int | None = within(None, 8, 4096)
+    pyramid_width: int | None = within(None, 8, 1024)
+    anchor_size: float | None = within(None, 1, 1024)
+    anchor_ratios: tuple[float, ...] | None = within(None, 0.01, 100)
+    proposals: int | None = within(None, 1, 10_000)
+    regions: int | None = within(None, 4, 10_000)
+    holdout: float = within(0.1, 0, 0.9)
     augment: str = "flip-scale"
-    epochs: int = _within(24, 1)
-    batch_size: int = _within(2, 2)
+    epochs: int = within(24, 1)
+    batch_size: int = within(2, 2)
     optimiser: Literal["sgd", "adam", "adamw", "lars"] = "adamw"
-    lr: float = _within(4e-4, 0)
-    weight_decay: float = _within(0.05, 0)
-    clip_gradients: float = _within(5.0, 0)
-    warmup_epochs: float = _within(1.0, 0)
+    lr: float = within(4e-4, 0)
+    weight_decay: float = within(0.05, 0)
+    clip_gradients: float = within(5.0, 0)
+    warmup_epochs: float = within(1.0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,25 +144,25 @@ class PretrainSettings(EncoderSettings):
     encoder: str = "resnet18.a1_in1k"
     objective: str = "softmax"
     projector: str = "mlp"
-    projector_hidden: int = _within(4096, 1, 65536)
-    projector_out: int = _within(256, 1, 65536)
-    projector_count: int = _within(1, 1, 16)
+    projector_hidden: int = within(4096, 1, 65536)
+    projector_out: int = within(256, 1, 65536)
+    projector_count: int = within(1, 1, 16)
     activation: Literal["relu", "leaky-relu"] = "relu"
-    temperature: float = _within(0.07, 1e-4)
-    cosine_scale: float = _within(30.0, 1e-4)
-    target_momentum: float = _within(0.99, 0, 1)
-    predictor_lr_factor: float = _within(1.0, 0)
-    queue_size: int = _within(65536, 2)
-    batch_norm_splits: int = _within(8, 1)
-    snapshots: int = _within(10, 0)  # encoders kept along the run, for `diagnose`
+    temperature: float = within(0.07, 1e-4)
+    cosine_scale: float = within(30.0, 1e-4)
+    target_momentum: float = within(0.99, 0, 1)
+    predictor_lr_factor: float = within(1.0, 0)
+    queue_size: int = within(65536, 2)
+    batch_norm_splits: int = within(8, 1)
+    snapshots: int = within(10, 0)  # encoders kept along the run, for `diagnose`
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiagnoseSettings(Settings):
     protocol: Literal["probe", "linear", "stagewise", "twelve-domain"] = "probe"
-    size: int | None = _within(None, 8, 4096)
-    max_images: int = _within(10_000, 16)  # of each set
-    neighbours: int | None = _within(None, 1)  # the k of feature mixtureness
+    size: int | None = within(None, 8, 4096)
+    max_images: int = within(10_000, 16)  # of each set
+    neighbours: int | None = within(None, 1)  # the k of feature mixtureness
     channels: str | None = None
-    seed: int = _within(0, 0, 2**32 - 1)
+    seed: int = within(0, 0, 2**32 - 1)
     device: str = "auto"

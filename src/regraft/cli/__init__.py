@@ -9,7 +9,7 @@ import regraft
 from regraft.base.budget import start_clock
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
-from regraft.cli import cache, check, diagnose, evaluate, export, fit, predict, pretrain, suggest
+from regraft.cli import cache, check, diagnose, evaluate, export, fit, predict, pretrain, study, suggest
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -19,6 +19,7 @@ for command in (
     suggest.suggest,
     pretrain.pretrain,
     diagnose.diagnose,
+    study.study,
     check.check,
     export.export,
     cache.cache,
@@ -50,4 +51,6 @@ def main() -> None:
     except SystemExit as exit:
         if exit.code == 130 and {"fit", "pretrain"} & set(sys.argv[1:2]):
             print("Stopped. Repeat the command with --resume to go on.", file=sys.stderr)
+        if exit.code == 130 and sys.argv[1:2] == ["study"]:
+            print("Stopped. Repeat the command to go on.", file=sys.stderr)
         raise

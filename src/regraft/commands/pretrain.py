@@ -1,5 +1,6 @@
 """`pretrain`: images in, an encoder out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,8 @@ def pretrain(
     `settings` are those of docs/settings.md, such as `objective`, `projector`, `encoder`, `scratch` and `epochs`.
     """
     pinned = pinned_settings("pretrain", PretrainSettings, recipe, settings)
-    kind = look_up("objective", pinned.get("objective", PretrainSettings.objective), OBJECTIVES)
-    chosen = PretrainSettings.from_layers(kind.defaults(pinned), pinned)
-    preset = preset_named(chosen.augment)
-    look_up("projector", chosen.projector, LAYOUTS)
+    chosen = resolved_settings(pinned)
+    kind, preset = OBJECTIVES[chosen.objective], preset_named(chosen.augment)
     fabric = launch(chosen.device, chosen.precision)
     run = RunFolder(out, resume, overwrite)
     run.protect(chosen.encoder)
@@ -93,6 +92,15 @@ def pretrain(
         )
     )
     return run.path
+
+
+def resolved_settings(pinned: Mapping[str, Any]) -> PretrainSettings:
+    """What is not pinned follows the objective."""
+    kind = look_up("objective", pinned.get("objective", PretrainSettings.objective), OBJECTIVES)
+    chosen = PretrainSettings.from_layers(kind.defaults(pinned), pinned)
+    preset_named(chosen.augment)
+    look_up("projector", chosen.projector, LAYOUTS)
+    return chosen
 
 
 def _training_images(splits: Splits, needs_labels: bool) -> ImageSet:

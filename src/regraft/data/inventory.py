@@ -11,7 +11,7 @@ from regraft.base.progress import progress
 from regraft.base.text import counted
 from regraft.data.depth import DepthScale
 from regraft.data.image_set import UNLABELLED, ImageSet
-from regraft.data.reader import read_all
+from regraft.data.reader import digest, read_all
 from regraft.data.splits import copy_groups
 from regraft.data.store import PixelStore
 
@@ -45,7 +45,7 @@ def surveyed(images: ImageSet, scale: DepthScale | None = None) -> tuple[PixelSt
                 unreadable[row] = result
             else:
                 sizes.append(result.size)
-                digests += result.digest()
+                digests += digest(result.pixels)
                 extents += [result.extent] if result.extent else []
             advance(1)
     if scale is None and (fitted := DepthScale.holding(extents)) != DepthScale():
@@ -70,7 +70,7 @@ def faults_of_files(split: str, images: ImageSet, unreadable: Mapping[int, str])
         )
     if named := tuple(f"{file} ({reason})" for file, reason in images.skipped):
         yield Finding("skipped", split, f"{len(named):,} skipped.", "Mend those that you meant to use.", named)
-    loose = np.flatnonzero(images.labels == UNLABELLED) if images.classes else []
+    loose = np.flatnonzero(images.labels == UNLABELLED).tolist() if images.classes else []
     if named := tuple(images.items[row].name for row in loose):
         cure = "Label them, or pass them as --unlabelled."
         yield Finding("unlabelled", split, f"{counted(len(named), 'image')} without a label.", cure, named)

@@ -43,8 +43,9 @@ class Decoded(NamedTuple):
     extent: Extent | None  # for more than 8 bits
     is_stack: bool
 
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.pixels.tobytes()).digest()[:16]
+
+def digest(pixels: np.ndarray) -> bytes:
+    return hashlib.sha256(pixels.tobytes()).digest()[:16]
 
 
 class _Frame(NamedTuple):

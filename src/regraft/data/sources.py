@@ -24,6 +24,8 @@ _ANY_COLUMNS = Columns()
 
 def open_splits(data: Data, labels: Any = None, columns: Columns = _ANY_COLUMNS) -> Splits:
     """Data that states no splits is the training split."""
+    if isinstance(data, ImageSet):
+        return {"train": data}
     if not isinstance(data, str | os.PathLike):
         if isinstance(labels, str | os.PathLike):
             raise RegraftError("A table labels the images of a folder. Pass that folder, or a list of labels.")

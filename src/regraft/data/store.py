@@ -21,10 +21,11 @@ from regraft.base.progress import collected_warnings, progress, warn
 from regraft.data.depth import DepthScale
 from regraft.data.image_set import ImageSet
 from regraft.data.items import Item
-from regraft.data.reader import Decoded, UnreadableError, read_all, read_image
+from regraft.data.reader import Decoded, UnreadableError, digest, read_all, read_image
 from regraft.runtime.processes import one_a_machine_first
 
 _VERSION = 1  # raise it when the reader's pixels change
+_CHECKED_BYTES = 256_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,8 @@ def _cached_or_decoded(
     with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), index_path.open("rb") as stored:  # or rebuild
         index = dict(np.load(stored))
         pixels = mapped(pixels_path, index) if fits or pixels_path.exists() else None
+        if pixels is not None and not _is_intact(pixels, index["digests"]):
+            raise ValueError
         for text in json.loads(str(index["notes"]))["warnings"]:
             warn(text)
         return pixels, index
@@ -118,6 +121,12 @@ def _cached_or_decoded(
     with atomic(index_path) as partial, partial.open("wb") as out:
         np.savez(out, **index)
     return mapped(pixels_path, index) if fits else None, index
+
+
+def _is_intact(pixels: np.ndarray, digests: np.ndarray) -> bool:
+    """A large store is only sampled, as reading all of it would delay every run."""
+    rows = range(0, len(pixels), 1 + pixels.nbytes // _CHECKED_BYTES)
+    return all(digest(pixels[row]) == digests[row].tobytes() for row in rows)
 
 
 def _key(items: Sequence[Item], side: int, scale: DepthScale | None) -> str | None:
@@ -141,7 +150,7 @@ def _decode(items: Sequence[Item], side: int, scale: DepthScale | None, out: IO[
             else:
                 write(result.pixels.tobytes())
                 aspects.append(result.size[0] / result.size[1])
-                digests += result.digest()
+                digests += digest(result.pixels)
                 extents += [result.extent] if result.extent else []
             advance(1)
     if scale is None and (fitted := DepthScale.holding(extents)) != used:

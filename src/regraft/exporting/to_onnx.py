@@ -80,7 +80,7 @@ def _traced(classifier: Classifier) -> Any:
 
 def _add_labels(graph: Any, classes: tuple[str, ...]) -> None:
     helper, text = onnx.helper, onnx.TensorProto.STRING
-    graph.graph.initializer.append(helper.make_tensor("classes", text, [len(classes)], [c.encode() for c in classes]))
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.array(classes, object), "classes"))
     graph.graph.node.append(helper.make_node("ArgMax", ["probabilities"], ["likeliest"], axis=1, keepdims=0))
     graph.graph.node.append(helper.make_node("Gather", ["classes", "likeliest"], ["label"]))
     graph.graph.output.append(helper.make_tensor_value_info("label", text, [None]))

@@ -62,6 +62,10 @@ class Model:
         write_model(self, folder_for_model(folder, overwrite))
 
 
+def head_parameters(model: Model) -> int:
+    return sum(parameter.numel() for parameter in model._classifier.head.parameters())
+
+
 def write_model(model: Model, folder: Path) -> None:
     classifier = model._classifier
     config = {

@@ -27,7 +27,7 @@ def write_diagnose_page(
     if runs := [(each.encoder, colours[each.encoder], each.history) for each in diagnosis.encoders if each.history]:
         sections.append(Section("Over the epochs", "The pooled features of each snapshot of the run.", curves(runs)))
     named = list(zip(colours, pictures, strict=True))
-    maps = [_map(name, each) for name, own in named for each in own.maps]
+    maps = [map_chart(name, each) for name, own in named for each in own.maps]
     reading = "t-SNE of the pooled features. Near points are alike; longer distances mean little."
     sections.append(Section("Maps of the features", reading, maps))
     if channels := [picture(image, caption, name) for name, own in named for caption, image in own.channels]:
@@ -95,7 +95,7 @@ def _measures(diagnosis: Diagnosis) -> Section:
     return Section("Why", reading, table=Table(header, rows), terms=[MEASURES[key] for key in keys])
 
 
-def _map(encoder: str, drawn: FeatureMap) -> Figure:
+def map_chart(encoder: str, drawn: FeatureMap) -> Figure:
     if 0 < drawn.seen < len(drawn.classes):
         reading = "Cold colours are seen classes, warm ones the target's. Mixed is good."
         return scatter_chart(f"{encoder}: seen and target", drawn.classes, COLD[: drawn.seen] + WARM, reading)

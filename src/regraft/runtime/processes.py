@@ -1,5 +1,6 @@
 """The processes of one run, as torchrun or SLURM started them. Every function also works in a lone process."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ try:
 except ImportError:  # cluster images often ship Fabric only inside `lightning`
     from lightning.fabric import Fabric  # type: ignore[no-redef, assignment]
 
+logging.getLogger(f"{Fabric.__module__.rpartition('.')[0]}.utilities.rank_zero").setLevel(
+    logging.WARNING
+)  # its chatter
 T = TypeVar("T")
 
 _FABRIC_PRECISION: dict[torch.dtype, Any] = {

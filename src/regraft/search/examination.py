@@ -44,15 +44,15 @@ class Examiner:
 
     def examine(self, encoder: Encoder, run: str) -> Examined:
         """Every stage of an encoder, and the pooled features of each snapshot that its run has kept."""
-        examined = self._examine(encoder, every_stage=True)
+        examined = self.measure(encoder, every_stage=True)
         if not (snapshots := [folder for folder in snapshots_of(run) if str(folder) != encoder.spec.origin]):
             return examined
-        earlier = (self._examine(self.open(str(folder)), every_stage=False) for folder in snapshots)
+        earlier = (self.measure(self.open(str(folder)), every_stage=False) for folder in snapshots)
         history = [*map(_history_row, earlier), _history_row(examined)]
         measures = examined.result.measures | profile.threshold(history)
         return examined._replace(result=replace(examined.result, measures=measures, history=history))
 
-    def _examine(self, encoder: Encoder, every_stage: bool) -> Examined:
+    def measure(self, encoder: Encoder, every_stage: bool) -> Examined:
         name, size = encoder.spec.origin, encoder.spec.size
         say(f"Measuring {name}.")
         if size not in self.by_size:

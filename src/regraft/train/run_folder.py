@@ -17,7 +17,13 @@ RUN, METRICS, CHECKPOINTS, SNAPSHOTS = "run.json", "metrics.jsonl", "checkpoints
 CONFIG, WEIGHTS, DIAGNOSIS, REPORT = "config.json", "model.safetensors", "diagnosis.json", "report.html"
 DOUBTS = "doubts.csv"
 _RESULTS = (DOUBTS, CONFIG, WEIGHTS, DIAGNOSIS, REPORT, METRICS, CHECKPOINTS, SNAPSHOTS)
-_FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate", "time"}
+FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate", "time"}
+
+
+def check_writable(path: Path) -> None:
+    existing = next(folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise RegraftError(f"Cannot write to {path}: {existing} is not a writable folder. Choose another --out.")
 
 
 class RunFolder:
@@ -30,11 +36,7 @@ class RunFolder:
         on_first_process(self._check)
 
     def _check(self) -> None:
-        existing = next(folder for folder in (self.path, *self.path.absolute().parents) if os.path.lexists(folder))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise RegraftError(
-                f"Cannot write to {self.path}: {existing} is not a writable folder. Choose another --out."
-            )
+        check_writable(self.path)
         names = [path.name for path in self.path.glob("*") if not path.name.endswith((PARTIAL, ".DS_Store"))]
         if names and RUN not in names:
             raise RegraftError(f"{self.path} holds other files ({some(names, 3)}). Choose a new or empty --out.")
@@ -75,7 +77,7 @@ class RunFolder:
         differences = [
             f"{name} was {before[name]} and is now {value}"
             for name, value in record["settings"].items()
-            if name not in _FREE_TO_CHANGE and before[name] != value
+            if name not in FREE_TO_CHANGE and before[name] != value
         ] or [f"the {name} changed" for name, mark in record["inputs"].items() if stored["inputs"].get(name) != mark]
         if stored.get("command") != record["command"]:
             differences = [f"it was written by `{stored.get('command')}`"]

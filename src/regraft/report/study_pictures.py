@@ -1,0 +1,26 @@
+"""A study's maps of features and pictures of channels, a section for each trial."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.protocols.profile import FeatureMap
+from regraft.report.diagnose_page import map_chart
+from regraft.report.figures import Picture
+from regraft.report.page import Section, write_page
+
+
+def write_pictures(path: Path, title: str, results: Sequence[tuple[str, dict[str, Any]]]) -> None:
+    sections = []
+    for trial, result in results:
+        maps = [
+            map_chart(trial, FeatureMap([(name, np.array(points)) for name, points in each["classes"]], each["seen"]))
+            for each in result.get("maps", ())
+        ]
+        channels = [Picture(address, [caption]) for caption, address in result.get("channels", ())]
+        if maps or channels:
+            sections.append(Section(trial, "", maps, pictures=channels))
+    if sections:
+        write_page(path, "regraft study", title, sections, [])

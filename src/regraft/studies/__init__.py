@@ -1,0 +1,1 @@
+"""Experiments: their configs, and the runner that turns one into a table and a figure."""
