@@ -2,7 +2,9 @@
 
 import json
 import os
+import struct
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -42,6 +44,17 @@ def save(path, pixels=None, **options):
         )
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
     return path
+
+
+def png_claiming(width, height):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+        + chunk(b"IDAT", b"")
+    )
 
 
 def write_classes(folder, each, seed=0, classes=CLASSES):

@@ -12,6 +12,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from strategies import JSON
 
 import regraft
 from regraft import RegraftError
@@ -215,13 +216,6 @@ def test_masks_decode_as_pycocotools_encodes_them(height, width, share):
     assert np.array_equal(masks.decoded(rle := masks.encoded(mask)), mask)
     assert masks.checked_outline(rle, width, height) == rle
     assert coco_mask.area(rle) == mask.sum()
-
-
-JSON = st.recursive(
-    st.none() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(st.sampled_from(["size", "counts", "id"]), inner),
-    max_leaves=8,
-)
 
 
 @settings(

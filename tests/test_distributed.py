@@ -83,19 +83,21 @@ def test_two_nodes_give_the_results_of_one_process(photos, tmp_path):
     assert (two.images, two.per_class, two.loss) == (18, one.per_class, pytest.approx(one.loss, abs=1e-4))
 
 
-def test_a_timed_search_and_a_detector_run_in_two_processes(photos, tmp_path):
+def test_a_timed_search_a_detector_and_a_study_run_in_two_processes(photos, tmp_path):
     scenes, timed = write_scenes(tmp_path / "scenes", 5), TINY | ON_CPU | {"time": "1h"}
     search = timed | {"unlabelled": write_classes(tmp_path / "more", 7, seed=3)}
     detector = timed | {"size": 64, "epochs": 3, "batch_size": 4, "pyramid_width": 16, "regions": 8, "test": scenes}
     calls = [
         ("fit", photos, search | {"out": tmp_path / "two"}),
         ("fit", scenes, detector | {"out": tmp_path / "found"}),
+        ("study", "stages", {"scale": "smoke", "out": tmp_path / "studies", "device": "cpu"}),
     ]
     assert launch(tmp_path, calls) == [0]
     regraft.fit(photos, out=tmp_path / "one", **search)
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=2e-3)
     alone, shared = regraft.evaluate(tmp_path / "found", scenes), regraft.load(tmp_path / "found").test
     assert (shared.images, shared.box_ap50) == (5, pytest.approx(alone.box_ap50))
+    assert (tmp_path / "studies" / "stages-smoke" / "table.md").read_text().count("| pooled | 1 |") == 2
 
 
 def test_killing_one_process_and_resuming_loses_nothing(photos, tmp_path):

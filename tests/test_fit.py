@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import CLASSES, TINY, assert_same_weights, downloaded, save, striped_set, weights_of, write_classes
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
+from strategies import JSON
 
 import regraft
 from regraft import RegraftError
@@ -185,6 +189,29 @@ def test_a_damaged_or_newer_model_is_refused_by_name(model_folder, tmp_path, nam
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     with pytest.raises(RegraftError, match=message):
         regraft.load(folder)
+
+
+def places_in(content):
+    for key in content if isinstance(content, dict) else range(min(len(content), 1)):
+        yield content, key
+        if isinstance(content[key], dict | list):
+            yield from places_in(content[key])
+
+
+@examples(max_examples=80, derandomize=True, deadline=None)
+@given(st.randoms(use_true_random=True), JSON)
+def test_any_damage_to_a_config_is_harmless_or_named(model_folder, tmp_path_factory, random, value):
+    folder = shutil.copytree(model_folder, tmp_path_factory.getbasetemp() / "damaged", dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    parent, key = random.choice(list(places_in(config)))
+    parent[key] = value
+    (folder / "config.json").write_text(json.dumps(config))
+    try:
+        (row,) = regraft.predict(folder, striped_set(1)[0][:1])
+    except RegraftError as error:
+        assert str(folder) in str(error)
+    else:
+        assert row.label in map(str, config["classes"])
 
 
 def test_an_unreadable_image_keeps_its_row(model_folder, photos, tmp_path):

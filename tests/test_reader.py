@@ -1,12 +1,10 @@
 import io
-import struct
-import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
 import torch
-from helpers import save
+from helpers import png_claiming, save
 from PIL import Image
 
 from regraft import RegraftError
@@ -118,17 +116,6 @@ def test_arrays_tensors_and_pil_images_agree():
     tensor = torch.from_numpy(UPRIGHT).permute(2, 0, 1)
     for form in (Image.fromarray(UPRIGHT), tensor, tensor / 255, tensor.numpy(), UPRIGHT / 255):
         assert (read(form).pixels == read(UPRIGHT).pixels).all()
-
-
-def png_claiming(width, height):
-    def chunk(kind, content):
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-        + chunk(b"IDAT", b"")
-    )
 
 
 def encoded(kind, **options):

@@ -2,9 +2,14 @@ import json
 import math
 import shutil
 import tomllib
+from dataclasses import fields
 
 import pytest
 from helpers import striped_set
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
+from strategies import TOML_VALUES
 
 import regraft
 from regraft import RegraftError
@@ -51,6 +56,7 @@ def test_a_recipe_as_windows_saves_it_and_flags_over_it(tmp_path):
         ('optimiser = "lion"', "Choose from: sgd, adam, adamw, lars"),
         ("head = linear", "not valid TOML"),
         ('command = "pretrain"', "a recipe for `pretrain`"),
+        ("", "no settings"),
         ("format = 2", "Upgrade regraft"),
         ("epochs = 3".encode("utf-16"), "not UTF-8"),
         ("#" * 1_000_001, "the limit is 1,000,000"),
@@ -60,3 +66,15 @@ def test_a_recipe_as_windows_saves_it_and_flags_over_it(tmp_path):
 def test_faulty_recipes(tmp_path, content, message):
     with pytest.raises(RegraftError, match=message):
         read(tmp_path, content)
+
+
+@examples(max_examples=300, derandomize=True, deadline=None)
+@given(st.sampled_from([each.name for each in fields(FitSettings)]), TOML_VALUES)
+def test_any_value_is_taken_as_written_or_refused_by_name(tmp_path_factory, name, value):
+    written = tomllib.loads(text := f"{name} = {value}")[name]
+    try:
+        taken = getattr(read(tmp_path_factory.getbasetemp(), text), name)
+    except RegraftError as error:
+        assert "mine.toml" in str(error)
+    else:
+        assert taken == (tuple(written) if isinstance(written, list) else written)

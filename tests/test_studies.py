@@ -13,6 +13,7 @@ from filelock import FileLock
 from helpers import striped_set, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from strategies import TOML_VALUES
 from torchvision import datasets
 from typer.testing import CliRunner
 
@@ -209,15 +210,10 @@ def test_faulty_studies(tmp_path, text, message):
 
 NAMES = "extends grid options published smoke small report seed judge unseen patch longer source pretrain fit"
 NAMES += " pretrain.epochs pretrain.recipe fit.head source.share grid.seed grid.a options.a small.options format"
-VALUES = st.recursive(
-    st.sampled_from(["1", "-1", "0.5", "nan", "true", '"a"', '""', '"\\u0000"', "1979-05-27", "{}"]),
-    lambda inner: st.lists(inner, max_size=3).map(lambda v: f"[{', '.join(v)}]") | inner.map(lambda v: f"{{a = {v}}}"),
-    max_leaves=5,
-)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.dictionaries(st.sampled_from(NAMES.split()), VALUES, max_size=2))
+@given(st.dictionaries(st.sampled_from(NAMES.split()), TOML_VALUES, max_size=2))
 def test_any_study_is_read_or_refused_by_name(tmp_path_factory, content):
     path = written(tmp_path_factory.getbasetemp(), "".join(f"{name} = {value}\n" for name, value in content.items()))
     try:

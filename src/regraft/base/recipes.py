@@ -36,6 +36,8 @@ def read_toml(path: Path, newest: int) -> dict[str, Any]:
         raise RegraftError(
             f"{path} is not valid TOML: {error}. Write one name = value a line, with text in straight quotes."
         ) from None
+    if not content:
+        raise RegraftError(f"{path} holds no settings. Check that it was saved.")
     check_format(content.pop("format", 1), newest, path)
     return content
 

@@ -47,6 +47,8 @@ class Branch(nn.Module):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Branch":
+        if not (stored["stages"] and stored["views"]):
+            raise ValueError("a branch has no stages or no views")
         return cls(
             Encoder(EncoderSpec.from_json(stored["encoder"])), stored["stages"], stored["pooling"], stored["views"]
         )

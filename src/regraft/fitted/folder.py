@@ -50,10 +50,12 @@ def damage_named(folder: Path) -> Iterator[None]:
     """Turn whatever goes wrong in rebuilding a network from its folder into a plain message."""
     try:
         yield
+    except RegraftError as error:
+        raise RegraftError(f"{folder}: {error}") from None
     except (OSError, SafetensorError, RuntimeError) as error:
         raise RegraftError(
             f"{folder / WEIGHTS} is missing, damaged or does not match {CONFIG} ({str(error)[:200]}). "
             "Copy the whole folder again."
         ) from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise RegraftError(f"{folder / CONFIG} is damaged ({error!r}). Restore it from a copy.") from None

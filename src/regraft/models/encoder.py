@@ -11,6 +11,7 @@ from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError, unknown
+from regraft.base.settings import EncoderSettings
 from regraft.models.architectures import build_network
 from regraft.models.pooling import CELLS, Pooling, pool, pooled_shape
 
@@ -31,6 +32,7 @@ class EncoderSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "EncoderSpec":
+        EncoderSettings.from_layers({"size": stored["size"]})  # an absurd one would fill the memory
         return cls(**{**stored, "mean": tuple(stored["mean"]), "std": tuple(stored["std"])})
 
 
