@@ -13,6 +13,7 @@ from regraft.augment.presets import ALIASES, PRESETS
 from regraft.base.recipes import pinned_settings, shipped_recipes
 from regraft.base.settings import DetectSettings, FitSettings, PretrainSettings
 from regraft.cli import app
+from regraft.studies.config import read_study, shipped_studies
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -35,6 +36,7 @@ def blocks(page, language):
         "detection.md",
         "input.md",
         "exporting.md",
+        "studies.md",
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
@@ -55,6 +57,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_example_recipe_is_valid(tmp_path):
     (tmp_path / "mine.toml").write_text(blocks("settings.md", "toml")[0])
     assert pinned_settings("pretrain", PretrainSettings, tmp_path / "mine.toml", {})["objective"] == "byol"
+
+
+def test_the_example_study_is_valid_and_every_shipped_one_is_listed(tmp_path):
+    (tmp_path / "mine.toml").write_text(blocks("studies.md", "toml")[0])
+    assert len(read_study(tmp_path / "mine.toml", "small").trials) == 8
+    assert not [name for name in shipped_studies() if f"`{name}`" not in PAGES["studies.md"]]
 
 
 def test_every_setting_recipe_and_preset_is_described():

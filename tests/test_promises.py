@@ -73,9 +73,10 @@ def test_commands_keep_their_flags(command):
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """Written by release 0.1.0. Most of the encoder's weights are zero, so that the archive is small."""
-    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-1.zip", tmp_path)
+    for archive in Path(__file__).parent.glob("fixtures/format-1*.zip"):
+        shutil.unpack_archive(archive, tmp_path)
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("expected.json").read_text())
+    return json.loads(Path("expected.json").read_text()) | json.loads(Path("more-expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", ["joined", "hybrid"])
@@ -93,3 +94,15 @@ def test_a_run_and_a_recipe_of_format_1_resume(stored):
     regraft.pretrain("images", recipe="recipe.toml", out="interrupted", resume=True)
     losses = [json.loads(line)["loss"] for line in Path("interrupted/metrics.jsonl").read_text().splitlines()]
     assert losses == pytest.approx(stored["losses"], rel=1e-3)
+
+
+def test_a_detector_of_format_1_finds_what_it_did(stored):
+    best = max(regraft.predict("detector", "scenes"), key=lambda row: row["score"])
+    assert best["label"] == stored["best"]["label"]
+    assert best["score"] == pytest.approx(stored["best"]["score"], abs=1e-3)
+    assert best["bbox"] == pytest.approx(stored["best"]["bbox"], abs=0.1)
+
+
+def test_a_study_of_format_1_is_found_done(stored):
+    result = regraft.study("mine.toml", data="small")
+    assert (result.estimated_seconds, result.rows) == (0, stored["rows"])
