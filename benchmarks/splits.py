@@ -18,7 +18,7 @@ import regraft
 from regraft.search import automatic
 from regraft.search.proposals import TIMED, encoders
 
-SEEDS = range(3)
+SEEDS, RANDOM_DRAWS = range(3), 8  # one draw of five labels a class is off by several points
 ENCODERS_AND_SELF_TRAINING = [*TIMED[:3], TIMED[-1]]
 
 
@@ -72,8 +72,10 @@ def measure(task, other, seed):
     candidates, count = np.concatenate([train, unlabelled]), 5 * len(by_class)
     suggested = np.flatnonzero(np.isin(files, regraft.suggest(list(files[candidates]), count)))
     figures["suggested"] = accuracy(files, labels, suggested, scored)
-    figures["random picks"] = accuracy(files, labels, random.permutation(candidates)[:count], scored)
-    return figures | swapped_labels(files, labels, train, random)
+    draws = [random.permutation(candidates)[:count]]
+    figures |= swapped_labels(files, labels, train, random)
+    draws += [random.permutation(candidates)[:count] for _ in range(RANDOM_DRAWS - 1)]
+    return figures | {"random picks": np.mean([accuracy(files, labels, rows, scored) for rows in draws])}
 
 
 def measure_task(data, name):
