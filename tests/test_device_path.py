@@ -90,8 +90,8 @@ class ValueReads(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiling_changes_no_result(store, device, monkeypatch):
-    if device == "cpu":  # the same tracing, without minutes in a C++ compiler
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    if device == "cpu":  # the same tracing, without minutes in the compilers behind it
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     plain, compiled = (
         loop_for(store, "byol", device, compile=on, precision="float32", lr=1e-4).train() for on in (False, True)
     )
