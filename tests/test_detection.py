@@ -249,5 +249,5 @@ def test_the_papers_schedule_takes_real_steps(scenes, tmp_path):
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    with pytest.raises(RegraftError, match=r'pip install "\.\[detect\]"'):
+    with pytest.raises(RegraftError, match=r'pip install "regraft\[detect\]"'):
         extras.require_extra("detect")

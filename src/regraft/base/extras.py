@@ -9,6 +9,4 @@ _PACKAGES = {"detect": ("torchvision", "pycocotools"), "export": ("onnx", "onnxs
 
 def require_extra(extra: str) -> None:
     if missing := [name for name in _PACKAGES[extra] if find_spec(name) is None]:
-        raise RegraftError(
-            f'This needs {" and ".join(missing)}. In the folder of regraft\'s source, run: pip install ".[{extra}]"'
-        )
+        raise RegraftError(f'This needs {", ".join(missing)}. Run: pip install "regraft[{extra}]"')
