@@ -21,6 +21,7 @@ from regraft.studies.jobs import Job
 
 _STEP = 3  # a training step costs about three forward passes
 _DETECTOR = 3  # and a detector about three times its encoder
+_TIMED_BATCHES = 3
 
 
 def seconds_for(jobs: Sequence[Job], device: str) -> float:
@@ -79,10 +80,7 @@ def _head_pace(shape: EncoderSettings, name: str, cut: str | None, inference: In
 
 
 def _pace(network: nn.Module, shape: tuple[int, ...], images: int, inference: Inference) -> float:
-    """Seconds for one image's forward pass. The first round only warms up."""
-    batches = [torch.rand(min(images, 64), *shape, device=inference.device)] * inference.workers
-    for _ in range(2):
-        started = time.perf_counter()
-        for _ in inference.run(network, lambda batch: network(batch).cpu(), batches):
-            pass
-    return (time.perf_counter() - started) / sum(map(len, batches))
+    """Seconds for one image's forward pass. The first half only warms up, which takes a thread several batches."""
+    batch, half = torch.rand(min(images, 64), *shape, device=inference.device), _TIMED_BATCHES * inference.workers
+    ends = [time.perf_counter() for _ in inference.run(network, lambda own: network(own).cpu(), [batch] * 2 * half)]
+    return (ends[-1] - ends[half - 1]) / (half * len(batch))
