@@ -81,11 +81,9 @@ def _detect(job: Job, device: str) -> Result:
 
 
 def _fitted(job: Job, device: str, *data: Any) -> Any:
-    encoder = job.encoder
-    if job.scenes is not None:  # a detector's size follows from its scenes
-        encoder = {name: value for name, value in encoder.items() if name != "size"}
-    settings = job.trial.judging | encoder
-    settings |= {"size": job.trial.judging.get("size", encoder.get("size")), "device": device}
+    size = job.encoder.get("size") if job.scenes is None else None  # a detector's follows from its scenes
+    settings = job.trial.judging | job.encoder
+    settings |= {"size": job.trial.judging.get("size", size), "device": device}
     is_long = agreed(_run_folder(job).exists() or seconds_for([job], device) > _WORTH_RESUMING_SECONDS)
     return fit(*data, out=_run_folder(job) if is_long else None, resume=True, **settings)
 

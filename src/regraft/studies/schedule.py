@@ -28,7 +28,8 @@ def part_of(jobs: Sequence[Job], part: str) -> list[Job]:
     if not (number.isdecimal() and count.isdecimal() and 1 <= int(number) <= int(count)):
         raise RegraftError(f"--part is '{part}'. Write which part of how many, as in 2/3.")
     groups = list(dict.fromkeys(job.encoder_folder or job.result_file for job in jobs))
-    return [job for job in jobs if (job.encoder_folder or job.result_file) in groups[int(number) - 1 :: int(count)]]
+    ours = set(groups[int(number) - 1 :: int(count)])
+    return [job for job in jobs if (job.encoder_folder or job.result_file) in ours]
 
 
 def unfinished(jobs: Sequence[Job]) -> list[Job]:
