@@ -19,7 +19,13 @@ ON_CPU = {"device": "cpu", "precision": "float32"}
 NO_BATCH_NORM = {"encoder": "test_convnext", "scratch": True, "size": 32, "projector": "linear", "projector_out": 8}
 PRETRAIN = {**NO_BATCH_NORM, **ON_CPU, "epochs": 2, "batch_size": 12, "snapshots": 0, "accumulate": 2, "lr": 2.0}
 WORKER = """
-import json, os, sys
+import atexit, json, os, pathlib, sys
+
+@atexit.register  # first, so that it runs last
+def fail_if_gloo_outlives_python():
+    if any("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")):
+        os._exit(3)
+
 import regraft
 from regraft.train.loop import Loop
 

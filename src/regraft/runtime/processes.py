@@ -1,5 +1,6 @@
 """The processes of one run, as torchrun or SLURM started them. Every function also works in a lone process."""
 
+import atexit
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -40,8 +41,16 @@ def launch(device: str = "auto", precision: str = "auto") -> Fabric:
         shape = {"devices": 1 if chosen.type == "cpu" else [chosen.index or 0]}
     fabric = Fabric(accelerator=chosen.type, precision=_FABRIC_PRECISION[choose_dtype(chosen, precision)], **shape)
     if total > 1:
+        if not dist.is_initialized():
+            atexit.register(_leave)
         fabric.launch()
     return fabric
+
+
+def _leave() -> None:
+    """Gloo's threads free tensors after a collective has returned. Doing so while Python shuts down aborts it."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _layout() -> tuple[int, int]:
