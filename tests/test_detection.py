@@ -13,6 +13,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from strategies import JSON
+from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 import regraft
 from regraft import RegraftError
@@ -216,6 +217,18 @@ def test_masks_decode_as_pycocotools_encodes_them(height, width, share):
     assert np.array_equal(masks.decoded(rle := masks.encoded(mask)), mask)
     assert masks.checked_outline(rle, width, height) == rle
     assert coco_mask.area(rle) == mask.sum()
+
+
+@pytest.mark.parametrize("zoom", [1, 2, 3])
+@pytest.mark.parametrize(("left", "top"), [(0, 0), (7, 3), (15, 10)])
+def test_a_small_mask_that_was_learnt_perfectly_comes_back_in_place(left, top, zoom):
+    mask = np.zeros((16, 20), np.uint8)
+    mask[top : top + 6, left : left + 5] = np.tri(6, 5)
+    boxes = torch.tensor([[left, top, left + 5.0, top + 6]])
+    target = project_masks_on_boxes(torch.from_numpy(mask)[None], boxes, torch.tensor([0]), 28)
+    back = masks.decoded(masks.pasted(target, boxes.numpy().reshape(2, 2), np.full(2, zoom), (20 * zoom, 16 * zoom)))
+    truth = mask.repeat(zoom, 0).repeat(zoom, 1)
+    assert (back & truth).sum() / (back | truth).sum() > (0.99 if zoom == 1 else 0.9)
 
 
 @settings(

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from regraft.augment.views import as_images
 from regraft.base.errors import RegraftError, some
@@ -118,12 +117,10 @@ def detections(detector: Detector, images: ImageSet) -> Iterator[Seen | str]:
 
 def _things(found: dict[str, Tensor], seen: tuple[int, int], size: tuple[int, int], classes: Any) -> list[Thing]:
     found = {name: values.cpu() for name, values in found.items()}
-    boxes, things = found["boxes"] * (torch.tensor(size) / torch.tensor(seen)).repeat(2), []
-    for row, (left, top, right, bottom) in enumerate(boxes.tolist()):
-        mask = None
-        if "masks" in found:  # one at a time, as each has the size of the original
-            pasted = paste_masks_in_image(found["masks"][row : row + 1], boxes[row : row + 1], size[::-1])
-            mask = masks.encoded((pasted[0, 0] > 0.5).numpy())
+    zoom, things = np.divide(size, seen), []
+    for row, corners in enumerate(found["boxes"].numpy().reshape(-1, 2, 2)):
+        mask = masks.pasted(found["masks"][row], corners, zoom, size) if "masks" in found else None
+        (left, top), (right, bottom) = (corners * zoom).tolist()
         box = round(left, 2), round(top, 2), round(right - left, 2), round(bottom - top, 2)
         things.append(Thing(classes[found["labels"][row] - 1], box, mask, round(float(found["scores"][row]), 6)))
     return things

@@ -3,11 +3,15 @@
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from pycocotools import mask as coco_mask
+from torch import Tensor
 
 RLE = dict[str, Any]
 Outline = list[list[float]] | RLE
 _FURTHEST = 2  # in sides of the image: the rasteriser's memory grows with a polygon's length
+_TARGET_OFFSET = 0.5  # torchvision cuts the masks that it trains on half a pixel below and to the right of their boxes
 
 
 def checked_outline(segmentation: Any, width: int, height: int) -> Outline:
@@ -54,6 +58,21 @@ def as_rle(outline: Outline, width: int, height: int) -> RLE:
 
 def encoded(mask: np.ndarray) -> RLE:
     return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
+
+
+def pasted(chances: Tensor, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int]) -> RLE:
+    """A grid of probabilities between a box's two corners, as a mask of the image that is `zoom` times as large.
+
+    torchvision's own pasting rounds the box outwards to whole pixels, which spoils the masks of small objects.
+    """
+    mask = np.zeros(size[::-1], np.uint8, order="F")
+    (left, top), (right, bottom) = np.ceil(corners * zoom - 0.5).clip(0, size).astype(int)
+    centres = (np.stack(np.meshgrid(range(left, right), range(top, bottom)), axis=-1) + 0.5) / zoom
+    places = torch.from_numpy(2 * (centres - _TARGET_OFFSET - corners[0]) / (corners[1] - corners[0]) - 1)
+    if places.numel():
+        stretched = F.grid_sample(chances[None], places[None].float(), padding_mode="border", align_corners=False)
+        mask[top:bottom, left:right] = stretched[0, 0] > 0.5
+    return encoded(mask)
 
 
 def decoded(rle: RLE) -> np.ndarray:
