@@ -120,7 +120,7 @@ def overfit(coco32):
     with empty_cache() as folder:
         (folder / "eight.json").write_text(json.dumps(content))
         data = coco32 / "train2017", folder / "eight.json"
-        scores = regraft.evaluate(regraft.fit(*data, encoder=ENCODER, epochs=150, size=480, lr=1e-3), *data)
+        scores = regraft.evaluate(regraft.fit(*data, encoder=ENCODER, epochs=300, size=480, lr=1e-3), *data)
     return {"box_ap50": scores.box_ap50, "mask_ap50": scores.mask_ap50}
 
 
