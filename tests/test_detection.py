@@ -226,7 +226,8 @@ def test_a_small_mask_that_was_learnt_perfectly_comes_back_in_place(left, top, z
     mask[top : top + 6, left : left + 5] = np.tri(6, 5)
     boxes = torch.tensor([[left, top, left + 5.0, top + 6]])
     target = project_masks_on_boxes(torch.from_numpy(mask)[None], boxes, torch.tensor([0]), 28)
-    back = masks.decoded(masks.pasted(target, boxes.numpy().reshape(2, 2), np.full(2, zoom), (20 * zoom, 16 * zoom)))
+    corners, size = boxes.numpy().reshape(2, 2), (20 * zoom, 16 * zoom)
+    back = masks.decoded(masks.pasted(target[0].numpy(), corners, np.full(2, zoom), size))
     truth = mask.repeat(zoom, 0).repeat(zoom, 1)
     assert (back & truth).sum() / (back | truth).sum() > (0.99 if zoom == 1 else 0.9)
 

@@ -119,7 +119,7 @@ def _things(found: dict[str, Tensor], seen: tuple[int, int], size: tuple[int, in
     found = {name: values.cpu() for name, values in found.items()}
     zoom, things = np.divide(size, seen), []
     for row, corners in enumerate(found["boxes"].numpy().reshape(-1, 2, 2)):
-        mask = masks.pasted(found["masks"][row], corners, zoom, size) if "masks" in found else None
+        mask = masks.pasted(found["masks"][row, 0].numpy(), corners, zoom, size) if "masks" in found else None
         (left, top), (right, bottom) = (corners * zoom).tolist()
         box = round(left, 2), round(top, 2), round(right - left, 2), round(bottom - top, 2)
         things.append(Thing(classes[found["labels"][row] - 1], box, mask, round(float(found["scores"][row]), 6)))

@@ -3,10 +3,7 @@
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from pycocotools import mask as coco_mask
-from torch import Tensor
 
 RLE = dict[str, Any]
 Outline = list[list[float]] | RLE
@@ -60,19 +57,24 @@ def encoded(mask: np.ndarray) -> RLE:
     return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
 
 
-def pasted(chances: Tensor, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int]) -> RLE:
+def pasted(chances: np.ndarray, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int]) -> RLE:
     """A grid of probabilities between a box's two corners, as a mask of the image that is `zoom` times as large.
 
     torchvision's own pasting rounds the box outwards to whole pixels, which spoils the masks of small objects.
     """
     mask = np.zeros(size[::-1], np.uint8, order="F")
     (left, top), (right, bottom) = np.ceil(corners * zoom - 0.5).clip(0, size).astype(int)
-    centres = (np.stack(np.meshgrid(range(left, right), range(top, bottom)), axis=-1) + 0.5) / zoom
-    places = torch.from_numpy(2 * (centres - _TARGET_OFFSET - corners[0]) / (corners[1] - corners[0]) - 1)
-    if places.numel():
-        stretched = F.grid_sample(chances[None], places[None].float(), padding_mode="border", align_corners=False)
-        mask[top:bottom, left:right] = stretched[0, 0] > 0.5
+    start, end = (corners + _TARGET_OFFSET) * zoom
+    across = _cell_weights(np.arange(left, right), start[0], end[0], chances.shape[1])
+    down = _cell_weights(np.arange(top, bottom), start[1], end[1], chances.shape[0])
+    mask[top:bottom, left:right] = (across @ chances.T @ down.T > 0.5).T  # in the mask's own order in memory
     return encoded(mask)
+
+
+def _cell_weights(pixels: np.ndarray, start: float, end: float, cells: int) -> np.ndarray:
+    """(pixels, cells): linear interpolation along one side. Past the outer cells' centres, those cells hold."""
+    places = ((pixels + 0.5 - start) / (end - start) * cells - 0.5).clip(0, cells - 1)
+    return np.maximum(0, 1 - abs(places[:, None] - np.arange(cells))).astype(np.float32)
 
 
 def decoded(rle: RLE) -> np.ndarray:
