@@ -79,11 +79,32 @@ def stored(tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text()) | json.loads(Path("more-expected.json").read_text())
 
 
+@pytest.fixture
+def stored_fits(stored):
+    return json.loads(Path("fits-expected.json").read_text())
+
+
 @pytest.mark.parametrize("name", ["joined", "hybrid"])
 def test_models_of_format_1_predict_as_they_did(stored, name):
     rows = regraft.predict(name, "images")
     assert [row.label for row in rows] == stored[name]["labels"]
     assert [row.confidence for row in rows] == pytest.approx(stored[name]["confidences"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["joined", "searched", "fine-tuned", "hybrid", "on-pixels"])
+def test_models_of_format_1_answer_as_they_did_on_new_images(stored_fits, name):
+    for row, before in zip(regraft.predict(name, "small/test"), stored_fits[name], strict=True):
+        assert (row.label, row.unfamiliar) == (before["label"], before["unfamiliar"])
+        assert row.confidence == pytest.approx(before["confidence"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["interrupted-fine-tuning", "interrupted-detector"])
+def test_fits_of_format_1_resume(stored_fits, name, capsys):
+    run = stored_fits[name]
+    regraft.fit(run["data"], out=name, resume=True, **run["settings"])
+    assert "Resuming at step 3" in capsys.readouterr().err
+    losses = [json.loads(line)["loss"] for line in Path(name, "metrics.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx(run["losses"], rel=5e-3)
 
 
 def test_an_encoder_of_format_1_measures_as_it_did(stored):
