@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 
 .PHONY: demo test check gpu
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py demo
 
 test: $(READY)
@@ -21,7 +22,13 @@ gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/test_augment.py tests/test_device_path.py
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
+# The demo needs regraft alone. The tests and checks also need its extras and their own tools.
+$(INSTALLED): pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
 $(READY): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	touch $@
+	touch $(INSTALLED) $@

@@ -6,8 +6,8 @@ from sklearn.linear_model import LogisticRegression
 from regraft.base.settings import EncoderSettings
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store
-from regraft.fitted.encoders import open_encoder
-from regraft.protocols.features import Extractor
+from regraft.features.extraction import Extractor
+from regraft.models.encoders import open_encoder
 from regraft.runtime.inference import Inference
 
 

@@ -21,10 +21,10 @@ from regraft.augment.views import Viewer, as_images
 from regraft.base.settings import EncoderSettings
 from regraft.data.sources import open_images, open_splits
 from regraft.data.store import build_store
-from regraft.fitted.encoders import open_encoder
-from regraft.models.encoder import PIXELS, Encoder, EncoderSpec
-from regraft.protocols.features import Extractor
-from regraft.protocols.linear import CENTRE_CROP, PROTOCOLS
+from regraft.diagnosis.linear_evaluation import CENTRE_CROP, PROTOCOLS
+from regraft.features.extraction import Extractor
+from regraft.models.encoders import open_encoder
+from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
 from regraft.runtime.kernels import keep_freed_memory
 from regraft.runtime.processes import launch

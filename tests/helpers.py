@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from regraft import RegraftError
 from regraft.base.settings import EncoderSettings
-from regraft.fitted.encoders import open_encoder
+from regraft.models.encoders import open_encoder
 
 TINY = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
 TINY_FLAGS = ["--encoder", "resnet10-narrow", "--scratch", "--size", "32"]
@@ -66,7 +66,7 @@ def write_classes(folder, each, seed=0, classes=CLASSES):
 
 def write_scenes(folder, count, seed=0, ids=(0, 7)):
     """A red square and a green triangle on noise, in Roboflow's layout and with its unused parent category."""
-    from regraft.detect import masks  # the GPU tests must import this file without the extra
+    from regraft.data import masks  # the GPU tests must import this file without the extra
 
     random, images, annotations = np.random.default_rng(seed), [], []
     for number in range(count):

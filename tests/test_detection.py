@@ -19,13 +19,13 @@ import regraft
 from regraft import RegraftError
 from regraft.base import extras
 from regraft.base.settings import DetectSettings
+from regraft.data import masks
+from regraft.data.coco import read_coco
 from regraft.data.coco_layout import coco_files
 from regraft.data.depth import DepthScale
-from regraft.detect import masks
-from regraft.detect.coco import read_coco
-from regraft.detect.design import design_for
-from regraft.detect.scoring import classes_in, score
-from regraft.detect.training import SceneBatches
+from regraft.learners.detector import SceneBatches
+from regraft.networks.detector_design import design_for
+from regraft.tasks.average_precision import classes_in, score
 from regraft.train.loop import Loop
 
 SMALL = {"encoder": "resnet10-narrow", "scratch": True, "pyramid_width": 16, "regions": 16, "proposals": 30}
@@ -142,7 +142,7 @@ def test_annotations_score_one_and_no_detections_zero(scenes):
         content["annotations"] += dots
 
     for truth in (read(scenes), changed(scenes, crowded)):
-        perfect = score(truth, [scene.things for scene in truth.scenes], classes_in(truth), True).scores
+        perfect = score(truth, [scene.annotations for scene in truth.scenes], classes_in(truth), True).scores
         assert (perfect.box_ap, perfect.mask_ap) == pytest.approx((1, 1 if truth.has_masks else None))
         assert score(truth, [[]] * 4, classes_in(truth), True).scores.box_ap == 0
     assert design_for(truth, opened("resnet10-narrow", scratch=True), DetectSettings(), "cpu").detections == 152
@@ -169,7 +169,7 @@ def test_untidy_objects(scenes):
         content["annotations"] = [{"image_id": 0, "category_id": 0, "bbox": [1, 0, 2, 2]} | each for each in objects]
 
     found = changed(scenes, untidy)
-    clipped, crowd, text = found.scenes[0].things
+    clipped, crowd, text = found.scenes[0].annotations
     assert (clipped.box, found.scenes[0].targets, len(found), len(found.images.skipped)) == (
         (0, 60, 15, 4),
         [clipped, text],
@@ -249,7 +249,7 @@ def test_any_damage_is_skipped_or_named(scenes, part, place, value):
     except RegraftError as error:
         assert "damaged.json" in str(error)
     else:
-        assert all(0 < thing.box[2] <= WIDTH for scene in found.scenes for thing in scene.things)
+        assert all(0 < thing.box[2] <= WIDTH for scene in found.scenes for thing in scene.annotations)
 
 
 def test_the_papers_schedule_takes_real_steps(scenes, tmp_path):

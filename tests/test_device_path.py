@@ -14,7 +14,7 @@ from regraft.augment.views import Viewer
 from regraft.base.settings import PretrainSettings
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store
-from regraft.fitted.encoders import open_encoder
+from regraft.models.encoders import open_encoder
 from regraft.objectives.table import OBJECTIVES
 from regraft.runtime.processes import launch
 from regraft.train.batches import LiveViews

@@ -12,9 +12,9 @@ import regraft
 from regraft import RegraftError
 from regraft.base.settings import EncoderSettings
 from regraft.cli import app
-from regraft.fitted.encoders import open_encoder
-from regraft.protocols.channels import exciting_images
-from regraft.protocols.profile import threshold
+from regraft.diagnosis.channels import exciting_images
+from regraft.diagnosis.profile import threshold
+from regraft.models.encoders import open_encoder
 
 STAGES = ["stem", "layer1", "layer2", "layer3", "layer4", "pooled"]
 SEEN = list(zip(*striped_set(8, seed=3), strict=True))

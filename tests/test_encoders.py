@@ -9,8 +9,8 @@ from helpers import downloaded, opened
 from safetensors.torch import save_file
 
 from regraft import RegraftError
-from regraft.models import published
-from regraft.models.pooling import pooled_shape
+from regraft.networks import published
+from regraft.networks.pooling import pooled_shape
 
 RESNET = ("stem", "layer1", "layer2", "layer3", "layer4", "pooled")
 BLOCKS = ("block3", "block6", "block9", "block12", "pooled")

@@ -15,10 +15,10 @@ import regraft
 from regraft import RegraftError
 from regraft.base.cache import cache_folder
 from regraft.base.settings import EncoderSettings
-from regraft.fitted.classifier import Branch, Classifier, head_on
-from regraft.fitted.encoders import open_encoder
-from regraft.fitted.familiarity import Familiarity
-from regraft.models.encoder import Encoder
+from regraft.models.classifier import Branch, Classifier, head_on
+from regraft.models.encoders import open_encoder
+from regraft.models.out_of_distribution import OutOfDistributionDetector
+from regraft.networks.encoder import Encoder
 
 TRAINED = {"epochs": 12, "batch_size": 10, "cached_views": 2}
 
@@ -146,7 +146,7 @@ def test_a_classifier_holds_several_branches_and_views():
     small, large = (open_encoder(EncoderSettings(**TINY | {"size": size})) for size in (16, 32))
     branches = [Branch(small, ["layer1", "pooled"], views=["plain", "mirrored"]), Branch(large, ["layer2"])]
     head = head_on(branches, "joined", 3)
-    first = Classifier(branches, "joined", head, Familiarity(torch.randn(2, head.width))).eval()
+    first = Classifier(branches, "joined", head, OutOfDistributionDetector(torch.randn(2, head.width))).eval()
     second = Classifier.from_json(json.loads(json.dumps(first.to_json())), 3).eval()
     second.load_state_dict(first.state_dict())
     images = torch.rand(2, 3, 32, 32)

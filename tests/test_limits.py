@@ -10,7 +10,7 @@ from helpers import FILE, png_claiming, save
 
 CAPPED = """
 import json, resource, sys, time
-import regraft.commands.fit, regraft.commands.predict, regraft.detect.coco, regraft.studies.runner
+import regraft.commands.fit, regraft.commands.predict, regraft.data.coco, regraft.studies.runner
 from regraft.cli import main
 
 for arguments in json.loads(sys.argv[1]):

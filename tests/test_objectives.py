@@ -12,7 +12,7 @@ from lightly.utils.scheduler import cosine_schedule
 from torch import nn
 
 from regraft.base.settings import PretrainSettings
-from regraft.models.encoder import Encoder, EncoderSpec
+from regraft.networks.encoder import Encoder, EncoderSpec
 from regraft.nn import BYOLLoss, CosineClassifier, InfoNCELoss, SupConLoss
 from regraft.objectives.contrast import Queue, SplitBatchNorm
 from regraft.objectives.table import OBJECTIVES

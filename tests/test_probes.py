@@ -10,10 +10,10 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
-from regraft.measure.ridge import USUAL_PENALTY, LeaveOut
+from regraft.diagnosis.linear_evaluation import PROTOCOLS
+from regraft.learners.probe import probe
+from regraft.measure.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.measure.scores import calibrating_factor, score, wilson_interval
-from regraft.protocols.linear import PROTOCOLS
-from regraft.protocols.probe import probe
 from regraft.runtime.processes import launch
 from regraft.search.mix import joined_shares, kernels_of
 
@@ -28,7 +28,7 @@ def blobs(images, channels, noise=1.0):
 @pytest.mark.parametrize("channels", [5, 60])
 def test_held_out_predictions_are_those_of_refitting(channels):
     (features, labels), groups = blobs(30, channels), np.r_[0:20, 0, 0, 1, 2, 30, 30, 30, 31, 32, 33]
-    labelled, reference = LeaveOut(labels, groups, 3), Ridge(0.3)
+    labelled, reference = GroupedRidgeCV(labels, groups, 3), Ridge(0.3)
     ridge, targets = labelled.fit(torch.from_numpy(features), [0.3]), np.eye(3)[labels]
     refitted = cross_val_predict(reference, features.astype("d"), targets, groups=groups, cv=LeaveOneGroupOut())
     np.testing.assert_allclose(ridge.held_out, refitted, atol=1e-5)
@@ -43,7 +43,7 @@ def test_held_out_predictions_are_those_of_refitting(channels):
 @pytest.mark.parametrize("channels", [5, 60])
 def test_weights_and_soft_labels_agree_with_scikit_learn(channels):
     (features, labels), weights, soft = blobs(30, channels), torch.rand(30) + 0.1, torch.rand(10, 3)
-    labelled = LeaveOut(labels[:20], np.arange(20) // 2, 3, weights[:20]).with_guesses(soft, weights[20:])
+    labelled = GroupedRidgeCV(labels[:20], np.arange(20) // 2, 3, weights[:20]).with_pseudo_labels(soft, weights[20:])
     targets, features = np.r_[np.eye(3)[labels[:20]], soft.numpy()], torch.from_numpy(features).double()
     ridge, reference = labelled.fit(features, [USUAL_PENALTY]), Ridge(USUAL_PENALTY)
     expected = cross_val_predict(
@@ -62,19 +62,19 @@ def test_weights_and_soft_labels_agree_with_scikit_learn(channels):
 
 def test_copies_do_not_vouch_for_each_other():
     features, labels = (np.repeat(each, 2, axis=0) for each in blobs(45, 200, noise=1000))
-    assert probe(features, LeaveOut(labels, np.arange(90), 3)).accuracy == 1
-    assert probe(features, LeaveOut(labels, np.arange(90) // 2, 3)).accuracy < 0.55
+    assert probe(features, GroupedRidgeCV(labels, np.arange(90), 3)).accuracy == 1
+    assert probe(features, GroupedRidgeCV(labels, np.arange(90) // 2, 3)).accuracy < 0.55
 
 
 def test_constant_features_and_lone_images_do_no_harm():
-    verdict = probe(np.ones((5, 4), "f"), LeaveOut(np.array([0, 0, 1, 1, 2]), np.arange(5), 3))
+    verdict = probe(np.ones((5, 4), "f"), GroupedRidgeCV(np.array([0, 0, 1, 1, 2]), np.arange(5), 3))
     assert verdict.images == 4
     assert np.isfinite(verdict.error)
 
 
 def test_joining_favours_the_stage_that_knows_the_classes():
     (useful, labels), (useless, _) = blobs(60, 200), blobs(60, 200, noise=1000)
-    shares = joined_shares(kernels_of([useless, useful], np.arange(60)), LeaveOut(labels, np.arange(60), 3))
+    shares = joined_shares(kernels_of([useless, useful], np.arange(60)), GroupedRidgeCV(labels, np.arange(60), 3))
     assert shares[1] >= 2 * shares[0] > 0
 
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import regraft
 from regraft import RegraftError
 from regraft.base.budget import Budget, seconds_in
-from regraft.data.splits import across_classes, hold_out
+from regraft.data.folds import across_classes, hold_out
 from regraft.measure.coverage import near_duplicates, representatives
-from regraft.measure.guessing import balanced_guesses
+from regraft.measure.pseudo_labels import balanced_pseudo_labels
 from regraft.measure.ridge import class_weights
-from regraft.models.heads import PlainHead
-from regraft.models.low_rank import low_rank
-from regraft.protocols.evidence import evidence
+from regraft.models.saliency import evidence
+from regraft.networks.heads import PlainHead
+from regraft.networks.lora import lora
 from regraft.search import automatic
 from regraft.search.mix import Proposal
 from regraft.search.proposals import adaptation, cells, encoders, views
@@ -144,7 +144,7 @@ def test_training_shrinks_to_its_budget_and_its_rate_still_decays(photos, tmp_pa
 def test_a_low_rank_change_trains_alone_and_is_merged():
     encoder, images = opened("test_vit", scratch=True, size=32).eval(), torch.rand(2, 3, 32, 32)
     before = {key: value.clone() for key, value in encoder.state_dict().items()}
-    with low_rank(encoder):
+    with lora(encoder):
         for parameter in filter(lambda each: each.requires_grad, encoder.parameters()):
             torch.nn.init.normal_(parameter, std=0.1)
         expected = encoder(images)
@@ -194,7 +194,7 @@ def test_labelled_and_test_images_among_the_unlabelled_are_not_learnt_from(photo
 def test_guesses_lose_the_heads_bias_but_keep_a_true_skew(counts, bias, least_right):
     labels = torch.repeat_interleave(torch.tensor(counts))
     logits = 3 * (3 * torch.eye(3)[labels] + torch.randn(300, 3) + torch.tensor([bias, 0, 0]))
-    assert (balanced_guesses(logits, torch.ones(3) / 3).argmax(dim=1) == labels).float().mean() > least_right
+    assert (balanced_pseudo_labels(logits, torch.ones(3) / 3).argmax(dim=1) == labels).float().mean() > least_right
 
 
 def test_a_rare_class_weighs_more():

@@ -16,8 +16,9 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from regraft import RegraftError
+from regraft.data.duplicates import duplicate_groups, warn_of_conflicts, warn_of_overlap
+from regraft.data.folds import hold_out, sample_by_class
 from regraft.data.sources import open_for_scoring, open_images, open_splits
-from regraft.data.splits import copy_groups, hold_out, sample_by_class, warn_of_conflicts, warn_of_overlap
 from regraft.data.store import build_store
 from regraft.data.tables import Columns
 
@@ -101,7 +102,7 @@ def test_copies_are_grouped_and_reported(tmp_path, caplog):
         save(tmp_path / name, same)
     copies = [f"train/{folder}/x_jpg.rf.{digit * 32}.png" for folder, digit in ("a1", "a2", "b3")]
     train, test = (build_store(open_splits(tree(tmp_path, *copies))[split], 8) for split in ("train", "test"))
-    first, copy, other_copy, twin, namesake = groups = copy_groups(train)
+    first, copy, other_copy, twin, namesake = groups = duplicate_groups(train)
     assert (first, copy) == (twin, other_copy)
     assert len({first, copy, namesake}) == 3
     warn_of_conflicts(train, groups)

@@ -23,8 +23,8 @@ from regraft.cli import app
 from regraft.report.study_table import FIGURES
 from regraft.studies import schedule
 from regraft.studies.config import SCALES, read_study, shipped_studies
+from regraft.studies.data_sets import DataSets
 from regraft.studies.jobs import jobs_of
-from regraft.studies.shelf import Shelf
 
 OWN = """
 title = "Mine <b>|$x$"
@@ -103,7 +103,7 @@ def test_a_users_study_gives_what_the_commands_give(own, photos, tmp_path):
     for seed in (0, 1):
         shape = {"encoder": "resnet10-narrow", "scratch": True, "size": 32, "projector": "none"}
         images = next(
-            jobs_of(read_study(written(tmp_path), "small").trials[0], Shelf(photos, None, tmp_path, False), None)
+            jobs_of(read_study(written(tmp_path), "small").trials[0], DataSets(photos, None, tmp_path, False), None)
         )
         encoder = regraft.pretrain(images.source.images, out=tmp_path / str(seed), epochs=1, seed=seed, **shape)
         model = regraft.fit(photos / "train", encoder=encoder, head="linear", cut="layer3", holdout=0, seed=seed)
@@ -159,7 +159,7 @@ def test_unseen_classes_and_scored_images_are_kept_from_training(tmp_path, valid
     for split, seed in (("train", 0), ("test", 1)):
         write_classes(tmp_path / "data" / split, 5, seed, classes=tuple("abcdef"))
     trial = read_study(written(tmp_path, 'extends = "unseen-classes"\nunseen = ["b", "e"]'), "small").trials[0]
-    (job,) = jobs_of(trial, Shelf(tmp_path / "data", None, tmp_path, validate), None)
+    (job,) = jobs_of(trial, DataSets(tmp_path / "data", None, tmp_path, validate), None)
     source, train, scored = ({item.name for item in each.images.items} for each in (job.source, job.train, job.scored))
     assert (job.source.images.classes, job.train.images.classes) == (tuple("acdf"), ("b", "e"))
     assert not train & scored
@@ -173,7 +173,7 @@ def test_torchvisions_files_are_read_and_a_failed_download_names_the_home(tmp_pa
 
     monkeypatch.setattr(datasets.CIFAR10, "download", offline)
     with pytest.raises(RegraftError, match=r"no connection.*toronto.*--data"):
-        Shelf(None, None, tmp_path, False).collection("cifar10", True)
+        DataSets(None, None, tmp_path, False).collection("cifar10", True)
 
     (folder := tmp_path / "cifar-10-batches-py").mkdir()
     images, labels = striped_set(2)
@@ -183,7 +183,7 @@ def test_torchvisions_files_are_read_and_a_failed_download_names_the_home(tmp_pa
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["x", "y", "z"]}))
     monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
     study = read_study(written(tmp_path, 'source.data = "cifar10"'), "small")
-    (job,) = jobs_of(study.trials[0], Shelf(tmp_path, None, tmp_path, False), None)
+    (job,) = jobs_of(study.trials[0], DataSets(tmp_path, None, tmp_path, False), None)
     assert (len(job.train.images), job.scored.images.class_names()) == (30, list("xxyyzz"))
     assert np.array_equal(job.scored.images.items[3].content(), images[3])
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from regraft.commands.predict import predict
     from regraft.commands.pretrain import pretrain
     from regraft.commands.suggest import suggest
-    from regraft.fitted.model import Model
+    from regraft.models.model import Model
     from regraft.studies.runner import study
 
 __version__ = "0.1.0"
@@ -40,7 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Features": "commands.features",
-    "Model": "fitted.model",
+    "Model": "models.model",
     "RegraftError": "base.errors",
     "study": "studies.runner",
 }

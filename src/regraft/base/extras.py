@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from regraft.base.errors import RegraftError
 
-_PACKAGES = {"detect": ("torchvision", "pycocotools"), "export": ("onnx", "onnxscript", "onnxruntime")}
+_PACKAGES = {
+    "detect": ("torchvision", "pycocotools"),
+    "excel": ("openpyxl",),
+    "export": ("onnx", "onnxscript", "onnxruntime"),
+}
 
 
 def require_extra(extra: str) -> None:

@@ -66,7 +66,7 @@ _KINDS: dict[type, tuple[Any, str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(Settings):
-    """What the training loop needs."""
+    """The settings of the training loop."""
 
     epochs: int = within(100, 1)
     batch_size: int = within(128, 2)  # images an optimiser step, over all processes
@@ -83,6 +83,7 @@ class TrainSettings(Settings):
     drops: tuple[float, ...] = within((0.6, 0.8), 0, 1)  # shares of the run at which `step` divides by ten
     warmup_epochs: float = within(0.0, 0)
     warmup_from: float = within(0.0, 0, 1)  # as a share of `lr`
+    augment: str = "none"
     seed: int = within(0, 0, 2**32 - 1)
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -91,35 +92,33 @@ class TrainSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderSettings(TrainSettings):
-    """What every command that starts from an encoder needs."""
+class EncoderSettings(Settings):
+    """The settings that open an encoder."""
 
     encoder: str = DEFAULT_ENCODER
     scratch: bool = False
-    stem_stride: Literal[1, 2, 4] | None = None  # of a ResNet without weights
+    stem_stride: Literal[1, 2, 4] | None = None  # only for a ResNet without pretrained weights
     size: int | None = within(None, 8, 4096)
-    augment: str = "none"
+    seed: int = within(0, 0, 2**32 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraftSettings(EncoderSettings):
-    """What `fit` needs, for a classifier or a detector."""
+class FitSettings(EncoderSettings, TrainSettings):
+    """The settings of `fit` for a model that gives one answer for each whole image."""
 
     cut: str | None = None
-    holdout: float = within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
-    time: float | None = field(default=None, metadata={"read": seconds_in})
-
-
-@dataclass(frozen=True, kw_only=True)
-class FitSettings(GraftSettings):
     head: str = "joined"
+    time: float | None = field(default=None, metadata={"read": seconds_in})
+    holdout: float = within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
     cached_views: int = within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectSettings(GraftSettings):
-    """What is None here follows from the data."""
+class DetectSettings(EncoderSettings, TrainSettings):
+    """The settings of `fit` for a detector. Those that are None are worked out from the data."""
 
+    cut: str | None = None
+    time: float | None = field(default=None, metadata={"read": seconds_in})
     encoder: str = "resnet18.a1_in1k"
     head: Literal["mask-rcnn", "faster-rcnn"] | None = None
     short_side: int | None = within(None, 8, 4096)
@@ -140,7 +139,9 @@ class DetectSettings(GraftSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(EncoderSettings):
+class PretrainSettings(EncoderSettings, TrainSettings):
+    """The settings of `pretrain`."""
+
     encoder: str = "resnet18.a1_in1k"
     objective: str = "softmax"
     projector: str = "mlp"

@@ -45,7 +45,7 @@ def check(
 
 
 def _coco_splits(files: dict[str, CocoFile], objects: dict[str, dict[str, int]]) -> Splits:
-    from regraft.detect.coco import read_coco
+    from regraft.data.coco import read_coco
 
     read = {name: read_coco(file) for name, file in files.items()}
     for name, own in read.items():

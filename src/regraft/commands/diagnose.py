@@ -12,13 +12,13 @@ from regraft.base.progress import collected_warnings
 from regraft.base.settings import DiagnoseSettings
 from regraft.data.sources import Data, open_splits, training_split
 from regraft.data.tables import Columns
-from regraft.fitted.encoders import newest_encoder
-from regraft.protocols.channels import Channels
-from regraft.protocols.diagnosis import Diagnosis, Pictures, StageResult
-from regraft.protocols.profile import feature_maps
+from regraft.diagnosis.channels import Channels
+from regraft.diagnosis.examination import Examiner, ranked, recommendation
+from regraft.diagnosis.profile import feature_maps
+from regraft.diagnosis.results import Diagnosis, Pictures, StageResult
+from regraft.models.encoders import newest_encoder
 from regraft.report.diagnose_page import write_diagnose_page
 from regraft.runtime.processes import launch, on_first_process
-from regraft.search.examination import Examiner, ranked, recommendation
 from regraft.train.run_folder import DIAGNOSIS, FORMAT, REPORT, RunFolder
 
 

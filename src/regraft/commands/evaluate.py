@@ -8,8 +8,8 @@ from regraft.commands.load import load
 from regraft.data.coco_layout import coco_files, coco_for_scoring
 from regraft.data.sources import Data, open_for_scoring
 from regraft.data.tables import Columns
-from regraft.fitted.judging import Judged
-from regraft.fitted.model import Model
+from regraft.models.judging import Judged
+from regraft.models.model import Model
 from regraft.runtime.processes import launch
 
 
@@ -30,8 +30,8 @@ def evaluate(
         kind, needed = ("classifier", "class folders or a label table") if files else ("detector", "COCO annotations")
         raise RegraftError(f"The model is a {kind}, and cannot be scored on this data. Give it {needed}.")
     if files:
-        from regraft.detect.coco import read_coco
-        from regraft.detect.detector import check_scorable, judge
+        from regraft.data.coco import read_coco
+        from regraft.models.detector import check_scorable, judge
 
         check_scorable(truth := read_coco(coco_for_scoring(files)), model.classes)
         return judge(model, truth).scores

@@ -11,9 +11,9 @@ from regraft.base.progress import say
 from regraft.base.settings import EncoderSettings
 from regraft.commands.load import load
 from regraft.exporting.to_timm import is_timms_own, write_timm_folder
-from regraft.fitted.encoders import open_encoder
-from regraft.fitted.folder import read_config
-from regraft.fitted.model import Model
+from regraft.models.encoders import open_encoder
+from regraft.models.folder import read_config
+from regraft.models.model import Model
 
 
 def export(model: Any, out: PathLike, *, overwrite: bool = False) -> Path:

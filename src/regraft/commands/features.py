@@ -12,8 +12,8 @@ from regraft.base.settings import DEFAULT_ENCODER, EncoderSettings
 from regraft.data.depth import DepthScale
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
-from regraft.fitted.encoders import open_encoder
-from regraft.protocols.features import Extractor
+from regraft.features.extraction import Extractor
+from regraft.models.encoders import open_encoder
 from regraft.runtime.inference import Inference
 
 

@@ -13,24 +13,24 @@ from regraft.base.files import atomic
 from regraft.base.progress import collected_warnings, say, warn
 from regraft.base.settings import FitSettings
 from regraft.base.text import counted
-from regraft.data.image_set import ImageSet
-from regraft.data.sources import Data, Splits, open_for_scoring, open_images, open_splits, training_split
-from regraft.data.splits import (
-    copy_groups,
-    sample_by_class,
+from regraft.data.duplicates import (
+    duplicate_groups,
     stated_groups,
     warn_of_conflicts,
     warn_of_overlap,
     with_stated_groups,
 )
+from regraft.data.folds import sample_by_class
+from regraft.data.image_set import ImageSet
+from regraft.data.sources import Data, Splits, open_for_scoring, open_images, open_splits, training_split
 from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.data.tables import Columns
-from regraft.fitted.encoders import open_encoder
-from regraft.fitted.judging import Judged
-from regraft.fitted.model import Model, write_model
-from regraft.fitted.prediction_table import write_table
-from regraft.models.encoder import PIXELS, Encoder, EncoderSpec
-from regraft.models.head_table import head_family
+from regraft.models.encoders import open_encoder
+from regraft.models.judging import Judged
+from regraft.models.model import Model, write_model
+from regraft.models.prediction_table import write_table
+from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
+from regraft.networks.head_table import head_family
 from regraft.report.fit_page import write_fit_page
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import launch, on_first_process
@@ -121,7 +121,7 @@ def _encoder(settings: FitSettings, images: ImageSet) -> Encoder:
 def _checked_groups(train: PixelStore, columns: Columns) -> np.ndarray:
     if columns.group is not None and not any(stated_groups(train)):
         raise RegraftError(f"No image has a group in '{columns.group}'. --group-column names a column of a CSV table.")
-    warn_of_conflicts(train, groups := copy_groups(train))
+    warn_of_conflicts(train, groups := duplicate_groups(train))
     return with_stated_groups(train, groups)
 
 
@@ -150,7 +150,7 @@ def _unlabelled(
     store = build_store(
         ImageSet.of(images.origin, picked.items, [None] * len(picked), images.skipped), train.side, train.scale
     )
-    own, labelled = np.split(copy_groups(store, train, *filter(None, others)), [len(store)])
+    own, labelled = np.split(duplicate_groups(store, train, *filter(None, others)), [len(store)])
     rows = np.sort(np.unique(own, return_index=True)[1])
     if not len(rows := rows[~np.isin(own[rows], labelled)]):
         warn(f"Every image in {images.origin} is among the labelled ones, so there is nothing more to learn from.")

@@ -13,23 +13,24 @@ from regraft.base.errors import RegraftError, look_up
 from regraft.base.progress import collected_warnings, say, warn
 from regraft.base.settings import DetectSettings, EncoderSettings
 from regraft.base.text import counted
+from regraft.data.annotations import SceneSet
+from regraft.data.coco import read_coco
 from regraft.data.coco_layout import CocoFile
 from regraft.data.depth import DepthScale
-from regraft.data.splits import copy_groups, hold_out, warn_of_overlap
+from regraft.data.duplicates import duplicate_groups, warn_of_overlap
+from regraft.data.folds import hold_out
 from regraft.data.store import PixelStore, build_store
-from regraft.detect.coco import read_coco
-from regraft.detect.design import design_for
-from regraft.detect.detector import Detector, check_scorable, detections, judge, write_detector
-from regraft.detect.network import build_detector, freeze
-from regraft.detect.scenes import SceneSet
-from regraft.detect.scoring import classes_in
-from regraft.detect.training import AUGMENTATIONS, Detection, SceneBatches
-from regraft.fitted.encoders import open_encoder
-from regraft.models.encoder import PIXELS
+from regraft.learners.detector import AUGMENTATIONS, Detection, SceneBatches
+from regraft.models.detector import Detector, check_scorable, detections, judge, write_detector
+from regraft.models.encoders import open_encoder
+from regraft.networks.detector import build_detector, freeze
+from regraft.networks.detector_design import design_for
+from regraft.networks.encoder import PIXELS
 from regraft.report.detect_page import write_detect_page
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import Fabric, launch, on_first_process
 from regraft.runtime.seeds import seeded
+from regraft.tasks.average_precision import classes_in
 from regraft.train.loop import Loop
 from regraft.train.run_folder import REPORT, RunFolder
 
@@ -81,7 +82,7 @@ def _splits(
         raise RegraftError(f"{files['train'].path} holds no usable object. Annotate some.")
     store, held_apart = _thumbnails(train, None), {}
     if "validation" not in files and settings.holdout and len(train) >= _LEAST_TO_HOLD_OUT:
-        rows, held = hold_out(np.zeros(len(train), int), copy_groups(store), settings.holdout, settings.seed)
+        rows, held = hold_out(np.zeros(len(train), int), duplicate_groups(store), settings.holdout, settings.seed)
         if set(classes_in(train.subset(held))) & set(classes_in(train.subset(rows))):
             train, store, held_apart["validation"] = train.subset(rows), store.subset(rows), train.subset(held)
     for name in ("validation", "test"):

@@ -5,8 +5,8 @@ from typing import Any
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike
-from regraft.fitted.folder import read_config
-from regraft.fitted.model import read_model
+from regraft.models.folder import read_config
+from regraft.models.model import read_model
 from regraft.runtime.inference import Inference
 
 
@@ -19,7 +19,7 @@ def load(folder: PathLike, *, device: str = "auto") -> Any:
             f"{folder} holds an encoder, which has no head. Fit one: regraft fit DATA --encoder {folder}"
         )
     if config.get("kind") == "detector":
-        from regraft.detect.detector import read_detector
+        from regraft.models.detector import read_detector
 
         return read_detector(folder, config, inference)
     return read_model(folder, config, inference)

@@ -11,8 +11,8 @@ from regraft.base.progress import warn
 from regraft.base.text import counted
 from regraft.commands.load import load
 from regraft.data.sources import Data, open_images
-from regraft.fitted.model import Model, Prediction, predictions
-from regraft.fitted.prediction_table import write_csv, write_json_lines
+from regraft.models.model import Model, Prediction, predictions
+from regraft.models.prediction_table import write_csv, write_json_lines
 
 Writer = Callable[[Iterable[Any], TextIO], None]
 
@@ -52,8 +52,8 @@ class Predicting:
             self.writers = {".csv": write_csv, ".jsonl": write_json_lines}
             self.rows = _counting_errors(predictions(model, open_images(images)))
         else:
-            from regraft.detect.detector import result_rows
-            from regraft.detect.results import open_listing, write_results
+            from regraft.models.detector import result_rows
+            from regraft.tasks.detection import open_listing, write_results
 
             self.writers = {".json": write_results}
             self.rows = result_rows(model, open_listing(images), None if draw is None else _drawing_folder(draw))

@@ -16,10 +16,10 @@ from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data, Splits, open_splits, training_split
 from regraft.data.store import build_store, side_for_crops, typical_side
 from regraft.data.tables import Columns
-from regraft.fitted.encoders import open_encoder, save_encoder, snapshot_folder
-from regraft.models.projector import LAYOUTS
+from regraft.diagnosis.monitor import PretrainingMonitor
+from regraft.models.encoders import open_encoder, save_encoder, snapshot_folder
+from regraft.networks.projector import LAYOUTS
 from regraft.objectives.table import OBJECTIVES
-from regraft.protocols.online import Watch
 from regraft.report.pretrain_page import write_pretrain_page
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import launch, on_first_process
@@ -68,7 +68,9 @@ def pretrain(
         run.begin("pretrain", chosen, data=store.fingerprint())  # a checkpoint holds all of the encoder
         say(f"Pretraining with {chosen.objective} on {counted(len(store), 'image')} at {size} px.")
 
-        watch = Watch(encoder, watched, Inference.on(fabric.device, chosen.precision), chosen.epochs, len(store))
+        watch = PretrainingMonitor(
+            encoder, watched, Inference.on(fabric.device, chosen.precision), chosen.epochs, len(store)
+        )
 
         def keep(folder: Path, epoch: int) -> None:
             on_first_process(lambda: save_encoder(folder, objective, chosen, images.classes, epoch))

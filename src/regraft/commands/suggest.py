@@ -13,18 +13,18 @@ from regraft.augment.views import as_images
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike, atomic, new_file
 from regraft.base.progress import collected_warnings, progress, say, warn
-from regraft.base.settings import EncoderSettings
+from regraft.base.settings import FitSettings
 from regraft.commands.load import load
+from regraft.data.folds import sample_by_class
 from regraft.data.sources import Data, open_images
-from regraft.data.splits import sample_by_class
 from regraft.data.store import PixelStore, build_store
-from regraft.fitted.encoders import open_encoder
-from regraft.fitted.familiarity import likeness_of
-from regraft.fitted.model import Model
-from regraft.fitted.prediction_table import write_table
+from regraft.features.extraction import Extractor
+from regraft.learners.probe import tensors
 from regraft.measure.coverage import representatives
-from regraft.protocols.features import Extractor
-from regraft.protocols.probe import tensors
+from regraft.models.encoders import open_encoder
+from regraft.models.model import Model
+from regraft.models.out_of_distribution import joint_embedding
+from regraft.models.prediction_table import write_table
 from regraft.report.contact_sheet import write_contact_sheet
 from regraft.runtime.inference import Inference
 
@@ -47,7 +47,7 @@ def suggest(
     """
     if not isinstance(count, numbers.Integral) or not 1 <= count <= _MOST_PICKS:
         raise RegraftError(f"--count is {count!r}. Make it a whole number between 1 and {_MOST_PICKS:,}.")
-    settings = EncoderSettings.from_layers({"seed": seed, "device": device})
+    settings = FitSettings.from_layers({"seed": seed, "device": device})
     table = None if out is None else new_file(out, [".csv"], overwrite)
     sheet = table and new_file(table.with_suffix(".html"), [".html"], overwrite)
     model = load(model, device=settings.device) if isinstance(model, str | os.PathLike) else model
@@ -66,7 +66,7 @@ def suggest(
             encoder = open_encoder(settings)
             store = build_store(found, encoder.spec.size)
             features = Extractor(encoder, Inference.on(settings.device), encoder.stages)(store)
-            picks = representatives(likeness_of(tensors(features)), count)
+            picks = representatives(joint_embedding(tensors(features)), count)
         if len(picks) < count:
             warn(f"{found.origin} holds only {len(picks):,} distinct images that are not labelled yet.")
     picked = store.subset(np.array(picks, np.int64))

@@ -10,9 +10,9 @@ from regraft.base.errors import some
 from regraft.base.progress import progress
 from regraft.base.text import counted
 from regraft.data.depth import DepthScale
+from regraft.data.duplicates import duplicate_groups
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.reader import digest, read_all
-from regraft.data.splits import copy_groups
 from regraft.data.store import PixelStore
 
 _SIDE = 64
@@ -102,7 +102,7 @@ def copies(stores: Mapping[str, PixelStore]) -> Iterator[Finding]:
         for item, label in zip(s.images.items, s.images.class_names(), strict=True)
     ]
     by_group, found = defaultdict(list), defaultdict(list)
-    for group, entry in zip(copy_groups(*stores.values()) if stores else (), entries, strict=True):
+    for group, entry in zip(duplicate_groups(*stores.values()) if stores else (), entries, strict=True):
         by_group[group].append(entry)
     for members in (each for each in by_group.values() if len(each) > 1):
         splits, names, labels = zip(*members, strict=True)

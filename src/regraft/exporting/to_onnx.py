@@ -19,8 +19,8 @@ from regraft.augment.views import as_images
 from regraft.base.errors import RegraftError
 from regraft.base.files import write_bytes
 from regraft.data.sources import open_images
-from regraft.fitted.classifier import Classifier
-from regraft.fitted.model import Model, Output, outputs
+from regraft.models.classifier import Classifier
+from regraft.models.model import Model, Output, outputs
 from regraft.runtime.inference import Inference
 
 _OPSET = 18  # the first whose Resize can antialias

@@ -6,8 +6,8 @@ from typing import Any
 from safetensors.torch import save
 
 from regraft.base.files import write_bytes, write_json
-from regraft.models.architectures import OWN, regraft_network, timm_options
-from regraft.models.encoder import Encoder
+from regraft.networks.architectures import OWN, regraft_network, timm_options
+from regraft.networks.encoder import Encoder
 
 
 def is_timms_own(encoder: Encoder) -> bool:

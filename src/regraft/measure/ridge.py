@@ -40,7 +40,7 @@ def class_weights(labels: np.ndarray, classes: int) -> Tensor:
     return torch.from_numpy(weights / weights[labels].mean()).float()
 
 
-class LeaveOut:
+class GroupedRidgeCV:
     """A labelled set, ready to have features or kernels probed on it.
 
     `weights` are the images' say in the fit. `targets` are (images, classes), in the place of one-hot labels.
@@ -62,12 +62,12 @@ class LeaveOut:
         # Groups of one size are solved together. A group that is the whole set leaves nothing to fit on.
         self.blocks = [torch.from_numpy(order[sizes == n].reshape(-1, n)) for n in np.unique(sizes) if n < len(labels)]
 
-    def with_guesses(self, targets: Tensor, weights: Tensor) -> "LeaveOut":
+    def with_pseudo_labels(self, targets: Tensor, weights: Tensor) -> "GroupedRidgeCV":
         """Followed by more images that have soft labels, each a group by itself."""
         labels = torch.cat([self.labels, targets.argmax(dim=1)]).numpy()
         groups = np.concatenate([self.folds, self.folds.max() + 1 + np.arange(len(targets))])
         every_target = torch.cat([self._targets(targets.dtype), targets])
-        return LeaveOut(labels, groups, self.classes, torch.cat([self.weights, weights]), every_target)
+        return GroupedRidgeCV(labels, groups, self.classes, torch.cat([self.weights, weights]), every_target)
 
     def error_of(self, held_out: Tensor) -> float:
         return self._error((self._targets(held_out.dtype) - held_out) * self.weights.sqrt()[:, None])
@@ -76,12 +76,12 @@ class LeaveOut:
         is_wide = len(features) <= features.shape[1]
         features = features.double() if features.numel() < _FLOAT64_VALUES else features.float()
         centred, mean = self._centred(features)
-        energies, basis = _decomposed(centred @ centred.T if is_wide else centred.T @ centred)
+        eigenvalues, basis = _decomposed(centred @ centred.T if is_wide else centred.T @ centred)
         if not is_wide:
-            basis = centred @ (basis / energies.sqrt())
+            basis = centred @ (basis / eigenvalues.sqrt())
         targets, shares = self._centred(self._targets(basis.dtype))
-        held_out, error, penalty = self._best(energies, basis, targets, penalties)
-        weight = (basis.T @ targets / (energies + penalty)[:, None]).T
+        held_out, error, penalty = self._best(eigenvalues, basis, targets, penalties)
+        weight = (basis.T @ targets / (eigenvalues + penalty)[:, None]).T
         weight = weight @ basis.T @ centred if is_wide else weight @ (basis.T @ centred)  # the cheaper order
         return Ridge(weight.float(), (shares - weight @ mean).float(), (held_out + shares).float(), error, penalty)
 
@@ -112,12 +112,12 @@ class LeaveOut:
         return float(residuals.square().sum(dim=1)[judged].sum() / self.weights[judged].sum())
 
     def _best(
-        self, energies: Tensor, basis: Tensor, targets: Tensor, penalties: Sequence[float]
+        self, eigenvalues: Tensor, basis: Tensor, targets: Tensor, penalties: Sequence[float]
     ) -> tuple[Tensor, float, float]:
         projected, best = basis.T @ targets, None
         roots = self.weights.to(basis.dtype).sqrt()[:, None]
         for penalty in penalties:
-            kept = energies / (energies + penalty)
+            kept = eigenvalues / (eigenvalues + penalty)
             residuals = targets - basis @ (kept[:, None] * projected)
             for rows in self.blocks:
                 own = basis[rows].mul_(kept.sqrt())
@@ -132,6 +132,6 @@ class LeaveOut:
 
 
 def _decomposed(products: Tensor) -> tuple[Tensor, Tensor]:
-    energies, directions = torch.linalg.eigh(products.double())
-    used = energies > (1e-12 if products.dtype == torch.float64 else 1e-6) * energies[-1].clamp(min=1)
-    return energies[used].to(products.dtype), directions[:, used].to(products.dtype)
+    eigenvalues, directions = torch.linalg.eigh(products.double())
+    used = eigenvalues > (1e-12 if products.dtype == torch.float64 else 1e-6) * eigenvalues[-1].clamp(min=1)
+    return eigenvalues[used].to(products.dtype), directions[:, used].to(products.dtype)

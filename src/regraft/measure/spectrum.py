@@ -32,17 +32,17 @@ def logme(features: Array, labels: Array) -> float:
     # Directions without data, as with fewer images than channels, add nothing to the evidence.
     used = _cleaned(eigenvalues) > 0
     targets = ((classes.means * classes.counts[:, None]) @ directions[:, used]) ** 2 / eigenvalues[used]
-    energies = eigenvalues[used] / eigenvalues[used].mean() if used.any() else eigenvalues[used]
+    eigenvalues = eigenvalues[used] / eigenvalues[used].mean() if used.any() else eigenvalues[used]
     unexplained = (classes.counts - targets.sum(axis=1)).clip(min=0)
 
     ratio = np.ones((len(targets), 1))  # α / β
     for _ in range(_ITERATIONS):  # MacKay's fixed point
-        fitted = energies / (energies + ratio)
-        alpha = fitted.sum(axis=1) / ((fitted**2 * targets / energies).sum(axis=1) + _TINY)
+        fitted = eigenvalues / (eigenvalues + ratio)
+        alpha = fitted.sum(axis=1) / ((fitted**2 * targets / eigenvalues).sum(axis=1) + _TINY)
         beta = (images - fitted.sum(axis=1)) / (((1 - fitted) ** 2 * targets).sum(axis=1) + unexplained + _TINY)
         ratio = (alpha / beta).clip(1e-9, 1e9)[:, None]
-    misfit = (targets * ratio / (energies + ratio)).sum(axis=1) + unexplained + _TINY
-    evidence = -images * (np.log(2 * np.pi * misfit / images) + 1) - np.log1p(energies / ratio).sum(axis=1)
+    misfit = (targets * ratio / (eigenvalues + ratio)).sum(axis=1) + unexplained + _TINY
+    evidence = -images * (np.log(2 * np.pi * misfit / images) + 1) - np.log1p(eigenvalues / ratio).sum(axis=1)
     return float(evidence.mean() / (2 * images))
 
 

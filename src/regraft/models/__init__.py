@@ -1,1 +1,1 @@
-"""Encoders as named stages, the projector and the heads."""
+"""Finished models and encoders, and their folders."""

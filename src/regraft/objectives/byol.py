@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regraft.base.settings import PretrainSettings
-from regraft.models.encoder import Encoder
-from regraft.models.projector import Projector
+from regraft.networks.encoder import Encoder
+from regraft.networks.projector import Projector
 from regraft.objectives.objective import SHORT_RUNS, Group, Pretraining
 from regraft.objectives.target import Target
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from regraft.base.settings import PretrainSettings
-from regraft.models.encoder import Encoder
+from regraft.networks.encoder import Encoder
 from regraft.objectives.objective import SHORT_RUNS, Pretraining
 from regraft.objectives.target import Target
 from regraft.runtime.processes import gather, process_count, rank

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regraft.base.settings import PretrainSettings
-from regraft.models.encoder import Encoder
+from regraft.networks.encoder import Encoder
 from regraft.objectives.contrast import Contrast, similarities
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from regraft.base.settings import PretrainSettings
-from regraft.models.encoder import Encoder
-from regraft.models.projector import Projector
+from regraft.networks.encoder import Encoder
+from regraft.networks.projector import Projector
 
 # For the objectives that compare views. Their papers' optimisers are made for large batches and hundreds of epochs.
 SHORT_RUNS = {"optimiser": "adamw", "lr": 2e-3, "lr_batch_size": 128, "weight_decay": 0.05, "warmup_epochs": 10}

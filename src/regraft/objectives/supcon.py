@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from regraft.base.settings import PretrainSettings
-from regraft.models.encoder import Encoder
+from regraft.networks.encoder import Encoder
 from regraft.objectives.contrast import Contrast, similarities
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from regraft.base.text import counted, percent
+from regraft.data.annotations import SceneSet
 from regraft.data.reader import Decoded, read_all
-from regraft.detect.detector import Detector
-from regraft.detect.drawing import SURE, drawn
-from regraft.detect.scenes import SceneSet
-from regraft.detect.scoring import FIGURES, Scored
+from regraft.models.detector import Detector
 from regraft.report.figures import Line, line_chart, picture
 from regraft.report.measures import curves
 from regraft.report.page import Section, Table, left_out, write_page
+from regraft.tasks.average_precision import FIGURES, Scored
+from regraft.tasks.drawing import SURE, drawn
 from regraft.train.loop import History
 
 _SHOWN_IMAGES, _PICTURE_SIDE, _LISTED_CLASSES = 8, 640, 1000

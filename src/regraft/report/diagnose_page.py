@@ -6,8 +6,8 @@ from itertools import cycle
 from pathlib import Path
 
 from regraft.base.text import counted, percent
-from regraft.protocols.diagnosis import Diagnosis, Pictures
-from regraft.protocols.profile import FeatureMap
+from regraft.diagnosis.profile import FeatureMap
+from regraft.diagnosis.results import Diagnosis, Pictures
 from regraft.report.figures import COLD, MIXED, WARM, Figure, Line, line_chart, picture, scatter_chart
 from regraft.report.measures import MEASURES, curves
 from regraft.report.page import Section, Table, write_page

@@ -7,9 +7,9 @@ import numpy as np
 
 from regraft.base.text import counted, percent
 from regraft.data.reader import Decoded, read_all
-from regraft.fitted.judging import Judged
-from regraft.fitted.model import Model
 from regraft.measure.scores import Scores
+from regraft.models.judging import Judged
+from regraft.models.model import Model
 from regraft.report import search_sections
 from regraft.report.figures import Line, line_chart, picture
 from regraft.report.measures import curves

@@ -7,8 +7,8 @@ from pathlib import Path
 from regraft.base.settings import PretrainSettings
 from regraft.base.text import counted
 from regraft.data.image_set import ImageSet
-from regraft.models.encoder import EncoderSpec
-from regraft.protocols.online import has_collapsed
+from regraft.diagnosis.monitor import has_collapsed
+from regraft.networks.encoder import EncoderSpec
 from regraft.report.measures import curves
 from regraft.report.page import Section, write_page
 from regraft.train.loop import History

@@ -8,8 +8,9 @@ from PIL import Image
 
 from regraft.augment.views import as_images
 from regraft.base.text import counted, percent
-from regraft.data.splits import sample_by_class, stated_groups
-from regraft.protocols.evidence import evidence
+from regraft.data.duplicates import stated_groups
+from regraft.data.folds import sample_by_class
+from regraft.models.saliency import evidence
 from regraft.report.figures import Line, line_chart, picture, thumbnail
 from regraft.report.page import Section, Table
 from regraft.search.costs import DRAWN_IMAGES

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from regraft.protocols.profile import FeatureMap
+from regraft.diagnosis.profile import FeatureMap
 from regraft.report.diagnose_page import map_chart
 from regraft.report.figures import Picture
 from regraft.report.page import Section, write_page

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from regraft.base.files import write_bytes
 from regraft.base.text import printable
-from regraft.fitted.prediction_table import write_table
+from regraft.models.prediction_table import write_table
 from regraft.report.measures import MEASURES
 
 Row = dict[str, Any]

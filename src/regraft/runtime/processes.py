@@ -87,7 +87,7 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
-def agreed(value: T) -> T:
+def broadcast(value: T) -> T:
     """The first process's value. Clocks differ, and all must take the same turn."""
     return gather_objects(value)[0]
 

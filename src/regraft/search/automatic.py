@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from regraft.base.errors import RegraftError
 from regraft.base.progress import say, warn
 from regraft.base.text import percent
-from regraft.runtime.processes import agreed
+from regraft.runtime.processes import broadcast
 from regraft.search.costs import spare_seconds
 from regraft.search.mix import Mix, Proposal
 from regraft.search.proposals import QUICK, TIMED
@@ -24,7 +24,7 @@ def search(task: Task, best: Mix) -> tuple[Mix, list[Trial], bool]:
 
     try:
         for proposal in proposals():
-            if task.budget and agreed(proposal.seconds > spare_seconds(task, best)):
+            if task.budget and broadcast(proposal.seconds > spare_seconds(task, best)):
                 trials.append(Trial(proposal.name, f"no time: it needs about {proposal.seconds:.0f} s"))
                 continue
             best, trial = _tried(proposal, best)
@@ -49,7 +49,7 @@ def _tried(proposal: Proposal, best: Mix) -> tuple[Mix, Trial]:
         return best, Trial(proposal.name, "dropped", seconds)
     if proposal.least_gain is None:
         return mix, Trial(proposal.name, "kept", seconds)
-    is_kept = agreed(mix.verdict.error < (1 - proposal.least_gain) * best.verdict.error)
+    is_kept = broadcast(mix.verdict.error < (1 - proposal.least_gain) * best.verdict.error)
     return mix if is_kept else best, Trial(
         proposal.name, "kept" if is_kept else "dropped", seconds, mix.verdict.accuracy
     )

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from regraft.data.splits import copy_groups, linked
-from regraft.fitted.classifier import Classifier
-from regraft.fitted.familiarity import Familiarity
-from regraft.fitted.judging import Judged
-from regraft.fitted.model import Model
+from regraft.data.duplicates import duplicate_groups, linked
 from regraft.measure.scores import calibrating_factor
+from regraft.models.classifier import Classifier
+from regraft.models.judging import Judged
+from regraft.models.model import Model
+from regraft.models.out_of_distribution import OutOfDistributionDetector
 from regraft.search.finetune import FINETUNE
 from regraft.search.joined import JOINED
 from regraft.search.task import Graft, Task
@@ -20,10 +20,13 @@ _CALIBRATION_IMAGES = 2000
 
 def finished_model(task: Task, graft: Graft) -> tuple[Model, Judged | None]:
     """A model whose confidence and sense of the unfamiliar are set on held-out images, and its guesses for those."""
-    classes, familiarity = task.train.images.classes, Familiarity(graft.references.embeddings, graft.compared)
+    classes, familiarity = (
+        task.train.images.classes,
+        OutOfDistributionDetector(graft.references.embeddings, graft.compared),
+    )
     store, embeddings = graft.held_out or graft.references
     rows = np.arange(0, len(store), len(store) // _CALIBRATION_IMAGES + 1)
-    groups = copy_groups(store.subset(rows), graft.references.store, task.train)
+    groups = duplicate_groups(store.subset(rows), graft.references.store, task.train)
     trained = np.arange(len(groups) - len(task.train), len(groups))
     _, firsts, places = np.unique(task.groups, return_index=True, return_inverse=True)
     groups = linked(groups, trained, trained[firsts[places]])

@@ -1,7 +1,7 @@
 """`finetune`: freeze the stages up to the cut, and train those above it with a linear head."""
 
-from regraft.fitted.classifier import Branch
-from regraft.models.encoder import PIXELS, POOLED
+from regraft.models.classifier import Branch
+from regraft.networks.encoder import PIXELS, POOLED
 from regraft.search.stages import spatial_stages
 from regraft.search.task import Candidate, Graft, Task
 from regraft.search.trained import Training

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from regraft.data.splits import sample_by_class
-from regraft.fitted.familiarity import MOST_REFERENCES, likeness_of
-from regraft.measure.ridge import LeaveOut
-from regraft.models.heads import JoinedHead
-from regraft.models.pooling import CELLS
-from regraft.protocols.probe import Verdict, fit_probe, tensors
+from regraft.data.folds import sample_by_class
+from regraft.learners.probe import CVScore, fit_probe, tensors
+from regraft.measure.ridge import GroupedRidgeCV
+from regraft.models.out_of_distribution import MOST_REFERENCES, joint_embedding
+from regraft.networks.heads import JoinedHead
+from regraft.networks.pooling import CELLS
 from regraft.search.automatic import search
 from regraft.search.mix import Guesses, Mix, mix_of
 from regraft.search.stages import best_stage, stage_verdicts
@@ -26,7 +26,7 @@ def _fit(task: Task) -> Graft:
     return replace(_graft(task, mix, verdicts), trials=trials, was_interrupted=was_interrupted)
 
 
-def _graft(task: Task, mix: Mix, verdicts: dict[str, Verdict]) -> Graft:
+def _graft(task: Task, mix: Mix, verdicts: dict[str, CVScore]) -> Graft:
     train, features = task.train, mix.features(task.train)
     labelled = labelled_set(train.images.labels, task.groups, task.classes)
     head, ridge = fit_probe(features, labelled, mix.shares)
@@ -39,12 +39,12 @@ def _graft(task: Task, mix: Mix, verdicts: dict[str, Verdict]) -> Graft:
     compared = [i for i, (source, stage) in enumerate(readings) if not (source.reader.adapted or stage.endswith(CELLS))]
 
     def embedded(rows: np.ndarray) -> Embedded:
-        return Embedded(train.subset(rows), likeness_of(tensors([features[place][rows] for place in compared])))
+        return Embedded(train.subset(rows), joint_embedding(tensors([features[place][rows] for place in compared])))
 
     held_out = None
     if task.validation is not None:
         own = tensors(mix.features(task.validation))
-        held_out, logits = Embedded(task.validation, likeness_of([own[place] for place in compared])), head(own)
+        held_out, logits = Embedded(task.validation, joint_embedding([own[place] for place in compared])), head(own)
     elif labelled.validated.any():
         held_out, logits = embedded(np.flatnonzero(labelled.validated)), logits[labelled.validated]
     return Graft(
@@ -63,10 +63,10 @@ def _graft(task: Task, mix: Mix, verdicts: dict[str, Verdict]) -> Graft:
 
 
 def _learn_guesses(
-    head: JoinedHead, features: Sequence[np.ndarray], labelled: LeaveOut, guesses: Guesses, penalty: float
+    head: JoinedHead, features: Sequence[np.ndarray], labelled: GroupedRidgeCV, guesses: Guesses, penalty: float
 ) -> None:
     embeddings = torch.cat([head.embed(tensors(each)) for each in (features, guesses.features)])
-    ridge = labelled.with_guesses(guesses.targets, guesses.weights).fit(embeddings, [penalty])
+    ridge = labelled.with_pseudo_labels(guesses.targets, guesses.weights).fit(embeddings, [penalty])
     head.classifier.load_state_dict({"weight": ridge.weight, "bias": ridge.bias})
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from regraft.data.store import PixelStore
-from regraft.measure.ridge import LeaveOut
-from regraft.protocols.probe import Verdict, standardised_head, tensors, verdict_of
+from regraft.learners.probe import CVScore, standardised_head, tensors, verdict_of
+from regraft.measure.ridge import GroupedRidgeCV
 from regraft.search.sources import Source
 from regraft.search.task import Task
 
@@ -32,7 +32,7 @@ class Mix:
     sources: Sequence[Source]
     shares: Tensor  # of each stage of each source
     held_out: Tensor  # scores for the task's sample
-    verdict: Verdict
+    verdict: CVScore
     guesses: Guesses | None = None
 
     def features(self, store: PixelStore) -> list[np.ndarray]:
@@ -80,7 +80,7 @@ def mix_of(task: Task, sources: Sequence[Source]) -> Mix:
     return Mix(sources, shares, held_out, verdict_of(held_out, error, labelled))
 
 
-def joined_shares(kernels: Tensor, labelled: LeaveOut) -> Tensor:
+def joined_shares(kernels: Tensor, labelled: GroupedRidgeCV) -> Tensor:
     """Start from an even mix of the kernels, and add one more part of one of them while that lowers the error."""
 
     def error_of(parts: Tensor) -> float:

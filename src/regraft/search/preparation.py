@@ -6,12 +6,13 @@ import numpy as np
 
 from regraft.base.errors import some
 from regraft.base.progress import warn
-from regraft.data.splits import linked, sample_by_class
-from regraft.fitted.familiarity import likeness_of
+from regraft.data.duplicates import linked
+from regraft.data.folds import sample_by_class
+from regraft.learners.probe import tensors
 from regraft.measure.coverage import near_duplicates
 from regraft.measure.ridge import can_be_validated
-from regraft.protocols.probe import tensors
-from regraft.runtime.processes import agreed
+from regraft.models.out_of_distribution import joint_embedding
+from regraft.runtime.processes import broadcast
 from regraft.search.costs import MARGIN, finishing_seconds, solving_seconds
 from regraft.search.task import Task
 
@@ -32,7 +33,7 @@ def _within_budget(task: Task) -> Task:
     if task.budget is None:
         return task
     pace, width = task.reader.pace(task.train), sum(shape[0] for shape in task.source.branch.shapes)
-    count, left = len(task.train), agreed(task.budget.left) - finishing_seconds(task, pace, 0)
+    count, left = len(task.train), broadcast(task.budget.left) - finishing_seconds(task, pace, 0)
     least = min(count, 5 * task.classes)
     while count > least and MARGIN * pace * count + solving_seconds(count, width) > _FIRST_PASS_SHARE * left:
         count = max(least, int(0.9 * count))
@@ -49,8 +50,8 @@ def _with_near_duplicates(task: Task) -> Task:
     if len(task.train) > _MOST_COMPARED:
         return task
     labels, groups = task.train.images.labels, task.groups
-    rows, others = near_duplicates(likeness_of(tensors(task.source(task.train))), labels)
+    rows, others = near_duplicates(joint_embedding(tensors(task.source(task.train))), labels)
     # Where such links would leave a class nothing to hold out, they show a uniform class rather than duplicates.
     uniform = labels[can_be_validated(labels, groups) & ~can_be_validated(labels, linked(groups, rows, others))]
     kept = ~np.isin(labels[rows], uniform) & ~np.isin(labels[others], uniform)
-    return replace(task, groups=agreed(linked(groups, rows[kept], others[kept])))
+    return replace(task, groups=broadcast(linked(groups, rows[kept], others[kept])))

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.data.splits import sample_by_class
-from regraft.measure.ridge import USUAL_PENALTY, LeaveOut
-from regraft.protocols.probe import fit_probe
+from regraft.data.folds import sample_by_class
+from regraft.learners.probe import fit_probe
+from regraft.measure.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.search.mix import features_of, kernels_of
 from regraft.search.task import Graft, Task, labelled_set
 
@@ -44,7 +44,7 @@ def review(task: Task, graft: Graft) -> Review:
     return Review(_doubts(scores[labelled.validated], labelled), _curve(kernel, sample, task.groups[rows]))
 
 
-def _doubts(scores: Tensor, labelled: LeaveOut) -> list[Doubt]:
+def _doubts(scores: Tensor, labelled: GroupedRidgeCV) -> list[Doubt]:
     """`scores` are those of the validated images."""
     rows, (best, likelier) = np.flatnonzero(labelled.validated), scores.max(dim=1)
     leads = best - scores.gather(1, labelled.labels[rows, None])[:, 0]
@@ -52,7 +52,7 @@ def _doubts(scores: Tensor, labelled: LeaveOut) -> list[Doubt]:
     return [Doubt(int(rows[place]), int(likelier[place])) for place in worst if leads[place] > _LEAST_LEAD]
 
 
-def _curve(kernel: Tensor, sample: LeaveOut, groups: np.ndarray) -> list[CurvePoint]:
+def _curve(kernel: Tensor, sample: GroupedRidgeCV, groups: np.ndarray) -> list[CurvePoint]:
     """Heads on random parts of the labels, each scored on the rest."""
     labels, points = sample.labels.numpy(), []
     targets = torch.nn.functional.one_hot(sample.labels).float()

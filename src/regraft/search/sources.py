@@ -8,12 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from regraft.data.store import PixelStore, build_store
-from regraft.fitted.classifier import Branch
-from regraft.models.encoder import PIXELS, Encoder
-from regraft.models.pooling import Pooling
-from regraft.protocols.features import Extractor
+from regraft.features.extraction import Extractor
+from regraft.models.classifier import Branch
+from regraft.networks.encoder import PIXELS, Encoder
+from regraft.networks.pooling import Pooling
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import agreed, process_count
+from regraft.runtime.processes import broadcast, process_count
 
 
 class Reader:
@@ -44,7 +44,7 @@ class Reader:
             extract(few.subset(np.arange(count // 4 + 1)))  # the first call sets the kernels up
             started = time.monotonic()
             extract(few)
-            self._pace = agreed((time.monotonic() - started) / count)
+            self._pace = broadcast((time.monotonic() - started) / count)
         return self._pace
 
     def _large_enough(self, store: PixelStore) -> PixelStore:

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from regraft.models.encoder import POOLED, Encoder
-from regraft.protocols.probe import Verdict, probe
+from regraft.learners.probe import CVScore, probe
+from regraft.networks.encoder import POOLED, Encoder
 from regraft.search.task import Sample, Task
 
 
-def stage_verdicts(task: Task, sample: Sample) -> dict[str, Verdict]:
+def stage_verdicts(task: Task, sample: Sample) -> dict[str, CVScore]:
     features = zip(task.source.stages, task.source(task.train), strict=True)
     return {stage: probe(values[sample.rows], sample.labelled) for stage, values in features}
 
 
-def best_stage(verdicts: dict[str, Verdict], among: Sequence[str]) -> str:
+def best_stage(verdicts: dict[str, CVScore], among: Sequence[str]) -> str:
     """Of equally good stages, the later one."""
     return min(reversed(among), key=lambda stage: round(verdicts[stage].error, 5))
 

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from regraft.base.budget import Budget
 from regraft.base.settings import FitSettings
-from regraft.data.splits import across_classes, sample_by_class
+from regraft.data.folds import across_classes, sample_by_class
 from regraft.data.store import PixelStore
-from regraft.fitted.classifier import Branch
-from regraft.measure.ridge import LeaveOut, class_weights
-from regraft.models.encoder import Encoder
-from regraft.models.heads import Head
-from regraft.protocols.probe import Verdict
+from regraft.learners.probe import CVScore
+from regraft.measure.ridge import GroupedRidgeCV, class_weights
+from regraft.models.classifier import Branch
+from regraft.networks.encoder import Encoder
+from regraft.networks.heads import Head
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import Fabric
 from regraft.search.sources import Reader, Source
@@ -75,16 +75,16 @@ class Task:
 
 class Sample(NamedTuple):
     rows: np.ndarray
-    labelled: LeaveOut
+    labelled: GroupedRidgeCV
 
 
-def labelled_set(labels: np.ndarray, groups: np.ndarray, classes: int) -> LeaveOut:
-    return LeaveOut(labels, across_classes(labels, groups), classes, class_weights(labels, classes)[labels])
+def labelled_set(labels: np.ndarray, groups: np.ndarray, classes: int) -> GroupedRidgeCV:
+    return GroupedRidgeCV(labels, across_classes(labels, groups), classes, class_weights(labels, classes)[labels])
 
 
 class Embedded(NamedTuple):
     store: PixelStore
-    embeddings: Tensor  # as `Familiarity` compares them
+    embeddings: Tensor  # as `OutOfDistributionDetector` compares them
 
 
 class Trial(NamedTuple):
@@ -102,9 +102,9 @@ class Graft:
     references: Embedded  # some of the images that the head was trained on
     held_out: Embedded | None
     logits: Tensor | None  # for `held_out`, each from a head that was not trained on that image
-    stage_verdicts: dict[str, Verdict]
+    stage_verdicts: dict[str, CVScore]
     frozen: Sequence[Source]  # features that have not learnt the labels, so that they can be checked against them
-    compared: Sequence[int] | None = None  # see `Familiarity`
+    compared: Sequence[int] | None = None  # see `OutOfDistributionDetector`
     shares: dict[str, float] = field(default_factory=dict)  # of each source in a joined head
     training_scores: Tensor | None = None  # a ridge head's held-out ones, for every training image
     history: History = field(default_factory=list)

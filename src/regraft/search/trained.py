@@ -8,15 +8,15 @@ from torch import nn
 
 from regraft.augment.presets import preset_named
 from regraft.augment.views import Viewer
-from regraft.data.splits import hold_out, sample_by_class
+from regraft.data.folds import hold_out, sample_by_class
 from regraft.data.store import PixelStore
-from regraft.fitted.classifier import Branch, head_on
-from regraft.fitted.familiarity import MOST_REFERENCES
+from regraft.features.extraction import Extractor
+from regraft.learners.probe import tensors
 from regraft.measure.ridge import class_weights
-from regraft.models.heads import Head
+from regraft.models.classifier import Branch, head_on
+from regraft.models.out_of_distribution import MOST_REFERENCES
+from regraft.networks.heads import Head
 from regraft.objectives.supervised import Supervised
-from regraft.protocols.features import Extractor
-from regraft.protocols.probe import tensors
 from regraft.runtime.seeds import seeded
 from regraft.search.costs import finishing_seconds
 from regraft.search.stages import best_stage, stage_verdicts

@@ -4,12 +4,12 @@ import numpy as np
 from torch import nn
 
 from regraft.augment.presets import PLAIN, preset_named
-from regraft.fitted.classifier import Branch
-from regraft.models.encoder import PIXELS
-from regraft.models.hybrid import TransformerHead
-from regraft.protocols.features import Extractor
-from regraft.protocols.probe import tensors
-from regraft.runtime.processes import agreed
+from regraft.features.extraction import Extractor
+from regraft.learners.probe import tensors
+from regraft.models.classifier import Branch
+from regraft.networks.encoder import PIXELS
+from regraft.networks.hybrid import TransformerHead
+from regraft.runtime.processes import broadcast
 from regraft.search.stages import spatial_stages
 from regraft.search.task import Candidate, Graft, Task
 from regraft.search.trained import Training
@@ -34,7 +34,7 @@ def _fit(task: Task) -> Graft:
     view = preset_named(settings.augment).first
     count = 1 if view == PLAIN else min(settings.cached_views, settings.epochs)
     if task.budget:  # half of the time is left for training
-        count = agreed(min(count, max(1, int(task.budget.left / 2 / (len(store) * task.reader.pace(store))))))
+        count = broadcast(min(count, max(1, int(task.budget.left / 2 / (len(store) * task.reader.pace(store))))))
     # Not kept for later runs: writing such large maps out costs a third as much as extracting them.
     (views,) = Extractor(encoder, task.inference, [cut], "map", view, cached=False).views(store, count, settings.seed)
     batches = CachedViews(views, store.images.labels, np.arange(len(store)), task.fabric.device)

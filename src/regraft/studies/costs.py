@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from regraft.base.settings import DetectSettings, DiagnoseSettings, EncoderSettings, FitSettings
-from regraft.fitted.classifier import Branch, head_on
-from regraft.fitted.encoders import open_encoder
-from regraft.models.encoder import PIXELS, Encoder, EncoderSpec
-from regraft.models.head_table import head_family
+from regraft.diagnosis.linear_evaluation import PROTOCOLS
+from regraft.models.classifier import Branch, head_on
+from regraft.models.encoders import open_encoder
+from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
+from regraft.networks.head_table import head_family
 from regraft.objectives.table import OBJECTIVES
-from regraft.protocols.linear import PROTOCOLS
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import process_count
 from regraft.search.candidates import CANDIDATES

@@ -12,9 +12,9 @@ from regraft.base.cache import fingerprint
 from regraft.base.errors import RegraftError
 from regraft.base.settings import EncoderSettings, PretrainSettings
 from regraft.commands.pretrain import resolved_settings
-from regraft.fitted.encoders import open_encoder, snapshot_folder
+from regraft.models.encoders import open_encoder, snapshot_folder
+from regraft.studies.data_sets import DataSets, Scenes
 from regraft.studies.selection import Chosen
-from regraft.studies.shelf import Scenes, Shelf
 from regraft.studies.trial import GIVEN, PRETRAINED, RANDOM, Trial
 from regraft.train.run_folder import FREE_TO_CHANGE, REPORT
 
@@ -76,25 +76,25 @@ class Job:
         return self.work / "results" / f"{_name(self.trial.judging, encoder, data, how)}.json"
 
 
-def jobs_of(trial: Trial, shelf: Shelf, given: str | None) -> Iterator[Job]:
+def jobs_of(trial: Trial, data_sets: DataSets, given: str | None) -> Iterator[Job]:
     """One, or one for each domain. None if the trial needs an encoder that the user has not given."""
     plan, source, target = trial.plan, trial.source, trial.target
     if plan.encoder == GIVEN:
         if given is None:
             return
         trial = replace(trial, plan=replace(plan, encoder=given))
-    job = Job(trial, shelf.work)
+    job = Job(trial, data_sets.work)
     if plan.judge == "simulate":
         yield job
         return
     if trial.pretrains:
-        job = replace(job, source=shelf.collection(source.data, is_source=True).source(source, plan))
+        job = replace(job, source=data_sets.collection(source.data, is_source=True).source(source, plan))
     if plan.judge == "detect":
-        yield replace(job, scenes=shelf.scenes(target.data))
+        yield replace(job, scenes=data_sets.scenes(target.data))
         return
     name = target.data or source.data
-    for domain, member in shelf.members(name).items() if target.each else [("", "")]:
-        train, scored = shelf.collection(name, name == source.data, member).target(target, plan)
+    for domain, member in data_sets.members(name).items() if target.each else [("", "")]:
+        train, scored = data_sets.collection(name, name == source.data, member).target(target, plan)
         labelled = replace(trial, labels=trial.labels | {"domain": domain}) if target.each else trial
         yield replace(job, trial=labelled, train=train, scored=scored)
 

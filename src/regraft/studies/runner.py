@@ -15,9 +15,9 @@ from regraft.report.study_table import FIGURES, StudyTable
 from regraft.runtime.processes import launch, on_first_process
 from regraft.studies.config import FORMAT, Study, read_study
 from regraft.studies.costs import seconds_for
+from regraft.studies.data_sets import DataSets
 from regraft.studies.jobs import Job, jobs_of
 from regraft.studies.schedule import part_of, unfinished, work_through
-from regraft.studies.shelf import Shelf
 from regraft.studies.tabulation import finished, tabulate
 from regraft.studies.trial import GIVEN
 from regraft.train.run_folder import check_writable
@@ -57,8 +57,8 @@ def study(
     device = str(launch(device).device)
     folder = out / f"{chosen.name}-{scale}{'-validation' * validate}"
     on_first_process(lambda: check_writable(folder))
-    shelf, given = Shelf(data, on, out / "work", validate), None if encoder is None else str(encoder)
-    jobs = [job for trial in chosen.trials for job in jobs_of(trial, shelf, given)]
+    data_sets, given = DataSets(data, on, out / "work", validate), None if encoder is None else str(encoder)
+    jobs = [job for trial in chosen.trials for job in jobs_of(trial, data_sets, given)]
     if given is None and any(trial.plan.encoder == GIVEN for trial in chosen.trials):
         warn("Some trials compare with a checkpoint, and are left out. Name it with --encoder.")
     record = {"format": FORMAT, "results": [job.result_file.stem for job in jobs]}

@@ -13,10 +13,10 @@ from regraft.base.errors import RegraftError
 from regraft.base.files import write_json
 from regraft.base.progress import say
 from regraft.commands.pretrain import pretrain
-from regraft.runtime.processes import agreed, on_first_process
+from regraft.runtime.processes import broadcast, on_first_process
 from regraft.studies.config import FORMAT
+from regraft.studies.evaluators import EVALUATORS, tidy
 from regraft.studies.jobs import Job
-from regraft.studies.judges import JUDGES, tidy
 from regraft.train.run_folder import REPORT
 
 _WAIT_SECONDS = 2
@@ -33,7 +33,7 @@ def part_of(jobs: Sequence[Job], part: str) -> list[Job]:
 
 
 def unfinished(jobs: Sequence[Job]) -> list[Job]:
-    missing = agreed([not job.result_file.exists() for job in jobs])
+    missing = broadcast([not job.result_file.exists() for job in jobs])
     return [job for job, is_missing in zip(jobs, missing, strict=True) if is_missing]
 
 
@@ -43,7 +43,7 @@ def work_through(jobs: Sequence[Job], device: str) -> None:
         for job in left:
             if job.encoder_folder:
                 _once(job.encoder_folder, job.encoder_folder / REPORT, partial(_pretrain, job, device))
-            if not agreed(job.lacks_encoder):
+            if not broadcast(job.lacks_encoder):
                 _once(job.result_file, job.result_file, partial(_judge, job, device))
         if len(unfinished(jobs)) == len(left):
             if not has_waited:
@@ -54,7 +54,7 @@ def work_through(jobs: Sequence[Job], device: str) -> None:
 
 def _once(target: Path, sign_of_done: Path, work: Callable[[], None]) -> None:
     with _claimed(target) as is_ours:
-        if is_ours and not agreed(sign_of_done.exists()):
+        if is_ours and not broadcast(sign_of_done.exists()):
             work()
 
 
@@ -83,6 +83,6 @@ def _pretrain(job: Job, device: str) -> None:
 
 def _judge(job: Job, device: str) -> None:
     say(f"Judging: {job.trial}.")
-    result = {"format": FORMAT, **JUDGES[job.trial.plan.judge](job, device)}
+    result = {"format": FORMAT, **EVALUATORS[job.trial.plan.judge](job, device)}
     on_first_process(lambda: write_json(job.result_file, result))
     tidy(job)

@@ -9,9 +9,10 @@ import numpy as np
 
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import say
+from regraft.data.duplicates import duplicate_groups
+from regraft.data.folds import hold_out
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.sources import Splits
-from regraft.data.splits import copy_groups, hold_out
 from regraft.data.store import PixelStore, build_store
 from regraft.studies.trial import Plan, Selection
 
@@ -56,7 +57,7 @@ class Collection:
         stated = [name for name in ("test", "validation") if name in self._splits and self._splits[name].classes]
         train = self._thumbnails("train")
         for seed in range((not stated) + validate):
-            rows, held = hold_out(train.images.labels, copy_groups(train), _HELD_OUT, seed)
+            rows, held = hold_out(train.images.labels, duplicate_groups(train), _HELD_OUT, seed)
             train, scored = train.subset(rows), train.subset(held)
         return {"train": train, "scored": scored if validate or not stated else self._thumbnails(stated[0])}
 

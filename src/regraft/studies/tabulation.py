@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from regraft.base.files import read_versioned
-from regraft.protocols.profile import threshold
+from regraft.diagnosis.profile import threshold
 from regraft.report.study_table import FIGURES, Row
 from regraft.studies.config import FORMAT, Study
 from regraft.studies.jobs import Job

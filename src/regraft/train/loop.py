@@ -21,7 +21,7 @@ from regraft.objectives.objective import Objective
 from regraft.runtime.device import choose_dtype
 from regraft.runtime.inference import place
 from regraft.runtime.kernels import fast_kernels
-from regraft.runtime.processes import Fabric, agreed, gather, on_first_process
+from regraft.runtime.processes import Fabric, broadcast, gather, on_first_process
 from regraft.runtime.seeds import seeded
 from regraft.runtime.threads import core_count, map_ahead
 from regraft.train.batches import Batches
@@ -112,7 +112,7 @@ class Loop:
         if self.budget and len(self.moments) > 1 and (self.step % _PLAN_EVERY_STEPS == 0 or len(self.moments) == 2):
             pace = (self.moments[-1] - self.moments[0]) / (len(self.moments) - 1)
             affordable = max(0.0, self.budget.left) / max(pace, 1e-6)
-            schedule.steps = agreed(int(min(schedule.most_steps, self.step + affordable)))
+            schedule.steps = broadcast(int(min(schedule.most_steps, self.step + affordable)))
 
     def _prepare(self, batch: tuple[int, np.ndarray]) -> Callable[[], tuple[list[Tensor], Tensor]]:
         epoch, rows = batch

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -88,3 +90,19 @@ class RunFolder:
 
     def write_metrics(self, history: list[dict[str, float]]) -> None:
         write_bytes(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history).encode())
+
+
+@contextmanager
+def claimed_run(
+    out: PathLike | None, *, resume: bool = False, overwrite: bool = False, inputs: Iterable[object] = ()
+) -> Iterator[RunFolder | None]:
+    """Yield the folder that a command writes its results to, or None if it has no `out`.
+
+    `inputs` are what the command reads. Those among them that are paths must survive the run.
+    """
+    if out is None:
+        yield None
+        return
+    run = RunFolder(out, resume, overwrite)
+    run.protect(*(os.fspath(each) for each in inputs if isinstance(each, str | os.PathLike)))
+    yield run

@@ -12,11 +12,11 @@ import torch
 from regraft.augment.presets import Preset, View
 from regraft.augment.views import Viewer
 from regraft.base.settings import PretrainSettings
-from regraft.fitted.encoders import open_encoder
-from regraft.models.low_rank import attention_layers, low_rank
+from regraft.learners.probe import verdict_of
+from regraft.models.encoders import open_encoder
+from regraft.networks.lora import attention_layers, lora
 from regraft.objectives.softmax import Softmax
-from regraft.protocols.probe import verdict_of
-from regraft.runtime.processes import agreed
+from regraft.runtime.processes import broadcast
 from regraft.runtime.seeds import seeded
 from regraft.search.costs import adding_seconds, spare_seconds
 from regraft.search.mix import Mix, Proposal, kernels_of
@@ -60,7 +60,7 @@ def _run(task: Task, best: Mix, halves: list[np.ndarray]) -> Mix:
         adapted = kernels_of(_adapted(task, best, trained, _STEPS // 2)(task.train), rows).mean(dim=0)
         held_out[judged] = labelled.kernel_fit(frozen.lerp(adapted, _SHARE))[0][judged]
     verdict = verdict_of(held_out, labelled.error_of(held_out), labelled)
-    if agreed(verdict.error >= (1 - _LEAST_GAIN) * best.verdict.error):
+    if broadcast(verdict.error >= (1 - _LEAST_GAIN) * best.verdict.error):
         return replace(best, verdict=verdict)
     source = _adapted(task, best, rows, _STEPS)
     shares = torch.cat([best.shares * (1 - _SHARE), torch.full((len(source.stages),), _SHARE / len(source.stages))])
@@ -89,6 +89,6 @@ def _adapted(task: Task, best: Mix, rows: np.ndarray, steps: int) -> Source:
     views = LiveViews(Viewer(store, encoder.spec.size, task.fabric.device), _CROPS, 1, own.seed)
     after = adding_seconds(task, best, task.reader.pace(task.train))
     budget = task.budget.less(task.budget.left - spare_seconds(task, best) + after)
-    with seeded(own.seed, 1), low_rank(encoder):
+    with seeded(own.seed, 1), lora(encoder):
         Loop(Softmax(encoder, settings, task.classes, len(store)), views, settings, task.fabric, budget=budget).train()
     return Source(Reader(encoder, encoder.stages, task.inference, adapted=True), encoder.stages)

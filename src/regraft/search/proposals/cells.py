@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from regraft.models.encoder import PIXELS, Encoder
-from regraft.models.pooling import CELLS
+from regraft.networks.encoder import PIXELS, Encoder
+from regraft.networks.pooling import CELLS
 from regraft.search.costs import adding_seconds
 from regraft.search.mix import Mix, Proposal, mix_of
 from regraft.search.task import Task

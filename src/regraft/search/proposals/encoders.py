@@ -2,9 +2,9 @@
 
 from regraft.base.settings import EncoderSettings
 from regraft.data.store import typical_side
-from regraft.fitted.encoders import open_encoder
-from regraft.models.encoder import POOLED
-from regraft.runtime.processes import agreed
+from regraft.models.encoders import open_encoder
+from regraft.networks.encoder import POOLED
+from regraft.runtime.processes import broadcast
 from regraft.search.costs import adding_seconds, spare_seconds
 from regraft.search.mix import Mix, Proposal, mix_of
 from regraft.search.proposals.self_training import reserved_seconds
@@ -49,7 +49,7 @@ def _joined(task: Task, best: Mix, name: str, size: int, cut: str | None) -> Mix
         stages = stages[:-1]
     source = Source(Reader(encoder, stages, task.inference), stages)
     # The estimate was made from another encoder, and the download may have been slow.
-    if agreed(adding_seconds(task, best, source.reader.pace(task.train)) > spare_seconds(task, best)):
+    if broadcast(adding_seconds(task, best, source.reader.pace(task.train)) > spare_seconds(task, best)):
         return None
     alone, joined = mix_of(task, [source]), mix_of(task, [*best.sources, source])
-    return alone if agreed(alone.verdict.error < 0.9 * joined.verdict.error) else joined
+    return alone if broadcast(alone.verdict.error < 0.9 * joined.verdict.error) else joined

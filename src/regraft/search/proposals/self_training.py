@@ -9,10 +9,10 @@ from torch import Tensor
 
 from regraft.base.progress import progress
 from regraft.data.store import PixelStore
-from regraft.measure.guessing import balanced_guesses
+from regraft.learners.probe import standardised_head, tensors, verdict_of
+from regraft.measure.pseudo_labels import balanced_pseudo_labels
 from regraft.measure.scores import calibrating_factor
-from regraft.protocols.probe import standardised_head, tensors, verdict_of
-from regraft.runtime.processes import agreed, process_count
+from regraft.runtime.processes import broadcast, process_count
 from regraft.search.costs import MARGIN, solving_seconds, spare_seconds, width_of
 from regraft.search.mix import Guesses, Mix, Proposal
 from regraft.search.task import Task
@@ -65,13 +65,13 @@ def _run(task: Task, best: Mix, unlabelled: PixelStore) -> Mix | None:
     first = labelled.fit(embeddings[:count])
     scores: Tensor = embeddings[count + kept] @ first.weight.T + first.bias
     for _ in range(_ROUNDS):
-        targets = balanced_guesses(factor * scores, shares)
+        targets = balanced_pseudo_labels(factor * scores, shares)
         weights = _SAY * targets.amax(dim=1) ** 2
         # Each image's next guess comes from a fit without it, so that none confirms itself.
-        held_out, scores = labelled.with_guesses(targets, weights).kernel_fit(kernel)[0].tensor_split([count])
+        held_out, scores = labelled.with_pseudo_labels(targets, weights).kernel_fit(kernel)[0].tensor_split([count])
 
     before, after = best.verdict, verdict_of(held_out, 0, labelled)
-    if agreed(before.right - after.right > 1 + math.sqrt(before.images - before.right)):
+    if broadcast(before.right - after.right > 1 + math.sqrt(before.images - before.right)):
         return None
     return replace(best, guesses=Guesses([values[kept.numpy()] for values in features], targets, weights))
 
@@ -85,7 +85,7 @@ def _affordable_features(task: Task, best: Mix, unlabelled: PixelStore) -> list[
         for start in range(0, len(order), step):
             if parts and task.budget:
                 needed = MARGIN * step * best.pace(task) + _solving(task, best, start + step)
-                if agreed(needed > spare_seconds(task, best)):
+                if broadcast(needed > spare_seconds(task, best)):
                     break
             parts.append(best.features(unlabelled.subset(order[start : start + step])))
             advance(len(parts[-1][0]))

@@ -1,0 +1,1 @@
+"""Measuring how well an encoder transfers, with the papers' protocols and measures."""

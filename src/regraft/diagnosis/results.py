@@ -1,0 +1,48 @@
+"""What `diagnose` finds."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from regraft.diagnosis.profile import FeatureMap
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """`accuracy` and its 95% `interval` are on held-out training images. `test_accuracy` steers nothing."""
+
+    encoder: str
+    stage: str
+    accuracy: float
+    interval: tuple[float, float]
+    error: float  # what the ranking goes by; lower is better
+    logme: float
+    test_accuracy: float | None
+    setting: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EncoderResult:
+    encoder: str
+    size: int
+    stages: list[str]
+    measures: dict[str, float]  # of the pooled features
+    history: list[dict[str, float]] = field(default_factory=list)  # the same, for each snapshot of its run
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    recommendation: str
+    command: str
+    protocol: str
+    images: int
+    ranking: list[StageResult]  # best first
+    encoders: list[EncoderResult]
+
+
+class Pictures(NamedTuple):
+    """One encoder's."""
+
+    maps: list[FeatureMap]
+    channels: list[tuple[str, np.ndarray]]

@@ -1,0 +1,1 @@
+"""The ways of fitting a model. Each takes a context, and returns a model with its out-of-fold scores."""

@@ -1,0 +1,128 @@
+"""Opening whatever `--encoder` names, and the folder that `pretrain` writes."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from regraft.base.errors import RegraftError
+from regraft.base.settings import EncoderSettings, PretrainSettings
+from regraft.models.folder import CONFIG, damage_named, read_config, read_weights, write_folder
+from regraft.networks import foreign
+from regraft.networks.architectures import is_architecture
+from regraft.networks.encoder import Encoder, EncoderSpec
+from regraft.networks.published import published_spec, published_weights
+from regraft.networks.weights import load_weights
+from regraft.objectives.objective import Pretraining
+from regraft.objectives.softmax import Softmax
+from regraft.objectives.table import OBJECTIVES
+from regraft.runtime.processes import one_a_machine_first
+from regraft.runtime.seeds import seeded
+from regraft.train.run_folder import SNAPSHOTS
+
+_SMALL_IMAGES = 64  # up to here, a ResNet's usual stem would leave its last stages a cell or two
+Weights = Callable[[EncoderSpec], Mapping[str, Tensor]]
+
+
+def open_encoder(
+    settings: EncoderSettings, data_side: Callable[[], int] = lambda: 224, normalise: bool = True
+) -> Encoder:
+    """`data_side` and `normalise` shape only an encoder that starts without weights."""
+    spec, weights, is_local = _locate(settings.encoder)
+    size = settings.size or spec.size
+    if not settings.scratch:
+        if settings.stem_stride not in (None, spec.stem_stride):
+            raise RegraftError(f"Another stem would not fit the weights of {spec.origin}. Add --scratch.")
+        spec = replace(spec, size=size)
+        with seeded(0), one_a_machine_first():
+            return load_weights(Encoder(spec), weights(spec))
+    stride = spec.stem_stride
+    if not is_local:
+        size = settings.size or max(32, min(spec.size, data_side()))
+        stride = 2 if size <= _SMALL_IMAGES and _has_resnet_stem(spec.architecture) else 4
+    spec = replace(spec, size=size, stem_stride=settings.stem_stride or stride)
+    with seeded(settings.seed):
+        return Encoder(spec if normalise else replace(spec, mean=(0.0,) * 3, std=(1.0,) * 3))
+
+
+def _has_resnet_stem(architecture: str) -> bool:
+    family = architecture.removeprefix("wide_").removesuffix("_2").removesuffix("-narrow")
+    return family.startswith("resnet") and family.removeprefix("resnet").isdecimal()
+
+
+def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
+    architecture, equals, file = name.partition("=")
+    if equals and is_architecture(architecture):
+        return _checkpoint(name, Path(file).expanduser(), architecture)
+    path = Path(name).expanduser()
+    if os.path.isfile(path) or name.endswith(foreign.SUFFIXES):
+        return _checkpoint(name, path, None)
+    if not os.path.isdir(path) or (is_architecture(name) and not (path / CONFIG).exists()):
+        return published_spec(name), published_weights, False
+
+    config = read_config(path)
+    with damage_named(path):
+        is_model = config["kind"] == "classifier"  # its encoder may have been fine-tuned
+        spec = EncoderSpec.from_json(config["branches"][0]["encoder"] if is_model else config["encoder"])
+        weights = read_weights(path, "branches.0.encoder.net." if is_model else "encoder.net.")
+    if not weights:
+        raise RegraftError(f"{path} holds no encoder's weights. Name a folder that `regraft pretrain` wrote.")
+    return replace(spec, origin=name), lambda _: weights, True
+
+
+def _checkpoint(name: str, path: Path, architecture: str | None) -> tuple[EncoderSpec, Weights, bool]:
+    if not path.is_file():
+        raise RegraftError(f"The checkpoint {path} does not exist. Check the path.")
+    spec, weights = foreign.read_checkpoint(path, architecture)
+    return replace(spec, origin=name), lambda _: weights, True
+
+
+def save_encoder(
+    folder: Path, objective: Pretraining, settings: PretrainSettings, classes: tuple[str, ...], epoch: int
+) -> None:
+    """A classifier and its projector are kept too: semantic overlap needs them."""
+    kept = ("encoder.", "projector.", "classifier.") if isinstance(objective, Softmax) else ("encoder.",)
+    config = {
+        "encoder": asdict(objective.encoder.spec),
+        "pretraining": {"epoch": epoch, "classes": classes, "settings": asdict(settings)},
+    }
+    write_folder(folder, "encoder", config, {k: v for k, v in objective.state_dict().items() if k.startswith(kept)})
+
+
+def snapshot_folder(run: Path, epoch: int) -> Path:
+    return run / SNAPSHOTS / f"epoch-{epoch:04d}"
+
+
+def snapshots_of(name: str) -> list[Path]:
+    """The encoders that a run kept on its way, oldest first."""
+    configs = Path(name).expanduser().glob(f"{SNAPSHOTS}/epoch-*/{CONFIG}") if os.path.isdir(name) else ()
+    return sorted((config.parent for config in configs), key=lambda folder: (len(folder.name), folder.name))
+
+
+def newest_encoder(name: str) -> str:
+    """The name itself, or the last snapshot of a run that has not finished."""
+    snapshots = snapshots_of(name)
+    return str(snapshots[-1]) if snapshots and not (Path(name).expanduser() / CONFIG).exists() else name
+
+
+def pretraining_of(name: str) -> dict[str, Any] | None:
+    folder = Path(name).expanduser()
+    return read_config(folder).get("pretraining") if os.path.isfile(folder / CONFIG) else None
+
+
+def pretraining_classifier(name: str, encoder: Encoder) -> Softmax | None:
+    """The projector and classifier that an encoder was pretrained with, if it had any."""
+    if (record := pretraining_of(name)) is None:
+        return None
+    folder = Path(name).expanduser()
+    with damage_named(folder):
+        settings = PretrainSettings.from_layers(record["settings"])
+        if not issubclass(kind := OBJECTIVES[settings.objective], Softmax):
+            return None
+        objective = kind(encoder, settings, len(record["classes"]), 0)
+        objective.projector.load_state_dict(read_weights(folder, "projector."))
+        objective.classifier.load_state_dict(read_weights(folder, "classifier."))
+    return objective.eval()

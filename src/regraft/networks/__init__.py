@@ -1,0 +1,1 @@
+"""Encoders as named stages, the projector and the heads."""

@@ -1,0 +1,51 @@
+"""The heads by name: what each reads from a stage, and how it is built."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from regraft.base.errors import unknown
+from regraft.networks import hybrid
+from regraft.networks.heads import Head, JoinedHead, PlainHead
+
+Shapes = Sequence[tuple[int, ...]]  # of one image's features, for each stage that the head reads
+
+
+class HeadSpec(NamedTuple):
+    name: str
+    shapes: Shapes
+    classes: int
+    image_size: int
+
+
+def _joined(spec: HeadSpec) -> Head:
+    return JoinedHead([width for (width,) in spec.shapes], spec.classes)
+
+
+def _plain(spec: HeadSpec) -> Head:
+    return PlainHead(sum(width for (width,) in spec.shapes), spec.classes)
+
+
+def _transformer(spec: HeadSpec) -> Head:
+    ((channels, side, _),) = spec.shapes
+    return hybrid.TransformerHead(spec.name, channels, side, spec.classes, spec.image_size)
+
+
+_BUILDERS: dict[str, Callable[[HeadSpec], Head]] = {
+    "linear": _joined,
+    "joined": _joined,
+    "finetune": _plain,
+    "transformer": _transformer,
+}
+
+
+def head_family(name: str) -> str:
+    if name.partition("-")[0] in hybrid.FAMILIES:
+        hybrid.Shape.named(name)
+        return "transformer"
+    if name not in _BUILDERS or name == "transformer":
+        raise unknown("head", name, ("linear", "joined", "finetune", "vit-4/2", "cvt-7/4", "cct-2/3x1"))
+    return name
+
+
+def build_head(spec: HeadSpec) -> Head:
+    return _BUILDERS[head_family(spec.name)](spec)

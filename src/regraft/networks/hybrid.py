@@ -1,0 +1,120 @@
+"""Transformer heads that read a stage's map in the image's place: ViT, CVT and CCT."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath, Mlp
+from torch import Tensor, nn
+
+from regraft.base.errors import RegraftError
+from regraft.networks.heads import Head, Standardise
+
+FAMILIES = ("vit", "cvt", "cct")
+_NAME = re.compile(r"(vit|cvt)-([1-9]\d?)/([1-9]\d{0,3})|(cct)-([1-9]\d?)/([1-9]\d?)x([1-9])")
+_DROP_PATH = 0.1
+
+
+class Shape(NamedTuple):
+    family: str
+    layers: int
+    patch: int  # a CCT's kernel
+    convolutions: int = 0
+
+    @classmethod
+    def named(cls, name: str) -> "Shape":
+        if not (match := _NAME.fullmatch(name)):
+            raise RegraftError(
+                f"There is no head '{name}'. Name a transformer by its layers and patch, as in vit-4/2 and cvt-7/4, "
+                "or by its layers, kernel and convolutions, as in cct-2/3x1."
+            )
+        family, *numbers = filter(None, match.groups())
+        return cls(family, *map(int, numbers))
+
+
+class TransformerHead(Head):
+    """A transformer on maps of (images, channels, side, side), by a name such as `vit-24/1`, `cvt-7/4` or `cct-2/3x1`.
+
+    A patch that does not divide the map drops the remainder; one larger than the map sees it padded. `image_size`
+    matters only to a CVT, which the paper gives a position for each patch of the image, used or not.
+
+    >>> TransformerHead("cct-2/3x1", channels=256, side=6, classes=10)(torch.randn(2, 256, 6, 6)).shape
+    torch.Size([2, 10])
+    """
+
+    def __init__(self, name: str, channels: int, side: int, classes: int, image_size: int | None = None) -> None:
+        super().__init__()
+        shape = Shape.named(name)
+        is_vit = shape.family == "vit"
+        width, heads, mlp_ratio = (512, 16, 1) if is_vit else (128, 2, 1) if shape.layers <= 4 else (256, 4, 2)
+        self.width = width
+        self.standardise = Standardise(channels)
+        self.tokenizer = _tokenizer(shape, channels, side, width)
+        with torch.no_grad():
+            tokens = self.tokenizer(torch.zeros(1, channels, side, side))[0, 0].numel()
+        spare = {"vit": 600, "cvt": min(576, ((image_size or side) // shape.patch) ** 2), "cct": 0}[shape.family]
+        self.positions = nn.Parameter(0.2 * torch.randn(max(tokens + is_vit, spare), width))
+        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if is_vit else None
+        rates = torch.linspace(0, _DROP_PATH, shape.layers, device="cpu").tolist()
+        self.blocks = nn.Sequential(*(_Block(width, heads, mlp_ratio, is_vit, rate) for rate in rates))
+        self.pool = None if is_vit else _SequencePool(width)
+        self.classifier = Mlp(width, 256, classes) if is_vit else nn.Linear(width, classes)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.02)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+    def embed(self, features: Sequence[Tensor]) -> Tensor:
+        (maps,) = features
+        tokens = self.tokenizer(self.standardise(maps)).flatten(2).transpose(1, 2)
+        if self.class_token is not None:
+            tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+        tokens = self.blocks(tokens + self.positions[: tokens.shape[1]])
+        return tokens[:, 0] if self.pool is None else self.pool(tokens)
+
+
+def _tokenizer(shape: Shape, channels: int, side: int, width: int) -> nn.Sequential:
+    if shape.family != "cct":
+        padding = max(0, shape.patch - side + 1) // 2
+        return nn.Sequential(nn.Conv2d(channels, width, shape.patch, shape.patch, padding))
+    layers = nn.Sequential()
+    for out in [64] * (shape.convolutions - 1) + [width]:
+        convolution = nn.Conv2d(channels, out, shape.patch, padding=shape.patch // 2, bias=False)
+        nn.init.kaiming_normal_(convolution.weight)
+        layers.extend([convolution, nn.ReLU(), nn.MaxPool2d(3, 2, 1)])
+        channels = out
+    return layers
+
+
+class _Block(nn.Module):
+    """Pre-norm attention and MLP. The paper's ViT has a bias in qkv, and no projection after attention."""
+
+    def __init__(self, width: int, heads: int, mlp_ratio: int, is_vit: bool, drop_path: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=is_vit)
+        self.projection = nn.Identity() if is_vit else nn.Linear(width, width)
+        self.mlp = Mlp(width, width * mlp_ratio)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(tokens)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2).flatten(2)
+        tokens = tokens + self.drop_path(self.projection(attended))
+        return tokens + self.drop_path(self.mlp(self.mlp_norm(tokens)))
+
+
+class _SequencePool(nn.Module):
+    """A mean of the tokens, weighted by a learnt score."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.score = nn.LayerNorm(width), nn.Linear(width, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = self.norm(tokens)
+        return (self.score(tokens).softmax(dim=1) * tokens).sum(dim=1)

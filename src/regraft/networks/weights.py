@@ -1,0 +1,40 @@
+"""Putting weights into an encoder, strictly: a missing weight is an error, never a random one."""
+
+import math
+from collections.abc import Mapping
+
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
+
+from regraft.base.errors import RegraftError, some
+from regraft.networks.encoder import Encoder
+
+
+def needed_shapes(net: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(t.shape) for key, t in net.state_dict().items() if not key.endswith("num_batches_tracked")}
+
+
+def load_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> Encoder:
+    """A transformer's positions are resampled to the encoder's size."""
+    net, weights = encoder.net, dict(weights)
+    needed = needed_shapes(net)
+    if "pos_embed" in weights and "pos_embed" in needed and weights["pos_embed"].ndim == 3:
+        extra = 0 if getattr(net, "no_embed_class", False) else getattr(net, "num_prefix_tokens", 0)
+        side = math.isqrt(needed["pos_embed"][1] - extra)
+        weights["pos_embed"] = resample_abs_pos_embed(
+            weights["pos_embed"].float(), [side, side], num_prefix_tokens=extra, antialias=False
+        )
+    # Heads and decoders are expected beside the encoder. Extra weights inside its stages mean another network.
+    parts = {key.partition(".")[0] for key in needed} | {"register_tokens", "reg_token"}
+    problems = {
+        "lacks": [key for key in needed if key not in weights],
+        "has other shapes for": [key for key in needed if key in weights and weights[key].shape != needed[key]],
+        "has no place for": [key for key in weights.keys() - net.state_dict().keys() if key.partition(".")[0] in parts],
+    }
+    if found := [f"{problem} {some(sorted(keys))}" for problem, keys in problems.items() if keys]:
+        raise RegraftError(
+            f"{encoder.spec.origin} does not fit {encoder.spec.architecture}: it {'; it '.join(found)}. "
+            "Use a complete checkpoint, or name its architecture as in resnet50=FILE."
+        )
+    net.load_state_dict(weights, strict=False)
+    return encoder
