@@ -1,15 +1,19 @@
 """Finding COCO annotations and their images: in COCO's own layout, in Roboflow's, or as one file."""
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from regraft.base import limits
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import say
 from regraft.data.folders import SPLIT_NAMES
 
 _BESIDE_IMAGES = "_annotations.coco.json"
+_COCO_KEYS = {"images", "annotations", "categories"}
+_PEEKED_BYTES = 4_000_000
 
 
 class CocoFile(NamedTuple):
@@ -22,10 +26,10 @@ def coco_files(data: Any, labels: Any = None) -> dict[str, CocoFile]:
     if not isinstance(data, str | os.PathLike) or not os.path.exists(root := Path(data).expanduser()):
         return {}
     if labels is not None:
-        is_json = isinstance(labels, str | os.PathLike) and Path(labels).suffix.lower() == ".json"
-        return {"train": CocoFile(Path(labels).expanduser(), root)} if is_json else {}
+        is_coco = isinstance(labels, str | os.PathLike) and _is_coco(Path(labels).expanduser())
+        return {"train": CocoFile(Path(labels).expanduser(), root)} if is_coco else {}
     if not root.is_dir():
-        return {"train": CocoFile(root, _images_of(root))} if root.suffix.lower() == ".json" else {}
+        return {"train": CocoFile(root, _images_of(root))} if _is_coco(root) else {}
     if os.path.isfile(root / _BESIDE_IMAGES):
         return {"train": CocoFile(root / _BESIDE_IMAGES, root)}
     named = [(path.parent.name, path) for path in sorted(root.glob(f"*/{_BESIDE_IMAGES}"))]
@@ -47,6 +51,27 @@ def coco_for_scoring(files: dict[str, CocoFile]) -> CocoFile:
     if len(files) > 1:
         say(f"Scoring the {name} split.")
     return files[name]
+
+
+def _is_coco(path: Path) -> bool:
+    """Return whether a file is meant as COCO. A damaged one counts, so that reading it can say what is wrong."""
+    if path.suffix.lower() != ".json":
+        return False
+    try:
+        if path.stat().st_size > limits.COCO_BYTES.most:
+            return True
+        with path.open("rb") as file:
+            start = file.read(_PEEKED_BYTES).decode("utf-8-sig", "replace").lstrip()
+    except OSError:
+        return True
+    if start.startswith("["):
+        return False
+    try:
+        content, _ = json.JSONDecoder().raw_decode(start)
+    except (ValueError, RecursionError):  # damaged, or longer than the part that was read
+        first_key = re.match(r'\{\s*"(\w+)"', start)
+        return not (first_key and first_key[1] in ("classes", "labels"))
+    return isinstance(content, dict) and not _COCO_KEYS.isdisjoint(content)
 
 
 def _suffix(path: Path) -> str:
