@@ -12,6 +12,7 @@ from common import empty_cache
 
 from regraft.augment.presets import preset_named
 from regraft.augment.views import Viewer
+from regraft.base.allocator import keep_freed_memory
 from regraft.base.settings import PretrainSettings
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store, side_for_crops
@@ -73,6 +74,7 @@ class Pretraining:
     """An epoch as `pretrain` runs it, from listing the files on, without the probe, checkpoints and report."""
 
     def __init__(self, folder, objective, **pinned):
+        keep_freed_memory()  # as the command line does
         kind = OBJECTIVES[objective]
         shared = {
             "scratch": True,

@@ -18,6 +18,7 @@ from racing import Apart, Pretraining, best_loader, race, rate
 import regraft
 from regraft.augment.presets import preset_named
 from regraft.augment.views import Viewer, as_images
+from regraft.base.allocator import keep_freed_memory
 from regraft.base.settings import EncoderSettings
 from regraft.data.sources import open_images, open_splits
 from regraft.data.store import build_store
@@ -26,7 +27,6 @@ from regraft.features.extraction import Extractor
 from regraft.models.encoders import open_encoder
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
-from regraft.runtime.kernels import keep_freed_memory
 from regraft.runtime.processes import launch
 
 HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()

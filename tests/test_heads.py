@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from regraft import RegraftError
+from regraft.networks.head_table import HeadSpec, build_head
 from regraft.nn import JoinedHead, Projector, TransformerHead
 
 
@@ -72,6 +73,12 @@ def test_a_patch_that_does_not_divide_the_map_drops_the_remainder():
 def test_malformed_head_names(name):
     with pytest.raises(RegraftError, match="as in vit-4/2"):
         TransformerHead(name, 3, 8, 2)
+
+
+@pytest.mark.parametrize(("given", "varies"), [({}, True), ({"drop_path": 0.0}, False)])
+def test_a_head_is_random_in_training_only_with_stochastic_depth(given, varies):
+    head, maps = build_head(HeadSpec("cvt-2/2", [(3, 4, 4)], 2, 32, **given)), torch.randn(64, 3, 4, 4)
+    assert torch.equal(head(maps), head(maps)) != varies
 
 
 def test_joined_embeddings_mix_the_stages_cosines():

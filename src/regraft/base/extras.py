@@ -8,9 +8,12 @@ _PACKAGES = {
     "detect": ("torchvision", "pycocotools"),
     "excel": ("openpyxl",),
     "export": ("onnx", "onnxscript", "onnxruntime"),
+    "heic": ("pillow_heif",),
 }
 
 
 def require_extra(extra: str) -> None:
-    if missing := [name for name in _PACKAGES[extra] if find_spec(name) is None]:
+    """Raise an error that gives the command to install `extra`, unless its packages are all there."""
+    missing = [name for name in _PACKAGES[extra] if find_spec(name) is None]
+    if missing:
         raise RegraftError(f'This needs {", ".join(missing)}. Run: pip install "regraft[{extra}]"')

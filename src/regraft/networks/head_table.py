@@ -11,10 +11,13 @@ Shapes = Sequence[tuple[int, ...]]  # of one image's features, for each stage th
 
 
 class HeadSpec(NamedTuple):
+    """All that it takes to build a head with random weights."""
+
     name: str
     shapes: Shapes
     classes: int
     image_size: int
+    drop_path: float = hybrid.DROP_PATH  # only transformers use it
 
 
 def _joined(spec: HeadSpec) -> Head:
@@ -27,7 +30,7 @@ def _plain(spec: HeadSpec) -> Head:
 
 def _transformer(spec: HeadSpec) -> Head:
     ((channels, side, _),) = spec.shapes
-    return hybrid.TransformerHead(spec.name, channels, side, spec.classes, spec.image_size)
+    return hybrid.TransformerHead(spec.name, channels, side, spec.classes, spec.image_size, drop_path=spec.drop_path)
 
 
 _BUILDERS: dict[str, Callable[[HeadSpec], Head]] = {
@@ -39,6 +42,7 @@ _BUILDERS: dict[str, Callable[[HeadSpec], Head]] = {
 
 
 def head_family(name: str) -> str:
+    """Return `linear`, `joined`, `finetune` or `transformer`, or raise if no head has that name."""
     if name.partition("-")[0] in hybrid.FAMILIES:
         hybrid.Shape.named(name)
         return "transformer"

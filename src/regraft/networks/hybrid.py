@@ -1,4 +1,4 @@
-"""Transformer heads that read a stage's map in the image's place: ViT, CVT and CCT."""
+"""Transformer heads that read a stage's feature map instead of the image: ViT, CVT and CCT."""
 
 import re
 from collections.abc import Sequence
@@ -14,18 +14,23 @@ from regraft.networks.heads import Head, Standardise
 
 FAMILIES = ("vit", "cvt", "cct")
 _NAME = re.compile(r"(vit|cvt)-([1-9]\d?)/([1-9]\d{0,3})|(cct)-([1-9]\d?)/([1-9]\d?)x([1-9])")
-_DROP_PATH = 0.1
+DROP_PATH = 0.1
+_VIT_POSITIONS = 600  # the paper's ViT has this many position embeddings, however few it uses
+_MOST_CVT_POSITIONS = 576
 
 
 class Shape(NamedTuple):
+    """What a head's name says about its architecture."""
+
     family: str
     layers: int
-    patch: int  # a CCT's kernel
+    patch: int  # for a CCT, the side of its convolution kernel
     convolutions: int = 0
 
     @classmethod
     def named(cls, name: str) -> "Shape":
-        if not (match := _NAME.fullmatch(name)):
+        match = _NAME.fullmatch(name)
+        if not match:
             raise RegraftError(
                 f"There is no head '{name}'. Name a transformer by its layers and patch, as in vit-4/2 and cvt-7/4, "
                 "or by its layers, kernel and convolutions, as in cct-2/3x1."
@@ -34,30 +39,51 @@ class Shape(NamedTuple):
         return cls(family, *map(int, numbers))
 
 
+def check_patch_fits(name: str, side: int) -> None:
+    """Refuse to train a ViT or CVT whose patch is larger than the feature map, as it would mostly see padding."""
+    shape = Shape.named(name)
+    if shape.family != "cct" and shape.patch > side:
+        raise RegraftError(
+            f"The head {name} reads patches of {shape.patch} x {shape.patch}, but the feature map at the cut is only "
+            f"{side} x {side}. Use --head {shape.family}-{shape.layers}/{side}, an earlier --cut or a larger --size."
+        )
+
+
 class TransformerHead(Head):
     """A transformer on maps of (images, channels, side, side), by a name such as `vit-24/1`, `cvt-7/4` or `cct-2/3x1`.
 
     A patch that does not divide the map drops the remainder; one larger than the map sees it padded. `image_size`
-    matters only to a CVT, which the paper gives a position for each patch of the image, used or not.
+    matters only to a CVT, which the paper gives a position embedding for each patch of the image, used or not.
+    `drop_path` is the rate of stochastic depth in the last block. It rises to that from 0 in the first.
 
     >>> TransformerHead("cct-2/3x1", channels=256, side=6, classes=10)(torch.randn(2, 256, 6, 6)).shape
     torch.Size([2, 10])
     """
 
-    def __init__(self, name: str, channels: int, side: int, classes: int, image_size: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        channels: int,
+        side: int,
+        classes: int,
+        image_size: int | None = None,
+        *,
+        drop_path: float = DROP_PATH,
+    ) -> None:
         super().__init__()
         shape = Shape.named(name)
         is_vit = shape.family == "vit"
-        width, heads, mlp_ratio = (512, 16, 1) if is_vit else (128, 2, 1) if shape.layers <= 4 else (256, 4, 2)
+        width, heads, mlp_ratio = _block_sizes(shape)
         self.width = width
         self.standardise = Standardise(channels)
         self.tokenizer = _tokenizer(shape, channels, side, width)
         with torch.no_grad():
             tokens = self.tokenizer(torch.zeros(1, channels, side, side))[0, 0].numel()
-        spare = {"vit": 600, "cvt": min(576, ((image_size or side) // shape.patch) ** 2), "cct": 0}[shape.family]
-        self.positions = nn.Parameter(0.2 * torch.randn(max(tokens + is_vit, spare), width))
+        image_patches = ((image_size or side) // shape.patch) ** 2
+        fewest_positions = {"vit": _VIT_POSITIONS, "cvt": min(_MOST_CVT_POSITIONS, image_patches), "cct": 0}
+        self.positions = nn.Parameter(0.2 * torch.randn(max(tokens + is_vit, fewest_positions[shape.family]), width))
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if is_vit else None
-        rates = torch.linspace(0, _DROP_PATH, shape.layers, device="cpu").tolist()
+        rates = torch.linspace(0, drop_path, shape.layers, device="cpu").tolist()
         self.blocks = nn.Sequential(*(_Block(width, heads, mlp_ratio, is_vit, rate) for rate in rates))
         self.pool = None if is_vit else _SequencePool(width)
         self.classifier = Mlp(width, 256, classes) if is_vit else nn.Linear(width, classes)
@@ -74,6 +100,13 @@ class TransformerHead(Head):
             tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
         tokens = self.blocks(tokens + self.positions[: tokens.shape[1]])
         return tokens[:, 0] if self.pool is None else self.pool(tokens)
+
+
+def _block_sizes(shape: Shape) -> tuple[int, int, int]:
+    """Return the papers' token width, number of attention heads and MLP ratio."""
+    if shape.family == "vit":
+        return 512, 16, 1
+    return (128, 2, 1) if shape.layers <= 4 else (256, 4, 2)
 
 
 def _tokenizer(shape: Shape, channels: int, side: int, width: int) -> nn.Sequential:

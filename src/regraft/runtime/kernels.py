@@ -1,10 +1,7 @@
 """Faster ways for a CPU to do the same arithmetic. They replace torch's calls, so models stay plain modules."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from itertools import product
 from typing import Any
 
@@ -13,24 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_TOKENS = 600  # above, the table of all pairs takes too much memory
 
 
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     if device.type != "cpu":
         return nullcontext()
-    keep_freed_memory()
     return _Float32Kernels() if dtype == torch.float32 else _HalfKernels()
-
-
-@cache
-def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the system, and the next step pays to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 class _HalfKernels(TorchFunctionMode):
