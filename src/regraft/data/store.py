@@ -6,10 +6,12 @@ Each square holds a whole frame, and the frame's true shape is kept beside it, s
 import hashlib
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -18,18 +20,21 @@ from regraft.base import cache
 from regraft.base.errors import RegraftError
 from regraft.base.files import atomic
 from regraft.base.progress import collected_warnings, progress, warn
-from regraft.data.depth import DepthScale
+from regraft.data.depth import DepthScale, is_far_outside
+from regraft.data.image_files import UnreadableError, optional_decoders
 from regraft.data.image_set import ImageSet
 from regraft.data.items import Item
-from regraft.data.reader import Decoded, UnreadableError, digest, read_all, read_image
+from regraft.data.reader import Decoded, digest, read_all, read_image
 from regraft.runtime.processes import one_a_machine_first
 
-_VERSION = 1  # raise it when the reader's pixels change
+_VERSION = 2  # raise it when the reader's pixels or the layout of an entry change
 _CHECKED_BYTES = 256_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class PixelStore:
+    """Decoded images of one size, with their labels."""
+
     images: ImageSet  # the readable ones
     side: int
     scale: DepthScale
@@ -42,7 +47,7 @@ class PixelStore:
         return len(self.images)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        """(len(indices), side, side, 3)"""
+        """Return the pixels of some images, as (len(indices), side, side, 3) uint8."""
         if self.pixels is not None:
             return np.asarray(self.pixels[self.rows[indices]])
         items = [self.images.items[index] for index in indices]
@@ -63,7 +68,7 @@ class PixelStore:
         )
 
     def fingerprint(self) -> str:
-        """The same for the same images with the same labels, wherever they lie."""
+        """Return a hash of the pixels and labels, which does not depend on where the files are."""
         content = hashlib.sha256(self.digests.tobytes() + self.images.labels.tobytes()).hexdigest()
         return cache.fingerprint(content, self.images.classes)
 
@@ -72,95 +77,160 @@ def build_store(images: ImageSet, side: int, scale: DepthScale | None = None) ->
     """Decode the images, or find them decoded in the cache. Without a `scale`, one is fitted to them."""
     with one_a_machine_first():
         pixels, index = _cached_or_decoded(images.not_empty().items, side, scale)
-    notes = json.loads(str(index["notes"]))
-    readable = images.without_unreadable({int(row): reason for row, reason in notes["unreadable"].items()})
+    readable = images.without_unreadable(index.unreadable)
     readable.warn_of_skipped()
-    scale = DepthScale.from_json(notes["scale"])
-    return PixelStore(readable, side, scale, index["aspects"], index["digests"], pixels, np.arange(len(readable)))
+    return PixelStore(
+        images=readable,
+        side=side,
+        scale=index.scale,
+        aspects=index.aspects,
+        digests=index.digests,
+        pixels=pixels,
+        rows=np.arange(len(readable)),
+    )
 
 
 def typical_side(images: ImageSet) -> int:
-    """The median side of the originals, judged from a few of them."""
+    """Return the median side of the originals in pixels, estimated from a sample of them."""
     sample = images.items[:: max(1, len(images) // 32)]
     sizes = [result.size for result in read_all(sample, 8, DepthScale()) if isinstance(result, Decoded)]
     return round(float(np.median(np.sqrt(np.prod(sizes, axis=1))))) if sizes else 224
 
 
 def side_for_crops(images: ImageSet, size: int) -> int:
-    """A store for crops of `size` keeps some more detail, where the originals have it."""
+    """Return the side at which to store images for crops of `size`: larger, if the originals have the detail."""
     return max(size, min(typical_side(images), size * 3 // 2))
 
 
-def _cached_or_decoded(
-    items: Sequence[Item], side: int, scale: DepthScale | None
-) -> tuple[np.ndarray | None, dict[str, Any]]:
-    def mapped(file: Any, index: dict[str, Any]) -> np.ndarray | None:
-        count = len(index["aspects"])
-        return np.memmap(file, np.uint8, "r", shape=(count, side, side, 3)) if count else None
+class _Index(NamedTuple):
+    """All that decoding found out, apart from the pixels."""
 
-    fits = len(items) * side * side * 3 <= cache.free_bytes()
-    if (key := _key(items, side, scale)) is None:
+    aspects: np.ndarray
+    digests: np.ndarray
+    unreadable: dict[int, str]  # the reason, by row
+    scale: DepthScale
+    warnings: list[str]  # repeated whenever the cached entry is used
+    # The suffix of the cached pixels, if there are any. Each decoding picks a new one, because Windows cannot replace
+    # or delete a file that is mapped, here or in another process.
+    suffix: str = ""
+
+    def save(self, path: Path) -> None:
+        notes = {
+            "unreadable": self.unreadable,
+            "scale": asdict(self.scale),
+            "warnings": self.warnings,
+            "suffix": self.suffix,
+        }
+        with atomic(path) as partial, partial.open("wb") as out:
+            np.savez(out, aspects=self.aspects, digests=self.digests, notes=json.dumps(notes))
+
+    @classmethod
+    def load(cls, path: Path) -> "_Index":
+        with path.open("rb") as file:
+            stored = dict(np.load(file))
+        notes = json.loads(str(stored["notes"]))
+        return cls(
+            aspects=stored["aspects"],
+            digests=stored["digests"],
+            unreadable={int(row): reason for row, reason in notes["unreadable"].items()},
+            scale=DepthScale.from_json(notes["scale"]),
+            warnings=notes["warnings"],
+            suffix=notes["suffix"],
+        )
+
+
+def _cached_or_decoded(items: Sequence[Item], side: int, scale: DepthScale | None) -> tuple[np.ndarray | None, _Index]:
+    """Return the mapped pixels, or None if the disk has no room for them, and their index."""
+    has_room = len(items) * side * side * 3 <= cache.free_bytes()
+    key = _key(items, side, scale)
+    if key is None:
+        if not has_room:
+            return None, _decode(items, side, scale, None)
         with tempfile.TemporaryFile(dir=cache.cache_folder()) as file:
-            index = _decode(items, side, scale, file if fits else None)
-            return mapped(file, index) if fits else None, index
+            index = _decode(items, side, scale, file)
+            return _mapped(file, index, side), index
 
-    pixels_path, index_path = cache.entry(key, ".pixels"), cache.entry(key, ".npz")
-    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), index_path.open("rb") as stored:  # or rebuild
-        index = dict(np.load(stored))
-        pixels = mapped(pixels_path, index) if fits or pixels_path.exists() else None
-        if pixels is not None and not _is_intact(pixels, index["digests"]):
-            raise ValueError
-        for text in json.loads(str(index["notes"]))["warnings"]:
-            warn(text)
-        return pixels, index
-    if fits:
-        with atomic(pixels_path) as partial, partial.open("wb") as out:
-            index = _decode(items, side, scale, out)
+    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile):  # a missing or damaged entry is made again
+        return _cached(key, side, has_room)
+    pixels = None
+    if has_room:
+        suffix = f".{uuid.uuid4().hex[:8]}.pixels"
+        path = cache.entry(key, suffix)
+        with atomic(path) as partial, partial.open("wb") as out:
+            index = _decode(items, side, scale, out)._replace(suffix=suffix)
+        pixels = _mapped(path, index, side)
     else:
         index = _decode(items, side, scale, None)
-    with atomic(index_path) as partial, partial.open("wb") as out:
-        np.savez(out, **index)
-    return mapped(pixels_path, index) if fits else None, index
+    with suppress(RegraftError):  # another process may have the old index open; this run does not need the new one
+        index.save(cache.entry(key, ".npz"))
+    return pixels, index
+
+
+def _cached(key: str, side: int, has_room: bool) -> tuple[np.ndarray | None, _Index]:
+    """Return what the cache holds. Raise OSError, ValueError or their like if that is missing or damaged."""
+    index = _Index.load(cache.entry(key, ".npz"))
+    if has_room and not index.suffix:
+        raise FileNotFoundError("there is room for the pixels now")
+    pixels = _mapped(cache.entry(key, index.suffix), index, side) if index.suffix else None
+    if pixels is not None and not _is_intact(pixels, index.digests):
+        raise ValueError("the pixels do not match their digests")
+    for text in index.warnings:
+        warn(text)
+    return pixels, index
+
+
+def _mapped(file: Path | IO[bytes], index: _Index, side: int) -> np.ndarray | None:
+    count = len(index.aspects)
+    return np.memmap(file, np.uint8, "r", shape=(count, side, side, 3)) if count else None
 
 
 def _is_intact(pixels: np.ndarray, digests: np.ndarray) -> bool:
-    """A large store is only sampled, as reading all of it would delay every run."""
+    """Return whether the pixels match their digests. A large store is only sampled, so as not to delay every run."""
     rows = range(0, len(pixels), 1 + pixels.nbytes // _CHECKED_BYTES)
     return all(digest(pixels[row]) == digests[row].tobytes() for row in rows)
 
 
 def _key(items: Sequence[Item], side: int, scale: DepthScale | None) -> str | None:
+    """Return the name of the cache entry, or None for images in memory, whose changes cannot be noticed."""
     stamps = hashlib.sha256()
     for item in items:
-        if (stamp := item.stamp()) is None:
+        stamp = item.stamp()
+        if stamp is None:
             return None
         stamps.update(ascii(stamp).encode())
-    return cache.fingerprint(_VERSION, stamps.hexdigest(), side, scale)
+    return cache.fingerprint(_VERSION, stamps.hexdigest(), side, scale, optional_decoders())
 
 
-def _decode(items: Sequence[Item], side: int, scale: DepthScale | None, out: IO[bytes] | None) -> dict[str, Any]:
-    """Write the pixels to `out`, and return what else was learnt of the images."""
-    used = scale or DepthScale()
-    write: Callable[[bytes], object] = out.write if out else len
-    aspects, digests, extents, unreadable = [], bytearray(), [], {}
+def _decode(items: Sequence[Item], side: int, scale: DepthScale | None, out: IO[bytes] | None) -> _Index:
+    """Write the pixels to `out`, and return their index. Fitting a scale to deep images takes a second pass."""
+    aspects, extents, unreadable = [], [], {}
+    digests = bytearray()
     with progress("Reading images", len(items)) as advance, collected_warnings() as warnings:
-        for row, result in enumerate(read_all(items, side, used)):
+        for row, result in enumerate(read_all(items, side, scale or DepthScale())):
             if isinstance(result, str):
                 unreadable[row] = result
             else:
-                write(result.pixels.tobytes())
+                if out:
+                    out.write(result.pixels.tobytes())
                 aspects.append(result.size[0] / result.size[1])
                 digests += digest(result.pixels)
-                extents += [result.extent] if result.extent else []
+                if result.extent and scale is None:
+                    extents.append(result.extent)
             advance(1)
-    if scale is None and (fitted := DepthScale.holding(extents)) != used:
-        if out:
-            out.seek(0)
-        return _decode(items, side, fitted, out)
+    if scale is None:
+        scale = DepthScale.holding(extents)
+        has_odd_images = any(is_far_outside(extent, scale.range_for(extent)) for extent in extents)
+        if scale != DepthScale() or has_odd_images:  # the second pass names the odd ones
+            if out:
+                out.seek(0)
+                out.truncate()
+            return _decode(items, side, scale, out)
     if out:
         out.flush()
-    return {
-        "aspects": np.array(aspects, np.float32),
-        "digests": np.frombuffer(digests, np.uint64).reshape(-1, 2),
-        "notes": json.dumps({"unreadable": unreadable, "scale": asdict(used), "warnings": warnings}),
-    }
+    return _Index(
+        aspects=np.array(aspects, np.float32),
+        digests=np.frombuffer(digests, np.uint64).reshape(-1, 2),
+        unreadable=unreadable,
+        scale=scale,
+        warnings=warnings,
+    )
