@@ -38,7 +38,7 @@ def test_every_limit_is_refused_under_a_cap(tmp_path, monkeypatch):
     save(tmp_path / "coco" / "a.png"), (tmp_path / "vast" / "a").mkdir(parents=True)
     (tmp_path / "vast" / "a" / "a.png").write_bytes(png_claiming(30_000, 20_000))
     (tmp_path / "name.csv").write_text("file,label\na.png," + "x" * 501)
-    (tmp_path / "classes.csv").write_text("file,label\n" + "".join(f"{n}.png,{n}\n" for n in range(100_001)))
+    (tmp_path / "classes.csv").write_text("file,label\na.png,a\n" + "".join(f"{n}.png,c{n}\n" for n in range(100_000)))
     (tmp_path / "grid.toml").write_text(f"[grid]\nseed = {list(range(1000))}\nlonger = {list(range(1, 1000))}")
     for name in ("table.csv", f"coco/{FILE}", "recipe.toml", "model/config.json"):
         sparse(tmp_path / name, 4_000_000_001)

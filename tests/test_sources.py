@@ -156,7 +156,8 @@ def test_parquet_shards_splits_names_and_unlabelled_rows(tmp_path):
 
 def test_parquet_with_other_columns(tmp_path):
     save(tmp_path / "a.png", np.full((4, 4), 5, np.uint8))
-    paths = training(write_shard(tmp_path / "paths.parquet", ["a.png", "a.png"], [10, 2], names=None))
+    save(tmp_path / "b.png", np.full((4, 4), 5, np.uint8))
+    paths = training(write_shard(tmp_path / "paths.parquet", ["a.png", "b.png"], [10, 2], names=None))
     assert (paths.classes, greys(paths)) == (("2", "10"), [5, 5])
     fine = write_shard(tmp_path / "fine.parquet", [png(1), png(2)], [0, 1], column="fine_label")
     with pytest.raises(RegraftError, match=r"'fine_label'.*--label-column"):
@@ -171,7 +172,7 @@ def test_faulty_parquet_is_named(tmp_path):
         training(tmp_path / "cut.parquet")
     with pytest.raises(RegraftError, match="label 7, but names only 2"):
         training(write_shard(tmp_path / "range.parquet", [png(1)], [7]))
-    with pytest.raises(RegraftError, match="Multi-label"):
+    with pytest.raises(RegraftError, match=r'\["ant", "zebra"\].*--task multilabel'):
         training(write_shard(tmp_path / "lists.parquet", [png(1)], [[0, 1]]))
 
 
@@ -198,7 +199,7 @@ def test_every_python_form_gives_the_same_store(tmp_path):
     [
         (np.zeros((3, 8, 8)), [0, 1], "3 images and 2 labels"),
         (np.zeros((2, 64)), [0, 1], "Reshape"),
-        (np.zeros((2, 8, 8)), np.eye(2), "one name or number"),
+        (np.zeros((2, 8, 8)), np.ones((2, 2, 2)), "one name or number"),
         (np.zeros((2, 8, 8)), ["a" * 501, "b"], "501 characters; the limit is 500"),
         (7, None, "Cannot read images"),
         ("no/such/folder", None, "does not exist"),

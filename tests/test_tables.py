@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from regraft import RegraftError
 from regraft.base.text import shield_cell
 from regraft.data.sources import open_splits
-from regraft.data.tables import Columns, read_rows
+from regraft.data.table_files import read_table_file
+from regraft.data.tables import Columns
 
 EXPECTED = {"a.png": "007", "b.v2.png": "NA", "é.png": "None"}
 
@@ -105,8 +106,8 @@ def test_roboflow_tables_are_found_unasked(tmp_path):
     table.write_text("filename, Late stage, photo\na.png, 1, 0\nb.png, 0, 1\nc.png, 0, 0\n")
     assert open_splits(tmp_path)["train"].class_names() == ["Late stage", "photo", None]
     table.write_text("filename, x, y\na.png, 1, 1\n")
-    with pytest.raises(RegraftError, match="Multi-label data is unsupported"):
-        open_splits(tmp_path)
+    with pytest.raises(RegraftError, match="--task multilabel"):
+        open_splits(tmp_path)["train"].for_classification()
 
 
 def test_a_table_over_split_folders_keeps_the_test_images_apart(tmp_path):
@@ -127,4 +128,5 @@ def test_what_regraft_writes_it_reads_back(tmp_path_factory, rows, separator):
     path = tmp_path_factory.getbasetemp() / "round-trip.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=separator).writerows([("file", "label"), *(map(shield_cell, row) for row in rows)])
-    assert [(row.image, row.label) for row in read_rows(path, Columns())] == rows
+    (table,) = read_table_file(path, Columns())
+    assert list(zip(table.texts(0), table.texts(1), strict=True)) == rows

@@ -1,4 +1,4 @@
-"""The largest input that regraft takes. Each is far above real use, and is checked before the costly work."""
+"""The largest input that regraft takes. Each limit is far above real use, and is checked before the costly work."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,14 @@ from regraft.base.errors import RegraftError
 
 @dataclass(frozen=True)
 class Limit:
+    """The largest allowed value of one quantity, and what to do about input that exceeds it."""
+
     most: int
     unit: str
     cure: str
 
     def check(self, value: int, subject: object) -> None:
+        """Raise a RegraftError that names `subject` if `value` is over the limit."""
         if value > self.most:
             raise RegraftError(f"{subject} has {value:,} {self.unit}; the limit is {self.most:,}. {self.cure}")
 

@@ -1,96 +1,109 @@
-"""Images in folders: walking them, and reading class and split names off them."""
+"""Listing and walking folders, without what operating systems, editors and regraft itself leave in them."""
 
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from regraft.base import limits
 from regraft.base.errors import RegraftError, some
+from regraft.base.files import read_text
 from regraft.base.text import canonical, natural_order
-from regraft.data.image_set import ImageSet, Skipped
-from regraft.data.items import FileItem
-from regraft.data.reader import is_image
-from regraft.data.tables import ONE_HOT_TABLE
+from regraft.data.split_names import SPLIT_NAMES, split_in, splits_among
 
-SPLIT_NAMES = {
-    "train": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "unlabelled": "unlabelled",
-    "unlabeled": "unlabelled",
-}
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+__all__ = ["SPLIT_NAMES", "entries", "files_in", "is_folder", "named_splits", "split_folders", "subfolders", "walk"]
+
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_OUTPUT_RECORDS = ("run.json", "config.json", "study.json")
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, in natural order, less what operating systems and editors leave behind."""
+    """Return what a folder holds, in natural order."""
     try:
         with os.scandir(folder) as listing:
-            found = [e for e in listing if not e.name.startswith(".") and e.name.casefold() not in _LITTER]
+            found = [entry for entry in listing if not _is_ignored(entry)]
     except OSError as error:
         raise RegraftError(f"Cannot list {folder}: {error.strerror}. Check its path and permissions.") from error
     return sorted(found, key=lambda entry: natural_order(canonical(entry.name)))
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in entries(folder) if _is_folder(entry)]
+    """Return the folders directly inside a folder, without links that lead back up."""
+    found = [entry for entry in entries(folder) if is_folder(entry)]
+    real = folder.resolve()
+    return [Path(e.path) for e in found if not (e.is_symlink() and real.is_relative_to(os.path.realpath(e.path)))]
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def files_in(folder: Path) -> list[str]:
+    """Return the paths of the files directly inside a folder."""
+    return [entry.path for entry in entries(folder) if _is_file(entry)]
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """Return whether the entry is a folder, or a link to one."""
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # a link may point at itself
 
 
 def walk(folder: str | Path, seen: set[str] | None = None, depth: int = 0) -> Iterator[str]:
-    """Every file below a folder. Links are followed, but never into a folder that was seen or lies above."""
+    """Yield every file below a folder. Links are followed, but never into a folder that was seen or lies above."""
     limits.FOLDER_DEPTH.check(depth, folder)
     real = Path(folder).resolve()
     seen = set() if seen is None else seen
     if str(real) in seen:
         return
-    seen.update(map(str, (real, *real.parents)) if depth == 0 else [str(real)])
+    seen.add(str(real))
+    if depth == 0:
+        seen.update(map(str, real.parents))
     for entry in entries(folder):
-        if _is_folder(entry):
+        if is_folder(entry):
             yield from walk(entry.path, seen, depth + 1)
-        elif entry.is_file(follow_symlinks=False) or entry.is_symlink():
+        elif _is_file(entry):
             yield entry.path
 
 
-def read_class_folders(root: Path, labelled: bool = True) -> ImageSet:
-    """The top folder is the class. Images beside those folders have no label."""
-    items: list[FileItem] = []
-    names, skipped = [], []
-    above = {str(folder) for folder in (root.resolve(), *root.resolve().parents)}
-    for entry in entries(root):
-        is_class, before = _is_folder(entry), len(items)
-        for path in walk(entry.path, set(above)) if is_class else [entry.path]:
-            if os.path.basename(path) == ONE_HOT_TABLE:
-                continue
-            if os.path.exists(path) and not (os.path.isfile(path) and is_image(path)):
-                skipped.append(Skipped(canonical(path), "not an image"))
-                continue
-            items.append(FileItem(path))
-            names.append(entry.name if is_class and labelled else None)
-            limits.IMAGES.check(len(items), root)
-        if is_class and len(items) == before:
-            skipped.append(Skipped(canonical(entry.path), "a folder without images"))
-    return ImageSet.of(root, items, names, skipped)
-
-
 def split_folders(root: Path) -> dict[str, Path]:
-    """The folder of each split, or nothing if the folders under `root` are classes."""
+    """Return the folder of each split. If the training images are class folders under `root` itself, return nothing."""
+    named = named_splits(root)
+    has_others = len(subfolders(root)) > len(named)
+    return named if not has_others or ("train" in named and len(named) > 1) else {}
+
+
+def named_splits(root: Path) -> dict[str, Path]:
+    """Return the folders under `root` that have the name of a split, whatever lies beside them."""
     folders = subfolders(root)
-    named = [folder for folder in folders if folder.name.casefold() in SPLIT_NAMES]
-    splits = {SPLIT_NAMES[folder.name.casefold()]: folder for folder in named}
-    others = [folder.name for folder in folders if folder not in named]
-    if others and len(named) < 2:  # "train" may well be a class, beside "bus" and "car"
-        return {}
-    if others:
+    splits = splits_among(folder.name for folder in folders)
+    candidates = {folder: split_in(folder.name) for folder in folders if split_in(folder.name)}
+    training = [folder for folder, split in candidates.items() if split == "train"]
+    if len(training) == 1:  # other affixes are told from classes such as "test_tube" by having the same subfolders
+        classes = {folder.name for folder in subfolders(training[0])}
+        for folder, split in candidates.items():
+            if split and split != "train" and len(classes & {own.name for own in subfolders(folder)}) > 1:
+                splits |= {training[0].name: "train", folder.name: split}
+    named = {split: root / name for name, split in splits.items()}
+    if len(named) < len(splits):
         raise RegraftError(
-            f"{root} holds the splits {some(folder.name for folder in named)} beside {some(others)}, so it is unclear "
-            f"what the classes are. Move those out, or name one split, such as {named[0]}."
+            f"{root} has two folders for one split among {some(splits)}. "
+            f"Merge them, or name one, such as {root / next(iter(splits))}."
         )
-    if len(splits) < len(named):
-        raise RegraftError(f"{root} has two folders for one split among {some(f.name for f in named)}. Merge them.")
-    return splits
+    return {split: named[split] for split in dict.fromkeys(SPLIT_NAMES.values()) if split in named}
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    """Return whether the entry is a regular file, or a link that does not lead to a folder. A pipe would hang."""
+    return not is_folder(entry) and (entry.is_file(follow_symlinks=False) or entry.is_symlink())
+
+
+def _is_ignored(entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith((".", "~$")) or entry.name.casefold() in _LITTER:  # "~$" marks Excel's lock files
+        return True
+    return is_folder(entry) and any(_is_output_record(os.path.join(entry.path, name)) for name in _OUTPUT_RECORDS)
+
+
+def _is_output_record(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        record = json.loads(read_text(Path(path), limits.CONFIG_BYTES, "JSON"))
+    except (RegraftError, ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and isinstance(record.get("format"), int)

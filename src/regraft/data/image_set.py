@@ -1,10 +1,9 @@
 """A list of images with their labels, before any of them is decoded."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,104 +11,127 @@ from regraft.base import limits
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import warn
 from regraft.base.text import canonical, counted, natural_order
+from regraft.data.class_doubts import class_doubts
 from regraft.data.items import Item
+from regraft.data.label_cells import cell_text, label_text, listed_tags
 
 UNLABELLED = -1
 
 
 class Skipped(NamedTuple):
+    """A file, folder or row that was left out, and why."""
+
     file: str
     reason: str
 
 
-def class_name(label: object, names: Sequence[object] | None, origin: object) -> str | None:
-    """The class that a typed label stands for. None, NaN and -1 stand for none."""
-    if isinstance(label, float) and label.is_integer():  # pandas keeps integers with gaps as floats
-        label = int(label)
-    if label is None or label == UNLABELLED or label != label:
-        return None
-    if names is None or not isinstance(label, int):
-        return str(label)
-    if not 0 <= label < len(names):
-        raise RegraftError(f"{origin} holds the label {label}, but names only {len(names)} classes. Correct it.")
-    return str(names[label])
-
-
 @dataclass(frozen=True, eq=False)
 class ImageSet:
+    """The images of one split, each with its label as cell text, and an account of how they were found."""
+
     origin: str
     items: Sequence[Item]
     labels: np.ndarray  # an index into `classes`, or UNLABELLED
-    classes: tuple[str, ...]
-    skipped: tuple[Skipped, ...] = ()
+    classes: tuple[str, ...]  # the distinct label texts, in natural order
+    skipped: tuple[Skipped, ...] = ()  # these draw a warning
+    layout: str = ""  # how the data was read, in words that follow "Read as"
+    unused: tuple[str, ...] = ()  # columns and side files that were passed over: named, but without a warning
+    unlabelled_expected: bool = False  # if so, images without a label are not reported as skipped
+    unclear: str = ""  # why the labels cannot be trusted; work that needs no labels can still go on
 
     @classmethod
     def of(
         cls, origin: object, items: Sequence[Item], names: Iterable[str | None], skipped: Iterable[Skipped] = ()
     ) -> "ImageSet":
-        """From each item's class name, which is empty or None for an unlabelled one."""
-        names = list(names)
-        spelling = {name: canonical(name) for name in set(names) if name}
+        """Return a set from each item's label text, which is empty or None for an unlabelled one."""
         limits.IMAGES.check(len(items), origin)
-        limits.CLASSES.check(len(spelling), origin)
-        for name in spelling.values():
-            limits.CLASS_NAME.check(len(name), f"In {origin}, the class name '{name[:30]}…'")
-        classes = tuple(sorted(set(spelling.values()), key=natural_order))
+        names = list(names)
+        spellings = {name: label_text(name or "") for name in set(names)}
+        classes = tuple(sorted(set(spellings.values()) - {""}, key=natural_order))
+        for cell in classes:
+            if len(cell) > limits.CLASS_NAME.most:
+                for name in listed_tags(cell) or [cell]:
+                    limits.CLASS_NAME.check(len(name), f"In {origin}, the class name '{name[:30]}…'")
         index = {name: i for i, name in enumerate(classes)}
-        labels = np.array([index[spelling[name]] if name else UNLABELLED for name in names], dtype=np.int64)
+        labels = np.array([index.get(spellings[name], UNLABELLED) for name in names], dtype=np.int64)
         return cls(canonical(str(origin)), items, labels, classes, tuple(skipped))
 
     @classmethod
     def joined(cls, parts: Sequence["ImageSet"], origin: object) -> "ImageSet":
-        return cls.of(
+        """Return one set with the images of all the parts, in order."""
+        whole = cls.of(
             origin,
             [item for part in parts for item in part.items],
             [name for part in parts for name in part.class_names()],
             [skip for part in parts for skip in part.skipped],
+        )
+        return replace(
+            whole,
+            layout=next((part.layout for part in parts if part.layout), ""),
+            unused=tuple(dict.fromkeys(name for part in parts for name in part.unused)),
+            unlabelled_expected=all(part.unlabelled_expected for part in parts),
+            unclear=next((part.unclear for part in parts if part.unclear), ""),
         )
 
     def __len__(self) -> int:
         return len(self.items)
 
     def class_names(self) -> list[str | None]:
+        """Return each image's label text, or None for an unlabelled image."""
         return [None if label == UNLABELLED else self.classes[label] for label in self.labels]
 
     def subset(self, rows: np.ndarray) -> "ImageSet":
-        """Some of the images, under the same class list."""
+        """Return the images at these rows, under the same class list."""
         return replace(self, items=[self.items[row] for row in rows], labels=self.labels[rows])
 
     def not_empty(self) -> "ImageSet":
+        """Return the set itself, or stop if it holds no images."""
         if not len(self):
             raise RegraftError(f"{self.origin} holds no images. Check the path.")
         return self
 
     def labelled(self) -> "ImageSet":
-        """The images that have a label. The others are listed as skipped."""
+        """Return the images that have a label. The others are listed as skipped, unless they were expected."""
+        if self.unclear:
+            raise RegraftError(self.unclear)
         if not self.classes:
             found = "no labelled images" if len(self) else "no images"
+            unused = f" Not used: {some(self.unused)}." if self.unused else ""
             raise RegraftError(
                 f"{self.origin} holds {found}. Put each class's images in a folder of its own, "
-                "or name a table of labels with --labels."
+                f"or name a table of labels with --labels.{unused}"
             )
+        kept = self.subset(np.flatnonzero(self.labels != UNLABELLED))
+        if self.unlabelled_expected:
+            return kept
         loose = [Skipped(item.name, "has no label") for item in compress(self.items, self.labels == UNLABELLED)]
-        return replace(self.subset(np.flatnonzero(self.labels != UNLABELLED)), skipped=(*self.skipped, *loose))
+        return replace(kept, skipped=(*self.skipped, *loose))
 
     def for_classification(self) -> "ImageSet":
-        """The labelled images, once it is clear that classes can be learnt from them."""
+        """Return the labelled images, once it is clear that each has one class. Doubtful classes draw a warning."""
         labelled = self.labelled()
+        lists = [cell for cell in self.classes if listed_tags(cell) is not None]
+        if lists:
+            raise RegraftError(
+                f"{self.origin} gives its images lists of labels, such as {max(lists[:100], key=len)}. "
+                "Add --task multilabel, or give each image one label."
+            )
+        limits.CLASSES.check(len(self.classes), self.origin)
         if len(self.classes) < 2:
             raise RegraftError(
                 f"{self.origin} has only the class '{self.classes[0]}', and at least two are needed. "
-                "Add another, or name the folder that holds the class folders."
+                "Add images of another class, such as defects beside good parts, "
+                "or name the folder that holds the class folders."
             )
-        spellings = Counter(name.casefold().strip() for name in self.classes)
-        if twins := [f"'{name}'" for name in self.classes if spellings[name.casefold().strip()] > 1]:
-            warn(f"The classes {some(twins)} differ only in case or spaces. Rename them if they are one class.")
+        counts = np.bincount(labelled.labels, minlength=len(self.classes)).tolist()
+        for doubt in class_doubts({name: count for name, count in zip(self.classes, counts, strict=True) if count}):
+            warn(doubt)
         return labelled
 
     def labels_among(self, classes: Sequence[str]) -> np.ndarray:
-        """The labels as indices into another class list, matched by name; UNLABELLED where it lacks the class."""
-        index = {name: i for i, name in enumerate(classes)}
+        """Return the labels as indices into another class list, matched by name; UNLABELLED where it lacks a class."""
+        # A stored model may spell its classes with no-break spaces. An exact match wins.
+        index = {label_text(name): i for i, name in enumerate(classes)} | {name: i for i, name in enumerate(classes)}
         if not index.keys() & set(self.classes):
             raise RegraftError(
                 f"{self.origin} has the classes {some(self.classes)}, and shares none with the training images "
@@ -118,7 +140,7 @@ class ImageSet:
         return np.array([index.get(name, UNLABELLED) for name in self.classes] + [UNLABELLED])[self.labels]
 
     def without_unreadable(self, reasons: dict[int, str]) -> "ImageSet":
-        """Skip the given rows, unless so much is lost that the result would mislead."""
+        """Return the set with the given rows skipped, or stop if so much is lost that a result would mislead."""
         failures = [Skipped(self.items[row].name, reason) for row, reason in reasons.items()]
         kept = self.subset(np.setdiff1d(np.arange(len(self)), list(reasons)))
         examples = some((f"{file} ({reason})" for file, reason in failures), 3)
@@ -127,7 +149,8 @@ class ImageSet:
                 f"{len(failures):,} of the {counted(len(self), 'image')} in {self.origin} cannot be read: {examples}. "
                 "Replace or remove them."
             )
-        if emptied := [self.classes[i] for i in np.setdiff1d(self.labels, kept.labels) if i != UNLABELLED]:
+        emptied = [self.classes[i] for i in np.setdiff1d(self.labels, kept.labels) if i != UNLABELLED]
+        if emptied:
             raise RegraftError(
                 f"No image of the class {some(emptied)} in {self.origin} can be read: {examples}. "
                 "Replace them, or remove the class."
@@ -135,6 +158,39 @@ class ImageSet:
         return replace(kept, skipped=(*self.skipped, *failures))
 
     def warn_of_skipped(self) -> None:
+        """Warn of what was skipped, with a count and the first few names."""
         if self.skipped:
             examples = some(f"{file} ({reason})" for file, reason in self.skipped)
             warn(f"Skipped {len(self.skipped):,} in {self.origin}: {examples}.")
+
+
+Splits = dict[str, ImageSet]  # by "train", "validation", "test" and "unlabelled"
+
+
+def with_groups(images: ImageSet, groups: Iterable[Any]) -> ImageSet:
+    """Return the set with a group for each image, given in the images' order. A missing value means no group."""
+    names = [label_text(cell_text(group)) for group in groups]
+    if len(names) != len(images):
+        raise RegraftError(f"There are {len(images):,} images and {len(names):,} groups. Pass one for each image.")
+    items: Sequence[Any] = images.items
+    return replace(images, items=[replace(item, group=name) for item, name in zip(items, names, strict=True)])
+
+
+def divided(images: ImageSet, row_splits: Sequence[str]) -> Splits:
+    """Return the images by split, given each one's split. What was skipped is listed once, with the first split."""
+    names = images.class_names()
+    splits: Splits = {}
+    for split in ("train", "validation", "test", "unlabelled"):
+        rows = [row for row, own in enumerate(row_splits) if own == split]
+        if rows:
+            part = ImageSet.of(images.origin, [images.items[row] for row in rows], [names[row] for row in rows])
+            skipped = () if splits else images.skipped
+            splits[split] = replace(images, items=part.items, labels=part.labels, classes=part.classes, skipped=skipped)
+    return splits or {"train": images}
+
+
+def with_leftovers(splits: Splits, skipped: Iterable[Skipped] = (), unused: Iterable[str] = ()) -> Splits:
+    """Return the splits with what belongs to none of them listed under the training split, or else the first."""
+    name = "train" if "train" in splits else next(iter(splits))
+    images = splits[name]
+    return {**splits, name: replace(images, skipped=(*images.skipped, *skipped), unused=(*images.unused, *unused))}

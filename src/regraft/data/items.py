@@ -9,21 +9,29 @@ from regraft.base.text import canonical
 
 
 class Item(Protocol):
+    """An image that has not been decoded yet. Every kind of item is a frozen dataclass with a `group` field."""
+
     @property
     def name(self) -> str:
-        """What to call the image in messages and tables."""
+        """Return what the image is called in messages and tables."""
+
+    @property
+    def group(self) -> str:
+        """Return the patient, part or scene that the image shows, or "" if none was stated."""
 
     def content(self) -> Any:
-        """A path, encoded bytes, a PIL image, an array or a tensor."""
+        """Return a path, encoded bytes, a PIL image, an array or a tensor."""
 
     def stamp(self) -> str | None:
-        """Text that changes when the content does, or None if there is no telling."""
+        """Return a cache key that changes when the content does, or None if the image cannot be cached."""
 
 
 @dataclass(frozen=True, slots=True)
 class FileItem:
+    """An image file."""
+
     path: str
-    group: str = ""  # the patient or part that it shows, if a table says
+    group: str = ""
 
     @property
     def name(self) -> str:
@@ -53,8 +61,11 @@ class UnturnedItem(FileItem):
 
 @dataclass(frozen=True, slots=True)
 class MemoryItem:
+    """An image that a Python program holds, and that `fetch(index)` returns."""
+
     fetch: Callable[[int], Any]
     index: int
+    group: str = ""
 
     @property
     def name(self) -> str:

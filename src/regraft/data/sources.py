@@ -1,63 +1,95 @@
-"""Whatever people call their data, told apart and opened as splits."""
+"""Opening whatever people give as their data, and saying what was understood."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import say
-from regraft.data.folders import read_class_folders, split_folders, walk
-from regraft.data.image_set import ImageSet
+from regraft.base.text import counted
+from regraft.data.arrow_tables import frame_table
+from regraft.data.image_set import UNLABELLED, ImageSet, Splits, with_groups
 from regraft.data.items import FileItem
-from regraft.data.matching import read_table
-from regraft.data.memory import read_memory
-from regraft.data.parquet import read_shards
-from regraft.data.reader import is_image
-from regraft.data.tables import ONE_HOT_TABLE, SPREADSHEET_SUFFIXES, Columns
+from regraft.data.layouts import read_path, read_unlabelled
+from regraft.data.layouts.label_tables import NO_ROW, read_tables
+from regraft.data.memory import is_data_frame, is_hugging_face_dataset, read_data_frame, read_hugging_face, read_memory
+from regraft.data.split_names import split_in
+from regraft.data.table_files import read_table_file
+from regraft.data.tables import Columns, Table
 
-Data = Any  # a path, a list of paths, arrays, tensors, PIL images or a torch Dataset
-Splits = dict[str, ImageSet]  # by "train", "validation", "test" and "unlabelled"
-_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", *SPREADSHEET_SUFFIXES}
+__all__ = [
+    "Data",
+    "Splits",
+    "describe",
+    "open_for_scoring",
+    "open_images",
+    "open_splits",
+    "training_split",
+    "with_groups",
+]
+
+Data = Any  # a path, a list of paths, arrays, tensors, PIL images, a Dataset or a DataFrame
 _ANY_COLUMNS = Columns()
 
 
-def open_splits(data: Data, labels: Any = None, columns: Columns = _ANY_COLUMNS) -> Splits:
-    """Data that states no splits is the training split."""
+def open_splits(
+    data: Data, labels: Any = None, columns: Columns = _ANY_COLUMNS, *, unlabelled_too: bool = False
+) -> Splits:
+    """Return the data by split. Data that states no splits is the training split.
+
+    `unlabelled_too` says that the images without a row or a label are used as unlabelled images, and not skipped.
+    """
     if isinstance(data, ImageSet):
-        return {"train": data}
-    if not isinstance(data, str | os.PathLike):
-        if isinstance(labels, str | os.PathLike):
-            raise RegraftError("A table labels the images of a folder. Pass that folder, or a list of labels.")
-        return {"train": read_memory(data, labels, need_labels=True)}
-    path = _existing(data)
-    if labels is not None:
-        if not isinstance(labels, str | os.PathLike) or not path.is_dir():
-            raise RegraftError(f"Labels for {path} must be a table, and {path} the folder of its images.")
-        return _table_splits(_existing(labels), path, columns)
-    if shards := _parquet_files(path):
-        return read_shards(path, shards, columns)
-    if path.suffix.lower() in _TABLE_SUFFIXES and path.is_file():
-        return _table_splits(path, path.parent, columns)
-    if path.is_file():
-        if not is_image(str(path)):
-            raise RegraftError(
-                f"{path} is not an image, a CSV table or a Parquet file. If it is an archive, unpack it."
-            )
-        return {"train": ImageSet.of(path, [FileItem(str(path))], [None])}
-    folders = split_folders(path) or {"train": path}
-    return {split: _read_folder(folder, columns) for split, folder in folders.items()}
+        splits = {"train": data}
+    elif not _is_path(data):
+        splits = _read_objects(data, labels, columns)
+    elif labels is None:
+        splits = read_path(_existing(data), columns)
+    else:
+        folder = _existing(data)
+        splits = read_tables(_label_tables(folder, labels, columns), folder, columns)
+    if not unlabelled_too:
+        return splits
+    return {
+        split: replace(
+            images,
+            skipped=tuple(skip for skip in images.skipped if not skip.reason.startswith(NO_ROW)),
+            unlabelled_expected=True,
+        )
+        for split, images in splits.items()
+    }
+
+
+def describe(splits: Splits) -> str:
+    """Return a line on how the data was read and how large each split is, and a second on what was not used."""
+    layout = next((images.layout for images in splits.values() if images.layout), "images")
+    sizes = []
+    for split, images in splits.items():
+        size = counted(len(images), f"{'training' if split == 'train' else split} image")
+        without = int((images.labels == UNLABELLED).sum())
+        if without and split != "unlabelled":
+            size += " without labels" if without == len(images) else f" ({without:,} of them without a label)"
+        sizes.append(size)
+    text = f"Read as {layout}: {', '.join(sizes)}."
+    unused = dict.fromkeys(name for images in splits.values() for name in images.unused)
+    return f"{text}\nNot used: {some(unused, 8)}." if unused else text
 
 
 def training_split(splits: Splits) -> ImageSet:
+    """Return the training split, or stop if the data has only others."""
     if "train" not in splits:
         origin = next(iter(splits.values())).origin
-        raise RegraftError(f"The data has the splits {some(splits)}, but no train. Add it, or name {origin} itself.")
+        raise RegraftError(
+            f"The data has the splits {some(splits)}, but no train. Add it, or name {origin} itself. "
+            "In a table, write train in the rows to learn from."
+        )
     return splits["train"]
 
 
 def open_for_scoring(data: Data, labels: Any = None, columns: Columns = _ANY_COLUMNS) -> ImageSet:
-    """The labelled images to score a model on: of several splits, the one furthest from training."""
+    """Return the labelled images to score a model on: the test split, else the validation split, else all."""
     splits = open_splits(data, labels, columns)
     usable = [name for name in ("test", "validation", "train") if name in splits and splits[name].classes]
     name = usable[0] if usable else next(iter(splits))
@@ -67,9 +99,17 @@ def open_for_scoring(data: Data, labels: Any = None, columns: Columns = _ANY_COL
 
 
 def open_images(data: Data) -> ImageSet:
-    """Every image there is, whatever its split or label."""
+    """Return every image in the data, whatever its split, and without labels."""
     paths = data if isinstance(data, list | tuple) else [data]
-    if not (paths and all(isinstance(each, str | os.PathLike) for each in paths)):
+    if isinstance(data, ImageSet):
+        images = data
+    elif is_data_frame(data):
+        images = read_data_frame(data, _ANY_COLUMNS, labelled=False)["train"]
+    elif is_hugging_face_dataset(data):
+        images = read_hugging_face(data, _ANY_COLUMNS, labelled=False)["train"]
+    elif _is_mapping_of_splits(data):
+        images = ImageSet.joined([open_images(part) for part in data.values()], f"the given {type(data).__name__}")
+    elif not (paths and all(map(_is_path, paths))):
         images = read_memory(data, None, need_labels=False)
     elif len(paths) == 1:
         images = _images_at(_existing(paths[0]))
@@ -79,13 +119,14 @@ def open_images(data: Data) -> ImageSet:
 
 
 def _images_at(path: Path) -> ImageSet:
-    if shards := _parquet_files(path):
-        return ImageSet.joined(list(read_shards(path, shards, _ANY_COLUMNS, labelled=False).values()), path)
-    if path.is_dir():
-        return read_class_folders(path, labelled=False)
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        return ImageSet.joined(list(open_splits(path).values()), path)
-    return ImageSet.of(path, [FileItem(str(path))], [None])
+    splits = read_unlabelled(path)
+    if splits is None:
+        return ImageSet.of(path, [FileItem(str(path))], [None])
+    return ImageSet.joined(list(splits.values()), path)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 def _existing(name: str | os.PathLike[str]) -> Path:
@@ -95,35 +136,40 @@ def _existing(name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _parquet_files(path: Path) -> list[Path]:
-    """The shards of a data set. A Parquet file that lies among image files does not make a folder one."""
-    shards = []
-    for file in walk(path) if path.is_dir() else [str(path)]:
-        if file.lower().endswith(".parquet"):
-            shards.append(Path(file))
-        elif not shards and os.path.dirname(file) != str(path) and is_image(file):
-            break
-    return shards
+def _is_mapping_of_splits(data: Any) -> bool:
+    """Return whether this is a dictionary from the names of splits to their data, as a DatasetDict is."""
+    return isinstance(data, Mapping) and bool(data) and all(isinstance(key, str) and split_in(key) for key in data)
 
 
-def _read_folder(folder: Path, columns: Columns) -> ImageSet:
-    if (folder / ONE_HOT_TABLE).is_file():
-        return read_table(folder / ONE_HOT_TABLE, folder, columns)
-    return read_class_folders(folder)
+def _read_objects(data: Any, labels: Any, columns: Columns) -> Splits:
+    if _is_path(labels):
+        raise RegraftError("A table labels the images of a folder. Pass that folder, or a list of labels.")
+    if labels is None and _is_mapping_of_splits(data):
+        splits = {str(split_in(key)): training_split(open_splits(part, None, columns)) for key, part in data.items()}
+        if len(splits) < len(data):
+            raise RegraftError(f"Two of {some(data)} are the same split. Pass only one of them.")
+        return splits
+    if not (is_data_frame(data) or is_hugging_face_dataset(data)):
+        return {"train": read_memory(data, labels, need_labels=True, several_labels=columns.several_labels)}
+    read = read_data_frame if is_data_frame(data) else read_hugging_face
+    if labels is None:
+        return read(data, columns)
+    images = read(data, columns, labelled=False)["train"]
+    labelled = read_memory(images.items, labels, need_labels=True, several_labels=columns.several_labels)
+    return {"train": replace(images, labels=labelled.labels, classes=labelled.classes)}
 
 
-def _table_splits(table: Path, folder: Path, columns: Columns) -> Splits:
-    """A table may label several splits at once. Its test images must stay test images."""
-    images = read_table(table, folder, columns)
-    held_apart = {path: split for split, path in split_folders(folder).items() if split in ("validation", "test")}
-    rows: dict[str, list[int]] = {}
-    for row, item in enumerate(images.items):
-        parents = Path(item.content()).parents
-        rows.setdefault(next((held_apart[p] for p in parents if p in held_apart), "train"), []).append(row)
-    names = images.class_names()
-    splits = {
-        split: ImageSet.of(folder, [images.items[row] for row in own], [names[row] for row in own])
-        for split, own in rows.items()
-    }
-    first = "train" if "train" in splits else next(iter(splits), "train")
-    return {**splits, first: replace(splits.get(first, images), skipped=images.skipped)}
+def _label_tables(folder: Path, labels: Any, columns: Columns) -> list[Table]:
+    """Return the labels of a folder as tables. They may be a file, a DataFrame, or a Series or dict by file name."""
+    if folder.is_dir():
+        if _is_path(labels):
+            return read_table_file(_existing(labels), columns)
+        if is_data_frame(labels):
+            return [frame_table(labels)]
+        pairs = list(labels.items()) if hasattr(labels, "items") else []
+        if pairs and all(_is_path(name) for name, _ in pairs):
+            records = [{"file": name, "label": label} for name, label in pairs]
+            return [Table.of_records(f"the given {type(labels).__name__}", records)]
+    raise RegraftError(
+        f"Labels for {folder} must be a table with a column of file names, and {folder} the folder of its images."
+    )

@@ -1,0 +1,135 @@
+"""A folder for each class, perhaps inside a wrapper folder; and loose images, which have no label."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from regraft.base import limits
+from regraft.base.errors import RegraftError, some
+from regraft.base.text import canonical
+from regraft.data.folders import entries, files_in, is_folder, subfolders, walk
+from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
+from regraft.data.items import FileItem
+from regraft.data.layouts.request import Request
+from regraft.data.mask_files import without_masks
+from regraft.data.reader import is_image
+from regraft.data.split_names import is_fold, split_named
+
+NOT_AN_IMAGE = "not an image"
+_NOT_CLASS_NAMES = {"images", "image", "imgs", "img", "photos", "pictures", "data", "files", "jpegimages"}
+
+
+def read_one_image(request: Request) -> Splits | None:
+    """Return a file that is no table as one unlabelled image."""
+    path = request.path
+    if path.is_dir():
+        return None
+    if not is_image(str(path)):
+        raise RegraftError(f"{path} is not an image, a table or a Parquet file. If it is an archive, unpack it.")
+    return {"train": replace(ImageSet.of(path, [FileItem(str(path))], [None]), layout="one image")}
+
+
+def read_wrapper(request: Request) -> Splits | None:
+    """Return what lies in a lone folder, as unpacking an archive leaves it, unless that folder is one class."""
+    folders = [folder for folder in subfolders(request.path) if holds_images(folder) or _holds_parquet(folder)]
+    files = files_in(request.path)
+    if len(folders) != 1 or folders[0].name in request.known_classes:
+        return None
+    inside = request.read_inside(folders[0])
+    is_whole_data = list(inside) != ["train"] or len(inside["train"].classes) > 1 or inside["train"].unclear
+    if not is_whole_data:
+        return None
+    return with_files_beside(inside, files, [each for each in subfolders(request.path) if each not in folders])
+
+
+def read_classes(request: Request, leave_out: Collection[Path] = ()) -> Splits:
+    """Return the images under the folder, each labelled with its top folder. Those beside the folders have no label."""
+    root = request.path
+    files, skipped = images_under(root, leave_out)
+    start = len(os.path.join(root, ""))
+    places = [path[start:].split(os.sep)[:-1] for path in files]
+    names = [folders[0] if folders else None for folders in places]
+    classes = set(filter(None, names))
+    if len(classes) == 1 and _is_no_class(classes.pop(), request):
+        names = [None] * len(files)
+    images = ImageSet.of(root, [FileItem(path) for path in files], names, skipped)
+    layout = "class folders" if images.classes else "images without labels"
+    return {"train": replace(images, layout=layout, unclear=_unclear_structure(root, places))}
+
+
+def images_under(root: Path, leave_out: Collection[Path] = ()) -> tuple[list[str], list[Skipped]]:
+    """Return the paths of the photos under a folder, and what else it holds. A broken link counts as a photo."""
+    images: list[str] = []
+    skipped = []
+    above = {str(folder) for folder in (root.resolve(), *root.resolve().parents)}
+    for entry in entries(root):
+        if leave_out and Path(entry.path) in leave_out:
+            continue
+        count_before = len(images)
+        for path in walk(entry.path, set(above)) if is_folder(entry) else [entry.path]:
+            if os.path.exists(path) and not (os.path.isfile(path) and is_image(path)):
+                skipped.append(Skipped(canonical(path), NOT_AN_IMAGE))
+            else:
+                images.append(path)
+                limits.IMAGES.check(len(images), root)
+        if is_folder(entry) and len(images) == count_before:
+            skipped.append(Skipped(canonical(entry.path), "a folder without images"))
+    photos, masks = without_masks(root, images)
+    return photos, masks + skipped
+
+
+def holds_images(folder: Path) -> bool:
+    """Return whether there is an image anywhere below the folder."""
+    return any(map(is_image, walk(folder)))
+
+
+def with_files_beside(splits: Splits, files: Iterable[str], folders: Iterable[Path]) -> Splits:
+    """Return the splits with an account of the files, and the folders without images, that lie beside the data."""
+    skipped, unused = [], [canonical(str(folder)) for folder in folders]
+    for file in files:
+        if is_image(file):
+            skipped.append(Skipped(canonical(file), "lies outside the folders of the data"))
+        else:
+            unused.append(canonical(str(Path(file))))
+    return with_leftovers(splits, skipped, unused)
+
+
+def _holds_parquet(folder: Path) -> bool:
+    return any(file.lower().endswith(".parquet") for file in walk(folder))
+
+
+def _is_no_class(name: str, request: Request) -> bool:
+    """Return whether a lone folder only holds the images, as `images` and the inner one of `test/test` do."""
+    if name.casefold() in _NOT_CLASS_NAMES:
+        return True
+    return name not in request.known_classes and bool(split_named(name))
+
+
+def _unclear_structure(root: Path, places: Sequence[list[str]]) -> str:
+    """Return why the top folders may not be classes, or "". `places` are the folders that lead to each image."""
+    inner: dict[str, set[str]] = {}
+    for folders in places:
+        if folders:
+            inner.setdefault(folders[0], set()).update(folders[1:2])
+    if len(inner) < 2:
+        return ""
+    first = root / next(iter(inner))
+    if all(map(is_fold, inner)):
+        return f"{root} holds the folds {some(inner)}, which are not classes. Name one, such as {first}."
+    shared = set.intersection(*inner.values())
+    if len(shared) < 2 or len(shared) < len(set.union(*inner.values())) / 2:
+        return ""
+    if _are_numbered(shared) and not _are_numbered(inner):  # batches or years, inside classes that have real names
+        return ""
+    return (
+        f"Each of {some(inner)} in {root} holds the folders {some(sorted(shared))}, so it is unclear which are the "
+        f"classes. If the inner folders are, name one outer folder, such as {first}, or call the outer ones train "
+        "and test. If the outer folders are, move the images up into them."
+    )
+
+
+def _are_numbered(names: Iterable[str]) -> bool:
+    """Return whether the names differ only in their numbers."""
+    return len({re.sub(r"\d+", "", name) for name in names}) == 1

@@ -1,0 +1,191 @@
+"""Label tables that lie among the data, and that the user has not named."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from regraft.base.errors import RegraftError, some
+from regraft.base.text import canonical
+from regraft.data.exports import RegionsOnlyError
+from regraft.data.folders import files_in, named_splits, subfolders
+from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
+from regraft.data.layouts.class_folders import with_files_beside
+from regraft.data.layouts.label_tables import NO_ROW, TABLE_FOLDERS, NoSuchImagesError, read_tables
+from regraft.data.layouts.request import Request
+from regraft.data.split_names import is_fold, split_in
+from regraft.data.table_files import CLASS_LIST, is_table_file, read_table_file
+from regraft.data.tables import ONE_HOT_TABLE, Table, UnclearColumnsError, image_column, is_prediction_table
+
+# Roboflow's and Hugging Face's names. Such a table labels its folder, whatever folders that holds.
+STANDARD_TABLES = (ONE_HOT_TABLE, "metadata.csv", "metadata.jsonl", "metadata.parquet")
+_ONLY_TABLES = {".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".jsonl"}  # .txt, .json and .xml may be anything
+_MOST_TABLES = 20  # more files than this describe one image each
+
+
+def read_standard_table(request: Request) -> Splits | None:
+    """Return the images as a table with a standard name labels them: one for the folder, or one in each subfolder."""
+    root = request.path
+    table = _standard_table(root)
+    if table:
+        try:
+            return read_tables(read_table_file(table, request.columns), root, request.columns)
+        except UnclearColumnsError:  # it may hold captions, beside class folders
+            return None
+    folders = subfolders(root)
+    if len(folders) < 2 or not all(map(_standard_table, folders)) or named_splits(root):
+        return None
+    if any(is_fold(folder.name) for folder in folders):
+        return None
+    parts = defaultdict(list)
+    for folder in folders:
+        inside = read_standard_table(replace(request, path=folder))
+        if inside is None:
+            return None
+        for split, images in inside.items():
+            parts[split].append(images)
+    return with_files_beside({split: ImageSet.joined(own, root) for split, own in parts.items()}, files_in(root), ())
+
+
+def with_side_tables(request: Request, by_folders: Splits) -> Splits:
+    """Return the splits as the tables beside the images give them, where the folders alone give no classes.
+
+    Where the folders do, a table is used only if it agrees with them and adds the splits. Otherwise it is reported.
+    """
+    root = request.path
+    tables, faults = _side_tables(request)
+    if not tables and not faults:
+        return by_folders
+    first = by_folders.get("train") or next(iter(by_folders.values()))
+    has_classes = len(first.classes) > 1 and not first.unclear
+    try:
+        by_tables = read_tables(_as_splits(root, tables), root, request.columns) if tables else {}
+    except NoSuchImagesError as error:
+        faults |= {path: error for path in tables if path.suffix.lower() in _ONLY_TABLES}
+        by_tables = {}
+    except RegraftError as error:
+        faults |= dict.fromkeys(tables, error)
+        by_tables = {}
+
+    has_labels = any(images.classes for images in by_tables.values())
+    if has_labels and (not has_classes or request.columns.label is not None):
+        return _with_rowless_images(by_tables, by_folders)
+    if by_tables and has_classes:
+        return _reconciled(root, list(tables), by_tables, by_folders)
+    if faults and not first.classes:
+        unclear = str(next(iter(faults.values())))
+        return {
+            split: images if images.classes else replace(images, unclear=unclear)
+            for split, images in by_folders.items()
+        }
+    return _reported(by_folders, list(faults))
+
+
+def _standard_table(folder: Path) -> Path | None:
+    return next((folder / name for name in STANDARD_TABLES if (folder / name).is_file()), None)
+
+
+def _side_tables(request: Request) -> tuple[dict[Path, list[Table]], dict[Path, RegraftError]]:
+    """Return the files that read as label tables, and the error of each other file that was meant to be a table."""
+    root, columns = request.path, request.columns
+    tables, faults = {}, {}
+    for folder in (root, *(each for each in subfolders(root) if each.name.casefold() in TABLE_FOLDERS)):
+        paths = [Path(file) for file in files_in(folder) if is_table_file(file)]
+        if len(paths) > _MOST_TABLES:
+            paths = [path for path in paths if path.suffix.lower() in _ONLY_TABLES][:_MOST_TABLES]
+        for path in paths:
+            name = path.name.casefold()
+            if name == CLASS_LIST or "submission" in name or "readme" in name or split_in(path.stem) == "unlabelled":
+                continue
+            try:
+                read = read_table_file(path, columns)
+                image_column(read[0], columns)
+            except RegraftError as error:
+                if path.suffix.lower() in _ONLY_TABLES or isinstance(error, RegionsOnlyError):
+                    faults[path] = error
+                continue
+            is_bare_list = len(read[0].header) == 1  # such as a competition's list of test images
+            if not is_prediction_table(read[0].header) and not is_bare_list:
+                tables[path] = read
+    return tables, faults
+
+
+def _as_splits(root: Path, files: dict[Path, list[Table]]) -> list[Table]:
+    """Return the tables, each with the split that its file's name states, or stop if they are not one for each."""
+    splits = {path: split_in(path.stem) for path in files}
+    if len(files) == 1:
+        only = next(iter(files))
+        split = splits[only] if splits[only] != "train" and splits[only] != split_in(root.name) else None
+        return [replace(table, split=table.split or split or "") for table in files[only]]
+    if None in splits.values() or len(set(splits.values())) < len(splits):
+        raise RegraftError(
+            f"{root} holds the tables {some(path.name for path in files)}, and it is unclear which has the labels. "
+            f"Name one, as in --labels {next(iter(files))}."
+        )
+    return [replace(table, split=splits[path] or "") for path, tables in files.items() for table in tables]
+
+
+def _with_rowless_images(by_tables: Splits, by_folders: Splits) -> Splits:
+    """Return the splits with the images that have no row as unlabelled ones, so that pretraining still sees them."""
+    rowless = {file for images in by_tables.values() for file, reason in images.skipped if reason.startswith(NO_ROW)}
+    splits = {
+        split: replace(images, skipped=tuple(skip for skip in images.skipped if skip.file not in rowless))
+        for split, images in by_tables.items()
+    }
+    for split, images in by_folders.items():
+        items = [item for item in images.items if item.name in rowless]
+        if items:
+            loose = ImageSet.of(images.origin, items, [None] * len(items))
+            splits[split] = ImageSet.joined([splits[split], loose], images.origin) if split in splits else loose
+    return splits
+
+
+def _reconciled(root: Path, paths: Sequence[Path], by_tables: Splits, by_folders: Splits) -> Splits:
+    """Return the splits of data that has both class folders and tables."""
+    folder_labels, table_labels = _labels_by_file(by_folders), _labels_by_file(by_tables)
+    pairs = {(folder_labels[file], label) for file, label in table_labels.items() if label and folder_labels.get(file)}
+    folder_classes, table_classes = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
+    agrees = len(pairs) == len(folder_classes) == len(table_classes)
+    if agrees and len(by_tables) > len(by_folders):
+        relabelled = {}
+        for split, images in by_tables.items():
+            own = ImageSet.of(root, images.items, [folder_labels.get(item.name) for item in images.items])
+            layout = f"class folders, with the splits of {some(path.name for path in paths)}"
+            relabelled[split] = replace(images, labels=own.labels, classes=own.classes, layout=layout)
+        return relabelled
+    if agrees and pairs:
+        return with_leftovers(_without_mention(by_folders, paths), unused=[canonical(str(path)) for path in paths])
+    if len(pairs) > max(len(folder_classes), len(table_classes)) and not folder_classes & table_classes:
+        unclear = (
+            f"{paths[0]} labels the images as {some(sorted(map(str, table_classes)))}, but they lie in the folders "
+            f"{some(sorted(map(str, folder_classes)))}. To use the table, add --labels {paths[0]}. "
+            f"To use the folders as the classes, move the table out of {root}."
+        )
+        return {split: replace(images, unclear=unclear) for split, images in by_folders.items()}
+    return _reported(by_folders, paths)
+
+
+def _labels_by_file(splits: Splits) -> dict[str, str | None]:
+    return {
+        item.name: label
+        for images in splits.values()
+        for item, label in zip(images.items, images.class_names(), strict=True)
+    }
+
+
+def _reported(splits: Splits, paths: Sequence[Path]) -> Splits:
+    reason = "a table that is not used; if it holds the labels, name it with --labels"
+    return with_leftovers(_without_mention(splits, paths), [Skipped(canonical(str(path)), reason) for path in paths])
+
+
+def _without_mention(splits: Splits, paths: Sequence[Path]) -> Splits:
+    """Return the splits without what the readers of folders noted about these files."""
+    names = {canonical(str(path)) for path in paths}
+    return {
+        split: replace(
+            images,
+            skipped=tuple(skip for skip in images.skipped if str(Path(skip.file)) not in names),
+            unused=tuple(name for name in images.unused if name not in names),
+        )
+        for split, images in splits.items()
+    }
