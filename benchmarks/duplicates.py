@@ -4,7 +4,6 @@ import io
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,20 +104,18 @@ def shares_found(contents: list[Any]) -> dict[str, float]:
 
 
 def growth(count: int) -> dict[str, float]:
-    """Time random blotches, of which a tenth are blank and a tenth are noisy copies of others."""
+    """Return the time and the errors on random blotches, a tenth of them blank and a tenth noisy copies."""
     random, tenth = np.random.default_rng(0), count // 10
     coarse = random.integers(30, 226, (count, 16, 16, 1), np.uint8)
     coarse[:tenth] = coarse[tenth : 2 * tenth] + random.integers(0, 12, (tenth, 16, 16, 1), np.uint8)
     coarse[-tenth:] = 255
     store = store_of(coarse[..., 0], side=32)
-    seconds = []
-    for each in (store, replace(store)):
-        started = time.process_time()
-        groups = duplicate_groups(each)
-        seconds.append(time.process_time() - started)
+    started = time.process_time()
+    groups = duplicate_groups(store)
+    seconds = time.process_time() - started
     found = groups[:tenth] == groups[tenth : 2 * tenth]
     false_links = count - found.sum() - (tenth - 1) - len(np.unique(groups))
-    return {"seconds": seconds[0], "seconds_again": seconds[1], "found": found.mean(), "false_links": int(false_links)}
+    return {"seconds": seconds, "found": found.mean(), "false_links": int(false_links)}
 
 
 def main() -> None:

@@ -97,13 +97,15 @@ def test_images_of_one_kind_stay_distinct(images):
     assert len(set(groups)) == len(groups)
 
 
-def test_a_small_defect_or_another_colour_makes_another_image():
+def test_a_small_defect_or_another_colour_or_contrast_makes_another_image():
     good = photo(0, (600, 600))
     scratched = good.copy()
     ImageDraw.Draw(scratched).line((300, 300, 330, 320), "black", width=4)
     luma, blue, red = good.convert("YCbCr").split()
     tinted = Image.merge("YCbCr", (luma, blue.point(lambda level: level + 30), red)).convert("RGB")
-    assert sets(duplicate_groups(store_of([good, saved(good, quality=20), scratched, tinted]))) == [[0, 1], [2], [3]]
+    faint = Image.merge("YCbCr", (luma.point(lambda level: 96 + level // 4), blue, red)).convert("RGB")
+    store = store_of([good, saved(good, quality=20), scratched, tinted, faint])
+    assert sets(duplicate_groups(store)) == [[0, 1], [2], [3], [4]]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ _MIDDLE_CORRELATION, _FINE_CORRELATION = 0.97, 0.86  # either will do: a tiny co
 
 _MOST_SHIFT = 1.0  # pixels of the thumbnail, at its edge
 _MOST_BRIGHTENING = 0.25  # as a share
+_MOST_CONTRAST_RATIO = 1.5
 _MOST_COLOUR_DIFFERENCE = 16  # levels of Cb or Cr
 # What may differ at any one place, in grey levels. The noise of a large original averages out in its thumbnail, so
 # what is left there is a real difference, such as a defect. A small original keeps its noise.
@@ -137,10 +138,11 @@ def _are_copies(signatures: Signatures, pairs: np.ndarray) -> np.ndarray:
     first = first[kept]
     second = _aligned(first, _spectra(turned))
     colour_difference = np.abs(firsts["colour"][kept].astype(int) - turned["colour"]).max(axis=(1, 2, 3))
-    is_alike = (colour_difference <= _MOST_COLOUR_DIFFERENCE) & (
-        (_correlation(first, second, _MIDDLE_BAND) >= _MIDDLE_CORRELATION)
-        | (_correlation(first, second, _FINE_BAND) >= _FINE_CORRELATION)
-    )
+    contrasts = np.stack([_blurred(first), _blurred(second)]).std(axis=(2, 3))
+    is_alike = _correlation(first, second, _MIDDLE_BAND) >= _MIDDLE_CORRELATION
+    is_alike |= _correlation(first, second, _FINE_BAND) >= _FINE_CORRELATION
+    is_alike &= colour_difference <= _MOST_COLOUR_DIFFERENCE
+    is_alike &= contrasts.max(axis=0) <= _MOST_CONTRAST_RATIO * contrasts.min(axis=0)
     kept = kept[is_alike]
     if not len(kept):
         return are_copies
