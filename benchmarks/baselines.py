@@ -1,12 +1,15 @@
 """What `fit` is measured against: the plain probe, and fastai."""
 
+from functools import partial
+
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from regraft.base.settings import EncoderSettings
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store
-from regraft.features.extraction import Extractor
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
 from regraft.models.encoders import open_encoder
 from regraft.runtime.inference import Inference
 
@@ -14,7 +17,7 @@ from regraft.runtime.inference import Inference
 def plain_probe(train, test):
     """Logistic regression on DINOv2-S's class token. Each side is the arguments that name some labelled data."""
     encoder = open_encoder(EncoderSettings())
-    extract = Extractor(encoder, Inference.on("cpu"), encoder.stages)  # all, so that `fit` finds them in the cache
+    extract = partial(FeatureExtractor(Inference.on("cpu")), [Branch(encoder, encoder.stages)])  # `fit` shares these
     train, test = (build_store(open_splits(*side)["train"].labelled(), 224) for side in (train, test))
     probe = LogisticRegression(max_iter=1000).fit(extract(train)[-1], train.images.labels)
     return probe.score(extract(test)[-1], test.images.labels_among(train.images.classes))

@@ -23,7 +23,8 @@ from regraft.base.settings import EncoderSettings
 from regraft.data.sources import open_images, open_splits
 from regraft.data.store import build_store
 from regraft.diagnosis.linear_evaluation import CENTRE_CROP, PROTOCOLS
-from regraft.features.extraction import Extractor
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
 from regraft.models.encoders import open_encoder
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
@@ -86,7 +87,8 @@ def supervised(data, scratch):
 
 def features(data, scratch):
     folder, encoder = data / "tasks" / "steel" / "train", open_encoder(EncoderSettings())
-    extract, peer = Extractor(encoder, Inference.on("cpu"), ["pooled"]), Apart(peers.TransformersDINOv2, folder)
+    extract = partial(FeatureExtractor(Inference.on("cpu")), [Branch(encoder, ["pooled"])])
+    peer = Apart(peers.TransformersDINOv2, folder)
     mixed = peers.TransformersDINOv2(folder, bfloat16=True)
 
     def ours():
@@ -148,7 +150,9 @@ def linear_evaluation(data, scratch):
     images = open_splits(as_files(data / "imagenette96" / "train.parquet", 100, scratch / "images"))["train"]
     encoder, store = open_encoder(EncoderSettings(encoder="resnet18.a1_in1k", size=64)), build_store(images, 96)
     extract, protocol = (
-        Extractor(encoder, Inference.on("cpu"), ["pooled"], view=CENTRE_CROP, cached=False),
+        partial(
+            FeatureExtractor(Inference.on("cpu"), cache="none").augmented, Branch(encoder, ["pooled"]), view=CENTRE_CROP
+        ),
         PROTOCOLS["linear"],
     )
     (ready,) = extract(store)

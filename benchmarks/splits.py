@@ -15,7 +15,7 @@ from baselines import plain_probe
 from common import TASKS, arguments, record, remembered, revealed
 
 import regraft
-from regraft.search import automatic
+from regraft.search import loop
 from regraft.search.proposals import TIMED, encoders
 
 SEEDS, RANDOM_DRAWS = range(3), 8  # one draw of five labels a class is off by several points
@@ -89,7 +89,7 @@ def measure_task(data, name):
 if __name__ == "__main__":
     data = arguments(__doc__).parse_args().data
     with (
-        mock.patch.object(automatic, "TIMED", ENCODERS_AND_SELF_TRAINING),
+        mock.patch.object(loop, "TIMED", ENCODERS_AND_SELF_TRAINING),
         mock.patch.object(encoders, "open_encoder", cache(encoders.open_encoder)),
     ):
         record("splits", {name: measure_task(data, name) for name in TASKS})

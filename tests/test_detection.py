@@ -23,7 +23,7 @@ from regraft.data import masks
 from regraft.data.coco import read_coco
 from regraft.data.coco_layout import coco_files
 from regraft.data.depth import DepthScale
-from regraft.learners.detector import SceneBatches
+from regraft.learners.detector_batches import SceneBatches
 from regraft.networks.detector_design import design_for
 from regraft.tasks.average_precision import classes_in, score
 from regraft.train.loop import Loop
@@ -51,7 +51,7 @@ def scenes(tmp_path):
 def fitted(tmp_path_factory):
     root = tmp_path_factory.mktemp("detector")
     write_scenes(root / "data" / "train", 16), write_scenes(root / "data" / "test", 6, seed=1, ids=(5, 2))
-    return root, regraft.fit(root / "data", out=root / "model", epochs=25, lr=2e-3, precision="float32", **SMALL)
+    return root, regraft.fit(root / "data", out=root / "model", epochs=25, lr=3e-3, precision="float32", **SMALL)
 
 
 def test_a_detector_learns_and_our_figures_are_the_scorers_own(fitted, tmp_path):
@@ -142,9 +142,9 @@ def test_annotations_score_one_and_no_detections_zero(scenes):
         content["annotations"] += dots
 
     for truth in (read(scenes), changed(scenes, crowded)):
-        perfect = score(truth, [scene.annotations for scene in truth.scenes], classes_in(truth), True).scores
+        perfect = score(truth, [scene.annotations for scene in truth.scenes], classes_in(truth), True)
         assert (perfect.box_ap, perfect.mask_ap) == pytest.approx((1, 1 if truth.has_masks else None))
-        assert score(truth, [[]] * 4, classes_in(truth), True).scores.box_ap == 0
+        assert score(truth, [[]] * 4, classes_in(truth), True).box_ap == 0
     assert design_for(truth, opened("resnet10-narrow", scratch=True), DetectSettings(), "cpu").detections == 152
 
 

@@ -16,16 +16,16 @@ import regraft
 import regraft.nn
 from regraft import RegraftError
 from regraft.exporting import to_onnx
-from regraft.search import automatic
-from regraft.search.proposals import cells, views
+from regraft.search import loop
+from regraft.search.proposals import pooling
 
 
 def everything_kept(monkeypatch):
     def forced(propose):
-        return lambda task, best: propose(task, best)._replace(least_gain=None)
+        return lambda context, best: propose(context, best)._replace(least_gain=None)
 
     monkeypatch.setattr(
-        automatic, "TIMED", [forced(cells.propose), forced(lambda *both: views.propose("zoomed", *both))]
+        loop, "TIMED", [forced(pooling.propose_cells), forced(lambda *both: pooling.propose_view("zoomed", *both))]
     )
 
 

@@ -15,10 +15,14 @@ import regraft
 from regraft import RegraftError
 from regraft.base.cache import cache_folder
 from regraft.base.settings import EncoderSettings
-from regraft.models.classifier import Branch, Classifier, head_on
+from regraft.data.depth import DepthScale
+from regraft.features.branch import Branch
 from regraft.models.encoders import open_encoder
+from regraft.models.model import Model, Network, head_on
 from regraft.models.out_of_distribution import OutOfDistributionDetector
 from regraft.networks.encoder import Encoder
+from regraft.runtime.inference import Inference
+from regraft.tasks.classification import Classification
 
 TRAINED = {"epochs": 12, "batch_size": 10, "cached_views": 2}
 
@@ -142,13 +146,14 @@ def test_the_depth_scale_is_saved_with_the_model(tmp_path):
     assert [row.label for row in regraft.predict(tmp_path, deep)] == [str(label) for label in labels]
 
 
-def test_a_classifier_holds_several_branches_and_views():
+def test_a_classifier_holds_several_branches_and_views(tmp_path):
     small, large = (open_encoder(EncoderSettings(**TINY | {"size": size})) for size in (16, 32))
     branches = [Branch(small, ["layer1", "pooled"], views=["plain", "mirrored"]), Branch(large, ["layer2"])]
     head = head_on(branches, "joined", 3)
-    first = Classifier(branches, "joined", head, OutOfDistributionDetector(torch.randn(2, head.width))).eval()
-    second = Classifier.from_json(json.loads(json.dumps(first.to_json())), 3).eval()
-    second.load_state_dict(first.state_dict())
+    task = Classification(CLASSES)
+    first = Network(branches, head, task.new_calibration(), OutOfDistributionDetector(torch.randn(2, head.width)))
+    Model(task, first, head="joined", cut="pooled", scale=DepthScale(), inference=Inference.on("cpu")).save(tmp_path)
+    second = regraft.load(tmp_path)._network
     images = torch.rand(2, 3, 32, 32)
     assert head.width == 32 + 256 + 64
     torch.testing.assert_close(first(images), second(images))

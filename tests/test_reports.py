@@ -37,7 +37,10 @@ def browser():
 
 
 PAGES = {
-    "two classes": ("This model gets", ["Accuracy by stage", "Confusion matrix", "Classes", "Worst mistakes"]),
+    "two classes": (
+        "This model gets",
+        ["Which depth of the network helps most?", "Confusion matrix", "Classes", "Worst mistakes"],
+    ),
     "a thousand classes": ("This model gets", ["Confusion matrix", "Classes", "Worst mistakes"]),
     "pretrain": ("After 2 epochs", ["Over the epochs"]),
     "diagnose": (

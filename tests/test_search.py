@@ -12,17 +12,19 @@ from hypothesis import strategies as st
 import regraft
 from regraft import RegraftError
 from regraft.base.budget import Budget, seconds_in
-from regraft.data.folds import across_classes, hold_out
-from regraft.measure.coverage import near_duplicates, representatives
+from regraft.data.folds import Folds
+from regraft.data.image_set import ImageSet
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
+from regraft.measure.coverage import representatives
 from regraft.measure.pseudo_labels import balanced_pseudo_labels
-from regraft.measure.ridge import class_weights
-from regraft.models.saliency import evidence
+from regraft.models.saliency import saliency_maps
 from regraft.networks.heads import PlainHead
 from regraft.networks.lora import lora
-from regraft.search import automatic
-from regraft.search.mix import Proposal
-from regraft.search.proposals import adaptation, cells, encoders, views
-from regraft.search.sources import Reader
+from regraft.search import loop
+from regraft.search.proposal import Proposal
+from regraft.search.proposals import adaptation, encoders, pooling
+from regraft.tasks.classification import Classification
 
 
 def config_of(folder):
@@ -31,7 +33,7 @@ def config_of(folder):
 
 def forced(propose):
     """The proposal is kept whatever it scores."""
-    return lambda task, best: propose(task, best)._replace(least_gain=None)
+    return lambda context, best: propose(context, best)._replace(least_gain=None)
 
 
 @pytest.mark.parametrize(
@@ -50,19 +52,19 @@ def test_unclear_lengths_of_time(text):
 
 
 def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path, monkeypatch):
-    def another(task, best):
-        return Proposal("another", 0, lambda: encoders._joined(task, best, "other", 16, None))
+    def another(context, best):
+        return Proposal("another", 0, lambda: encoders.with_encoder(context, best, "other", 16, None))
 
     monkeypatch.setattr(
         encoders, "open_encoder", lambda own: opened("resnet10-narrow", scratch=True, size=own.size, seed=5)
     )
     chosen = [
-        cells.propose,
+        pooling.propose_cells,
         another,
-        lambda *both: views.propose("zoomed", *both),
-        lambda *both: views.propose("mirrored", *both),
+        lambda *both: pooling.propose_view("zoomed", *both),
+        lambda *both: pooling.propose_view("mirrored", *both),
     ]
-    monkeypatch.setattr(automatic, "TIMED", list(map(forced, chosen)))
+    monkeypatch.setattr(loop, "TIMED", list(map(forced, chosen)))
     write_classes(tmp_path / "data" / "train", 6), write_classes(tmp_path / "data" / "val", 4, seed=1)
     model = regraft.fit(tmp_path / "data", out=tmp_path / "model", time="1h", **TINY)
     branches = config_of(tmp_path / "model")["branches"]
@@ -72,7 +74,7 @@ def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path,
     assert regraft.evaluate(tmp_path / "model", tmp_path / "data" / "val").loss == pytest.approx(
         model.validation.loss, abs=2e-3
     )
-    assert "a zoomed view" in (tmp_path / "model" / "report.html").read_text()
+    assert "each image, zoomed" in (tmp_path / "model" / "report.html").read_text()
 
 
 def test_cells_are_kept_where_position_matters_and_a_mirror_that_changes_the_label_is_not(tmp_path):
@@ -95,7 +97,7 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(photos, t
         def run():
             raise error
 
-        return lambda task, best: Proposal(type(error).__name__, seconds, run)
+        return lambda context, best: Proposal(type(error).__name__, seconds, run)
 
     proposals = [
         raising(AssertionError(), 7200),
@@ -103,7 +105,7 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(photos, t
         raising(KeyboardInterrupt()),
         raising(AssertionError()),
     ]
-    monkeypatch.setattr(automatic, "TIMED", proposals)
+    monkeypatch.setattr(loop, "TIMED", proposals)
     regraft.fit(photos / "train", out=tmp_path / "stopped", time="1h", **TINY)
     regraft.fit(photos / "train", out=tmp_path / "plain", **TINY)
     assert_same_weights(tmp_path / "stopped", tmp_path / "plain", atol=1e-4)
@@ -113,7 +115,7 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(photos, t
 
 
 def test_more_labels_than_the_time_allows_are_sampled(monkeypatch, caplog):
-    monkeypatch.setattr(Reader, "pace", lambda self, store: 10.0)
+    monkeypatch.setattr(FeatureExtractor, "seconds_per_image", lambda *_: 10.0)
     model = regraft.fit(*striped_set(40), time=1000, **TINY)
     assert 15 <= model.validation.images <= 58
     assert "of the 120 labelled images" in caplog.text
@@ -122,7 +124,7 @@ def test_more_labels_than_the_time_allows_are_sampled(monkeypatch, caplog):
 def test_training_shrinks_to_its_budget_and_its_rate_still_decays(photos, tmp_path, monkeypatch):
     clock = iter(np.arange(1e6) / 10)
     monkeypatch.setattr(time, "monotonic", lambda: next(clock))
-    monkeypatch.setattr(Reader, "pace", lambda self, store: 1e-6)
+    monkeypatch.setattr(FeatureExtractor, "seconds_per_image", lambda *_: 1e-6)
     arguments = {
         "out": tmp_path,
         "head": "finetune",
@@ -132,7 +134,7 @@ def test_training_shrinks_to_its_budget_and_its_rate_still_decays(photos, tmp_pa
         "resume": True,
         **TINY,
     }
-    budget = Budget.of(60)
+    budget = Budget(time.monotonic() + 60)
     regraft.fit(photos / "train", **arguments)
     assert -6 < budget.left < 10
     rows = (tmp_path / "metrics.jsonl").read_text().splitlines()
@@ -160,12 +162,12 @@ def test_adaptation_is_judged_on_images_that_it_has_not_learnt(tmp_path, monkeyp
     encoder = regraft.pretrain(
         *striped_set(2), out=tmp_path / "vit", encoder="test_vit", scratch=True, size=32, epochs=1, lr=0
     )
-    monkeypatch.setattr(automatic, "TIMED", [adaptation.propose])
+    monkeypatch.setattr(loop, "TIMED", [adaptation.propose])
     monkeypatch.setattr(adaptation, "_LEAST_GAIN", least_gain)
     monkeypatch.setattr(adaptation, "_STEPS", 30)
     images, labels = np.random.default_rng(0).integers(0, 256, (64, 4, 4, 3), np.uint8), np.arange(64) % 2
     model = regraft.fit(images, labels, out=tmp_path / "model", encoder=encoder, time="1h")
-    assert ("It helped here" if least_gain < 0 else "did not help") in (tmp_path / "model" / "report.html").read_text()
+    assert (">kept<" if least_gain < 0 else "did not help") in (tmp_path / "model" / "report.html").read_text()
     assert len(config_of(tmp_path / "model")["branches"]) == (2 if least_gain < 0 else 1)
     assert model.validation.accuracy < 0.7 < regraft.evaluate(tmp_path / "model", images, labels).accuracy
 
@@ -180,7 +182,7 @@ def test_unlabelled_images_raise_the_accuracy_but_not_the_stated_one():
     train, test, pixels = noisy_patterns(4, 1), noisy_patterns(100, 2), {"cut": "pixels", "size": 8}
     plain, taught = regraft.fit(*train, **pixels), regraft.fit(*train, unlabelled=noisy_patterns(100, 3)[0], **pixels)
     assert regraft.evaluate(taught, *test).accuracy > regraft.evaluate(plain, *test).accuracy + 0.03
-    assert taught.validation == plain.validation
+    assert taught.validation.accuracy == plain.validation.accuracy
 
 
 def test_labelled_and_test_images_among_the_unlabelled_are_not_learnt_from(photos, tmp_path, caplog):
@@ -198,14 +200,15 @@ def test_guesses_lose_the_heads_bias_but_keep_a_true_skew(counts, bias, least_ri
 
 
 def test_a_rare_class_weighs_more():
-    torch.testing.assert_close(class_weights(np.array([0, 0, 0, 0, 1]), 2), torch.tensor([5 / 6, 5 / 3]))
+    images = ImageSet.of("here", range(5), "aaaab")
+    torch.testing.assert_close(Classification(images.classes).label_weights(images), torch.tensor([5 / 6, 5 / 3]))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=2, max_size=40))
 def test_holding_out_never_splits_a_group_nor_empties_a_class(pairs):
     labels, groups = np.array(pairs).T
-    folds, (kept, held) = across_classes(labels, groups), hold_out(labels, groups, 0.3, 0)
+    folds, (kept, held) = Folds(labels, groups).ids, Folds(labels, groups).split(0.3, 0)
     assert all(len(set(folds[groups == group])) == 1 for group in groups)
     assert not set(groups[kept]) & set(groups[held])
     assert set(labels[kept]) == set(labels)
@@ -228,7 +231,7 @@ def test_a_patients_images_are_held_out_together(tmp_path):
     assert regraft.fit(table, group_column="patient", **pixels).validation.accuracy < 0.65
     with pytest.raises(RegraftError, match="Did you mean 'Patient'"):
         regraft.fit(table, group_column="Patiend", **pixels)
-    with pytest.raises(RegraftError, match="a column of a CSV table"):
+    with pytest.raises(RegraftError, match="a column of a label table"):
         regraft.fit(*striped_set(2), group_column="patient", **pixels)
 
 
@@ -238,12 +241,6 @@ def test_near_duplicates_are_held_out_together_unasked(tmp_path):
     )
     assert model.validation.accuracy < 0.65
     assert "24 sets of training images" in (tmp_path / "model" / "report.html").read_text()
-
-
-def test_near_duplicates_by_hand():
-    angles = torch.tensor([0, 0.05, 0.5, 1, 1.5])
-    pairs = near_duplicates(torch.stack([angles.cos(), angles.sin()], dim=1), np.zeros(5))
-    assert list(map(list, pairs)) == [[0], [1]]
 
 
 def test_swapped_labels_are_named(tmp_path):
@@ -261,7 +258,7 @@ def test_swapped_labels_are_named(tmp_path):
     assert len(rows) <= 7
 
 
-def test_the_evidence_lies_on_what_decides():
+def test_the_saliency_lies_on_what_decides():
     encoder, head, images = (
         opened("resnet10-narrow", scratch=True, size=32).eval(),
         PlainHead(32, 2),
@@ -269,7 +266,7 @@ def test_the_evidence_lies_on_what_decides():
     )
     head.classifier.weight.data[1] = 1
     images[..., 20:28, 4:12] = 1
-    answers, heat = evidence([(encoder, ["stem"], "mean")], head, images)
+    answers, heat = saliency_maps([Branch(encoder, ["stem"])], head, images)
     assert answers == 1
     assert heat[0, 18:30, 2:14].sum() > 0.9 * heat.sum()
 

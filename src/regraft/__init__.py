@@ -1,4 +1,4 @@
-"""Image classifiers from few labels: measure which stage of a network transfers, cut there, graft a new head on."""
+"""Accurate image models from a folder of images and few labels. Start with `help(regraft.fit)`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from regraft.commands.predict import predict
     from regraft.commands.pretrain import pretrain
     from regraft.commands.suggest import suggest
+    from regraft.models.detector import Detector as Detector  # not in __all__, as it needs an extra
     from regraft.models.model import Model
     from regraft.studies.runner import study
 
@@ -39,6 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Detector": "models.detector",
     "Features": "commands.features",
     "Model": "models.model",
     "RegraftError": "base.errors",
@@ -46,13 +48,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `regraft --help` does not wait for torch."""
-    if name not in __all__:
-        raise AttributeError(f"module 'regraft' has no attribute '{name}'")
-    if name in ("metrics", "nn"):
-        return import_module(f"regraft.{name}")
-    return getattr(import_module(f"regraft.{_HOMES.get(name, f'commands.{name}')}"), name)
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Import on first use, so that `regraft --help` does not wait for torch."""
+        if name not in (*__all__, *_HOMES):
+            raise AttributeError(f"module 'regraft' has no attribute '{name}'")
+        if name in ("metrics", "nn"):
+            return import_module(f"regraft.{name}")
+        return getattr(import_module(f"regraft.{_HOMES.get(name, f'commands.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,11 +10,10 @@ from regraft.base.errors import RegraftError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 _PART = r"(\d{1,9}(?:\.\d+)?|\.\d+) ?(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h) ?"
-_program_started: list[float] = []
 
 
 def seconds_in(value: object) -> float:
-    """Text needs its unit, as a bare 10 could mean seconds or minutes. A typed number is seconds.
+    """Return a length of time in seconds. Text needs its unit, as a bare "10" could mean seconds or minutes.
 
     >>> seconds_in("1h 30m"), seconds_in("2.5 Minutes"), seconds_in(45)
     (5400.0, 150.0, 45.0)
@@ -29,23 +28,17 @@ def seconds_in(value: object) -> float:
     return seconds
 
 
-def start_clock() -> None:
-    """Have the next budget count from now. On the command line, importing torch is part of the wait."""
-    _program_started[:] = [time.monotonic()]
-
-
 @dataclass(frozen=True)
 class Budget:
-    deadline: float
+    """The moment, on the clock of `time.monotonic`, by which some work should be done."""
 
-    @classmethod
-    def of(cls, seconds: float | None) -> "Budget | None":
-        started = _program_started.pop() if _program_started else time.monotonic()
-        return None if seconds is None else cls(started + seconds)
+    deadline: float
 
     @property
     def left(self) -> float:
+        """Seconds until the deadline."""
         return self.deadline - time.monotonic()
 
     def less(self, seconds: float) -> "Budget":
+        """Return a budget that ends earlier, to leave time for what follows."""
         return Budget(self.deadline - seconds)

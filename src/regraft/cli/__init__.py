@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import regraft
-from regraft.base.budget import start_clock
+from regraft.base.allocator import keep_freed_memory
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
 from regraft.cli import cache, check, diagnose, evaluate, export, fit, predict, pretrain, study, suggest
@@ -37,11 +37,11 @@ def _show_version(asked: bool) -> None:
 def _regraft(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Image classifiers from few labels. Start with: regraft fit photos/"""
+    """Teach a model to sort your images from a few examples. Start with: regraft fit photos/"""
 
 
 def main() -> None:
-    start_clock()
+    keep_freed_memory()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app(prog_name="regraft")

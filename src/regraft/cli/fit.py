@@ -1,10 +1,10 @@
 from dataclasses import asdict
 from pathlib import Path
+from time import monotonic
 from typing import Annotated
 
 from typer import Option
 
-import regraft
 from regraft.cli import options
 from regraft.cli.output import show, show_json
 
@@ -12,6 +12,7 @@ from regraft.cli.output import show, show_json
 def fit(
     data: options.Data,
     labels: options.Labels = None,
+    task: options.Task = None,
     test: Annotated[str | None, Option(metavar="DATA", help="Labelled images to score once, at the end.")] = None,
     unlabelled: Annotated[
         str | None, Option(metavar="IMAGES", help="More images of the same kind, to learn from.")
@@ -41,39 +42,46 @@ def fit(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Fit a classifier to labelled images, or a detector to COCO annotations.
+    """Fit a model to labelled images, and write it with a report.
 
-    With no flags: DINOv2-S, with a linear head on its joined stages. With --time: the best model that the time allows.
+    With no flags it takes seconds. With --time it searches for the most accurate model that the time allows.
     """
-    model = regraft.fit(
-        data,
-        labels,
+    started = monotonic()
+    from regraft.commands.fit import fit_since
+    from regraft.data.tables import Columns
+    from regraft.tasks.task import LabelledData
+
+    settings = {
+        "time": time,
+        "encoder": encoder,
+        "scratch": scratch or None,
+        "cut": cut,
+        "head": head,
+        "size": size,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "seed": seed,
+        "device": device,
+    }
+    model = fit_since(
+        started,
+        LabelledData(data, labels, Columns(image_column, label_column, group_column)),
+        settings,
+        task=task,
         out=out,
         test=test,
         unlabelled=unlabelled,
-        time=time,
-        group_column=group_column,
-        image_column=image_column,
-        label_column=label_column,
         recipe=recipe,
         resume=resume,
         overwrite=overwrite,
-        encoder=encoder,
-        scratch=scratch or None,
-        cut=cut,
-        head=head,
-        size=size,
-        epochs=epochs,
-        batch_size=batch_size,
-        seed=seed,
-        device=device,
     )
     report, scores = str(Path(out, "report.html")), {"validation": model.validation, "test": model.test}
     if json:
-        facts = {"model": out, "report": report, "classes": model.classes, "cut": model.cut, "head": model.head}
-        show_json(facts | {name: each and asdict(each) for name, each in scores.items()})
+        facts = {"model": out, "report": report, "task": model.task, "classes": model.classes}
+        facts |= {"cut": model.cut, "head": model.head}
+        show_json(facts | {split: own and asdict(own) for split, own in scores.items()})
         return
-    for name, each in scores.items():
-        if each:
-            show(f"{name.capitalize()}{' accuracy' if hasattr(each, 'accuracy') else ''}: {each}")
+    for split, own in scores.items():
+        for line in [*own.summary(split), *own.caveats()] if own else ():
+            show(line)
     show(f"Model: {out}\nReport: {report}")

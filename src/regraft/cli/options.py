@@ -7,6 +7,9 @@ from typer import Argument, Option
 Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a folder of splits, a table, Parquet or COCO.")]
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
 
+Task = Annotated[
+    str | None, Option(metavar="NAME", help="classification or detection. By default it follows from the data.")
+]
 Labels = Annotated[str | None, Option(metavar="TABLE", help="A CSV table that labels the images under DATA.")]
 ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of images.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of labels.")]

@@ -21,10 +21,10 @@ def predict(
 
     Gives a row for each image: file, label, confidence, unfamiliar, error. A detector gives COCO results.
     """
-    from regraft.commands.predict import Predicting
+    from regraft.commands.predict import PredictionStream
 
-    predicting = Predicting(model, images, out, draw, overwrite, device or "auto")
+    stream = PredictionStream(model, images, out=out, draw=draw, overwrite=overwrite, device=device or "auto")
     if out is None:
-        predicting.print(sys.stdout, json)
+        stream.print(sys.stdout, json)
     else:
-        predicting.save(predicting.rows)
+        stream.save(stream.rows)

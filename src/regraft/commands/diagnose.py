@@ -4,10 +4,12 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Any, Unpack
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike, write_json
+from regraft.base.keywords import DiagnoseKeywords
 from regraft.base.progress import collected_warnings
 from regraft.base.settings import DiagnoseSettings
 from regraft.data.sources import Data, open_splits, training_split
@@ -19,25 +21,45 @@ from regraft.diagnosis.results import Diagnosis, Pictures, StageResult
 from regraft.models.encoders import newest_encoder
 from regraft.report.diagnose_page import write_diagnose_page
 from regraft.runtime.processes import launch, on_first_process
-from regraft.train.run_folder import DIAGNOSIS, FORMAT, REPORT, RunFolder
+from regraft.tasks.classification import Classification
+from regraft.train.run_folder import DIAGNOSIS, FORMAT, REPORT, claimed_run
 
 
 def diagnose(
     encoders: PathLike | Sequence[PathLike],
     on: Data,
-    labels: Any = None,
+    labels: object = None,
     *,
     seen: Data = None,
     out: PathLike | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
     overwrite: bool = False,
-    **settings: Any,
+    **settings: Unpack[DiagnoseKeywords],
 ) -> Diagnosis:
-    """Rank the stages of some encoders on labelled images. With `out`, write the result and its report there.
+    """Find out which stage of which encoder suits some labelled images best.
 
-    `seen` holds the classes that the encoders were pretrained on. `settings` are `protocol`, `size`, `max_images`,
-    `neighbours`, `channels`, `seed` and `device`.
+    Args:
+        encoders: One or more timm or hub names, folders that `pretrain` wrote, or checkpoints.
+        on, labels: Labelled images in any form that `fit` takes.
+        seen: Labelled images of the classes that the encoders were pretrained on, which some measures need.
+        out: A folder to write the result and its report to. Without it, nothing is written.
+        image_column, label_column: A table's columns, where their names leave it unclear.
+        overwrite: Replace the diagnosis in `out`.
+        **settings: `protocol`, `size`, `max_images`, `neighbours`, `channels`, `seed` and `device`, as in
+            docs/diagnosing.md.
+
+    Returns:
+        A `Diagnosis`: the `ranking` of all stages, best first; the `command` that fits the best one; and the papers'
+        measures for each of the `encoders`.
+
+    Raises:
+        RegraftError: An encoder cannot be opened, or the data or a setting cannot be used.
+
+    >>> import regraft
+    >>> diagnosis = regraft.diagnose("model", "photos/train")
+    >>> diagnosis.ranking[0].accuracy
+    1.0
     """
     chosen = DiagnoseSettings.from_layers(settings)
     listed = [encoders] if isinstance(encoders, str | os.PathLike) else encoders
@@ -47,39 +69,45 @@ def diagnose(
     if chosen.channels and out is None:
         raise RegraftError("Channels are drawn in the report. Give `out`, a folder to write it to.")
     fabric = launch(chosen.device)
-    run = None if out is None else RunFolder(out, overwrite=overwrite)
-    if run:
-        run.protect(*names)
-
-    with collected_warnings() as warnings:
+    with (
+        claimed_run(out, overwrite=overwrite, inputs=[*names, on, labels, seen]) as run,
+        collected_warnings() as warnings,
+    ):
         columns = Columns(image_column, label_column)
         splits = open_splits(on, labels, columns)
-        test = splits["test"].labelled() if "test" in splits and splits["test"].classes else None
+        task, train = Classification.for_training(training_split(splits))
+        test = task.scorable(splits["test"]) if "test" in splits and splits["test"].classes else None
         seen_images = None if seen is None else training_split(open_splits(seen, None, columns)).for_classification()
-        examiner = Examiner(training_split(splits).for_classification(), test, seen_images, chosen, fabric)
+        examiner = Examiner(task, train, test, seen_images, chosen, fabric)
         opened = [examiner.open(newest_encoder(name)) for name in names]  # all first: a bad one stops the run at once
         channels = Channels.parse(chosen.channels, opened) if chosen.channels else None
         examined = [examiner.examine(encoder, name) for encoder, name in zip(opened, names, strict=True)]
 
-    ranking, target = ranked(examined), examined[0].target.images
-    flags = {"labels": labels, "image-column": image_column, "label-column": label_column, "size": chosen.size}
-    command, results = _fit_command(on, ranking[0], flags), [each.result for each in examined]
-    diagnosis = Diagnosis(recommendation(ranking), command, chosen.protocol, len(target), ranking, results)
+        ranking, target = ranked(examined), examined[0].target.images
+        flags = {"labels": labels, "image-column": image_column, "label-column": label_column, "size": chosen.size}
+        diagnosis = Diagnosis(
+            recommendation=recommendation(ranking),
+            command=_fit_command(on, ranking[0], flags),
+            protocol=chosen.protocol,
+            images=len(target),
+            ranking=ranking,
+            encoders=[each.result for each in examined],
+        )
 
-    def write(run: RunFolder) -> None:
-        write_json(run.path / DIAGNOSIS, {"format": FORMAT, **asdict(diagnosis)})
-        pictures = [
-            Pictures(
-                feature_maps(each.target, each.seen, chosen.seed),
-                channels.drawn(encoder, fabric.device, chosen.seed) if channels else [],
-            )
-            for encoder, each in zip(opened, examined, strict=True)
-        ]
-        write_diagnose_page(run.path / REPORT, diagnosis, pictures, target.origin, warnings)
+        def write(folder: Path) -> None:
+            write_json(folder / DIAGNOSIS, {"format": FORMAT, **asdict(diagnosis)})
+            pictures = [
+                Pictures(
+                    feature_maps(each.target, each.seen, chosen.seed),
+                    channels.drawn(encoder, fabric.device, chosen.seed) if channels else [],
+                )
+                for encoder, each in zip(opened, examined, strict=True)
+            ]
+            write_diagnose_page(folder / REPORT, diagnosis, pictures, target.origin, warnings)
 
-    if run:
-        run.begin("diagnose", chosen)
-        on_first_process(lambda: write(run))
+        if run:
+            run.begin("diagnose", chosen)
+            on_first_process(lambda: write(run.path))
     return diagnosis
 
 

@@ -1,38 +1,71 @@
 """`evaluate`: a model's scores on labelled images."""
 
-import os
-from typing import Any
+from typing import Any, overload
 
 from regraft.base.errors import RegraftError
-from regraft.commands.load import load
-from regraft.data.coco_layout import coco_files, coco_for_scoring
-from regraft.data.sources import Data, open_for_scoring
+from regraft.base.files import PathLike
+from regraft.commands.load import ModelOrFolder, opened
+from regraft.data.sources import Data
 from regraft.data.tables import Columns
-from regraft.models.judging import Judged
-from regraft.models.model import Model
+from regraft.models.fitted_model import FittedModel, ScoresT
 from regraft.runtime.processes import launch
+from regraft.tasks.classification import Scores
+from regraft.tasks.task import LabelledData, TaskScores
 
 
+@overload
 def evaluate(
-    model: Any,
+    model: FittedModel[Any, ScoresT],
     data: Data,
-    labels: Any = None,
+    labels: object = None,
     *,
     image_column: str | None = None,
     label_column: str | None = None,
     device: str = "auto",
-) -> Any:
-    """Score a model, or a model folder. Classes are matched by name. Of several splits, the test split is scored."""
-    if isinstance(model, str | os.PathLike):
-        model = load(model, device=str(launch(device).device))
-    files = coco_files(data, labels)
-    if isinstance(model, Model) == bool(files):
-        kind, needed = ("classifier", "class folders or a label table") if files else ("detector", "COCO annotations")
-        raise RegraftError(f"The model is a {kind}, and cannot be scored on this data. Give it {needed}.")
-    if files:
-        from regraft.data.coco import read_coco
-        from regraft.models.detector import check_scorable, judge
+) -> ScoresT: ...
+@overload
+def evaluate(
+    model: PathLike,
+    data: Data,
+    labels: object = None,
+    *,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    device: str = "auto",
+) -> Scores: ...
+def evaluate(
+    model: ModelOrFolder,
+    data: Data,
+    labels: object = None,
+    *,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    device: str = "auto",
+) -> TaskScores:
+    """Score a model on labelled images. Classes are matched by name.
 
-        check_scorable(truth := read_coco(coco_for_scoring(files)), model.classes)
-        return judge(model, truth).scores
-    return Judged.of_model(model, open_for_scoring(data, labels, Columns(image_column, label_column))).scores()
+    Args:
+        model: A model, or its folder.
+        data, labels: Labelled images in any form that `fit` takes. Of several splits, the test split is scored.
+        image_column, label_column: A table's columns, where their names leave it unclear.
+        device: Where to run a model that is given as a folder.
+
+    Returns:
+        The scores of the model's task, with the fields of `regraft evaluate --json`. A classifier's include
+        `accuracy`, its 95% `interval`, `balanced_accuracy` and `per_class`.
+
+    Raises:
+        RegraftError: The model cannot be opened, or the data does not suit it.
+
+    >>> import regraft
+    >>> scores = regraft.evaluate("model", "photos/test")
+    >>> scores.accuracy, scores.images
+    (1.0, 18)
+    """
+    fitted = model if isinstance(model, FittedModel) else opened(model, str(launch(device).device))
+    task, source = fitted._task, LabelledData(data, labels, Columns(image_column, label_column))
+    if not task.can_read(source):
+        raise RegraftError(
+            f"The model is a {task.model_kind}, and cannot be scored on this data. Give it {task.labels_needed}."
+        )
+    return fitted._evaluate(task.scorable(task.read_for_scoring(source))).scores

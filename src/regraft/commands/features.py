@@ -12,13 +12,27 @@ from regraft.base.settings import DEFAULT_ENCODER, EncoderSettings
 from regraft.data.depth import DepthScale
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
-from regraft.features.extraction import Extractor
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
 from regraft.models.encoders import open_encoder
 from regraft.runtime.inference import Inference
 
 
 class Features(TransformerMixin, BaseEstimator):
-    """Images in, a row of features each out: the mean of each of `stages`, side by side. By default, every stage."""
+    """A scikit-learn transformer from images to an encoder's features. Features are cached, so each is extracted once.
+
+    Args:
+        encoder: A timm or hub name, a folder that regraft wrote, or a checkpoint.
+        stages: The stages whose mean features go side by side in a row. By default, every stage.
+        size: The side of the square that images are resized to. By default, the encoder's own.
+        device: Where to run the encoder.
+
+    `transform` returns an array of (images, features), and raises `RegraftError` if an image cannot be read.
+
+    >>> import regraft
+    >>> regraft.Features(stages=["block9", "pooled"], size=56).fit_transform("photos/test").shape
+    (18, 768)
+    """
 
     def __init__(
         self,
@@ -30,7 +44,7 @@ class Features(TransformerMixin, BaseEstimator):
         self.encoder, self.stages, self.size, self.device = encoder, stages, size, device
 
     def fit(self, X: Data, y: Any = None) -> Self:
-        """All that it learns from the images is the scale of those with more than 8 bits."""
+        """Open the encoder. All that is learnt from the images is the scale of those with more than 8 bits."""
         self.encoder_ = open_encoder(EncoderSettings.from_layers({"encoder": self.encoder, "size": self.size}))
         self.stages_ = [self.stages] if isinstance(self.stages, str) else list(self.stages or self.encoder_.stages)
         for stage in self.stages_:
@@ -40,7 +54,8 @@ class Features(TransformerMixin, BaseEstimator):
 
     def transform(self, X: Data) -> np.ndarray:
         check_is_fitted(self)
-        return np.hstack(Extractor(self.encoder_, Inference.on(self.device), self.stages_)(self._store(X, self.scale_)))
+        extractor = FeatureExtractor(Inference.on(self.device))
+        return np.hstack(extractor([Branch(self.encoder_, self.stages_)], self._store(X, self.scale_)))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         check_is_fitted(self)

@@ -1,22 +1,46 @@
 """`fit`: labelled images in, a model and its report out."""
 
-from typing import Any
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from regraft.base.budget import Budget
-from regraft.base.errors import RegraftError
+from regraft.base.budget import Budget, seconds_in
 from regraft.base.files import PathLike
+from regraft.base.keywords import FitArguments, FitKeywords
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import DetectSettings, FitSettings
-from regraft.data.coco_layout import coco_files, coco_for_scoring
+from regraft.commands.fit_request import FitRequest
+from regraft.commands.fit_whole_images import fit_whole_images
 from regraft.data.sources import Data
 from regraft.data.tables import Columns
-from regraft.train.run_folder import RunFolder
+from regraft.models.fitted_model import FittedModel
+from regraft.models.model import Model
+from regraft.tasks.table import task_for
+from regraft.tasks.task import LabelledData
+
+if TYPE_CHECKING:
+    from regraft.models.detector import Detector
 
 
+@overload
 def fit(
     data: Data,
-    labels: Any = None,
+    labels: object = None,
     *,
+    task: Literal["classification"] | None = None,
+    **keywords: Unpack[FitArguments],
+) -> Model: ...
+@overload
+def fit(
+    data: Data, labels: object = None, *, task: Literal["detection"], **keywords: Unpack[FitArguments]
+) -> "Detector": ...
+@overload
+def fit(data: Data, labels: object = None, *, task: str, **keywords: Unpack[FitArguments]) -> FittedModel[Any, Any]: ...
+def fit(
+    data: Data,
+    labels: object = None,
+    *,
+    task: str | None = None,
     out: PathLike | None = None,
     test: Data = None,
     unlabelled: Data = None,
@@ -26,34 +50,79 @@ def fit(
     recipe: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    **settings: Any,
-) -> Any:
-    """Fit a classifier, or to COCO annotations a detector. With `out`, write its folder and report there.
+    **settings: Unpack[FitKeywords],
+) -> FittedModel[Any, Any]:
+    """Fit a model to labelled images.
 
-    `labels` is a table for a folder, or a label for each image in memory. `test` is scored once, at the end.
-    `settings` are those of docs/settings.md, such as `time`, `encoder`, `cut`, `head`, `size`, `epochs` and `seed`.
+    Args:
+        data: A folder with a folder for each class, a folder of splits, a label table, Parquet, COCO annotations, or
+            images in memory: arrays, tensors, PIL images, paths or a Dataset.
+        labels: A table that labels the images in the folder `data`, or a label for each image in memory.
+        task: "classification" or "detection". By default it follows from the data.
+        out: The folder to write the model and its report to. Without it, nothing is written.
+        test: Labelled images to score once, at the end. They steer no choice.
+        unlabelled: More images of the same kind, which the model also learns from.
+        image_column, label_column: A table's columns, where their names leave it unclear.
+        group_column: A table's column of patients or parts. The images of each are held out together.
+        recipe: A TOML file of settings, or the name of one that ships with regraft. Keywords win over it.
+        resume: Continue the run in `out`.
+        overwrite: Replace the run in `out`.
+        **settings: Any setting of docs/settings.md. The usual ones are `time`, such as "10m", to search for a better
+            model; `encoder`, `cut` and `head`, to choose it yourself; and `size`, `epochs`, `seed` and `device`.
+
+    Returns:
+        A `Model`, or for detection a `Detector`. Its `validation` and `test` hold the scores that were measured.
+
+    Raises:
+        RegraftError: The data or a setting cannot be used. The message names the cause and the cure.
+
+    >>> import regraft
+    >>> model = regraft.fit("photos/train", test="photos/test", size=56)
+    >>> model.classes
+    ('across', 'checks', 'down')
+    >>> model.test.accuracy
+    1.0
     """
-    files = coco_files(data, labels)
-    pinned = pinned_settings("fit", DetectSettings if files else FitSettings, recipe, settings)
-    budget = Budget.of(FitSettings.from_layers({"time": pinned.get("time")}).time)
+    source = LabelledData(data, labels, Columns(image_column, label_column, group_column))
+    return fit_since(
+        time.monotonic(),
+        source,
+        settings,
+        task=task,
+        out=out,
+        test=test,
+        unlabelled=unlabelled,
+        recipe=recipe,
+        resume=resume,
+        overwrite=overwrite,
+    )
 
-    def open_run(encoder: str) -> RunFolder | None:
-        run = None if out is None else RunFolder(out, resume, overwrite)
-        if run:
-            run.protect(encoder)
-        return run
 
-    if not files:
-        from regraft.commands.fit_classifier import Given, fit_classifier
+def fit_since(
+    started: float,
+    source: LabelledData,
+    settings: Mapping[str, Any],
+    *,
+    task: str | None,
+    recipe: PathLike | None,
+    **request: Any,
+) -> FittedModel[Any, Any]:
+    """Fit with a time limit that counts from `started`. On the command line, importing torch is part of the wait."""
+    task_type = task_for(source, task)
+    pinned = pinned_settings("fit", task_type.settings_type, recipe, settings)
+    budget = Budget(started + seconds_in(pinned["time"])) if "time" in pinned else None
+    workflow = _WORKFLOWS[task_type.settings_type]
+    return workflow(FitRequest(task=task_type, source=source, pinned=pinned, budget=budget, recipe=recipe, **request))
 
-        given = Given(data, labels, test, unlabelled, Columns(image_column, label_column, group_column))
-        return fit_classifier(given, pinned, open_run, budget)
-    from regraft.commands.fit_detector import fit_detector
 
-    if any(each is not None for each in (unlabelled, image_column, label_column, group_column)):
-        raise RegraftError("A detector takes neither --unlabelled nor a table's columns. Leave them out.")
-    if test is not None:
-        if not (test_files := coco_files(test)):
-            raise RegraftError("A detector is scored on COCO annotations, and --test holds none. Check its path.")
-        files["test"] = coco_for_scoring(test_files)
-    return fit_detector(files, pinned, open_run, budget)
+def _fit_detector(request: FitRequest) -> "Detector":
+    from regraft.commands.fit_detector import fit_detector  # it needs an extra
+
+    return fit_detector(request)
+
+
+# Tasks that take the same settings are fitted in the same way.
+_WORKFLOWS: dict[type, Callable[[FitRequest], FittedModel[Any, Any]]] = {
+    FitSettings: fit_whole_images,
+    DetectSettings: _fit_detector,
+}

@@ -1,122 +1,118 @@
-"""`fit` on COCO annotations: a detector and its report."""
+"""`fit` for detection: read the annotations, train a detector, score it, and report."""
 
-import time
-from collections.abc import Callable, Mapping
+from collections import namedtuple
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from regraft.base import cache
-from regraft.base.budget import Budget
 from regraft.base.errors import RegraftError, look_up
 from regraft.base.progress import collected_warnings, say, warn
-from regraft.base.settings import DetectSettings, EncoderSettings
+from regraft.base.settings import DetectSettings
 from regraft.base.text import counted
+from regraft.commands.fit_request import FitRequest
 from regraft.data.annotations import SceneSet
-from regraft.data.coco import read_coco
-from regraft.data.coco_layout import CocoFile
 from regraft.data.depth import DepthScale
-from regraft.data.duplicates import duplicate_groups, warn_of_overlap
-from regraft.data.folds import hold_out
+from regraft.data.duplicates import warn_of_overlap
+from regraft.data.folds import make_folds
 from regraft.data.store import PixelStore, build_store
-from regraft.learners.detector import AUGMENTATIONS, Detection, SceneBatches
-from regraft.models.detector import Detector, check_scorable, detections, judge, write_detector
-from regraft.models.encoders import open_encoder
-from regraft.networks.detector import build_detector, freeze
-from regraft.networks.detector_design import design_for
-from regraft.networks.encoder import PIXELS
-from regraft.report.detect_page import write_detect_page
+from regraft.learners.detector import DetectorContext, train_detector, untrained_detector
+from regraft.learners.detector_batches import AUGMENTATIONS
+from regraft.models.detector import Detector
+from regraft.report.detect_page import DetectorResults, write_detect_page
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import Fabric, launch, on_first_process
-from regraft.runtime.seeds import seeded
+from regraft.runtime.processes import launch, on_first_process
 from regraft.tasks.average_precision import classes_in
-from regraft.train.loop import Loop
-from regraft.train.run_folder import REPORT, RunFolder
+from regraft.tasks.detection import Detection
+from regraft.train.run_folder import REPORT
 
 _EPOCHS_WITH_TIME = 100  # the clock then decides
-_BATCH_NORM_IMAGES = 16  # in a process's batch; with fewer, a pretrained encoder keeps its statistics
 _LEAST_TO_HOLD_OUT = 20
-_THUMBNAIL, _REPORT_SECONDS = 32, 5
+_THUMBNAIL_SIDE = 32
 
 
-def fit_detector(
-    files: Mapping[str, CocoFile],
-    pinned: Mapping[str, Any],
-    open_run: Callable[[str], RunFolder | None],
-    budget: Budget | None,
-) -> Detector:
-    chosen = DetectSettings.from_layers({"epochs": _EPOCHS_WITH_TIME} if budget else {}, pinned)
-    look_up("augmentation for a detector", chosen.augment, AUGMENTATIONS)
-    fabric = launch(chosen.device, chosen.precision)
-    run = open_run(chosen.encoder)
-    with collected_warnings() as warnings:
-        train, store, held_apart = _splits(files, chosen)
-        detector = _untrained(train, store, chosen, fabric)
+def fit_detector(request: FitRequest) -> Detector:
+    settings = DetectSettings.from_layers({"epochs": _EPOCHS_WITH_TIME} if request.budget else {}, request.pinned)
+    look_up("augmentation for a detector", settings.augment, AUGMENTATIONS)
+    columns = request.source.columns
+    if any(each is not None for each in (request.unlabelled, columns.image, columns.label, columns.group)):
+        raise RegraftError("A detector takes neither --unlabelled nor a table's columns. Leave them out.")
+    if request.test is not None and not Detection.can_read(request.test_source):
+        raise RegraftError("A detector is scored on COCO annotations, and --test holds none. Check its path.")
+    fabric = launch(settings.device, settings.precision)
+    with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
+        task, train, thumbnails, scored = _read_splits(request, settings)
+        context = DetectorContext(
+            settings=settings,
+            pinned=request.pinned,
+            fabric=fabric,
+            inference=Inference.on(fabric.device, settings.precision),
+            run=run,
+            budget=request.budget,
+            task=task,
+            train=train,
+            scale=thumbnails.scale,
+            images_to_score=sum(map(len, scored.values())),
+        )
+        detector = untrained_detector(context)
         if run:
-            run.begin("fit", chosen, data=cache.fingerprint(store.fingerprint(), train.scenes))
-        say(f"Fitting {detector.head} to {counted(len(train), 'image')} on {chosen.encoder}.")
-        if budget:
-            budget = budget.less(_seconds_to_score(detector, train, sum(map(len, held_apart.values()))))
-        batches = SceneBatches(train, detector.classes, detector._design, store.scale, chosen, fabric.device)
-        objective, is_pinned = Detection(detector._network), "batch_size" in pinned
-        history = Loop(objective, batches, chosen, fabric, run, pinned_batch=is_pinned, budget=budget).train()
-        scored = None
-        for name, truth in held_apart.items():
-            scored = judge(detector, truth)
-            setattr(detector, name, scored.scores)
-    if run:
-        on_first_process(lambda: write_detector(detector, run.path))
-        on_first_process(lambda: write_detect_page(run.path / REPORT, train, detector, scored, history, warnings))
+            run.begin("fit", settings, data=_fingerprint(train, thumbnails))
+        say(f"Fitting {detector.head} to {counted(len(train), 'image')} on {settings.encoder}.")
+        history = train_detector(context, detector)
+
+        evaluation = None
+        for split, truth in scored.items():
+            evaluation = detector._evaluate(truth)
+            setattr(detector, split, evaluation.scores)
+        if run:
+            results = DetectorResults(
+                train=train,
+                classes=detector.classes,
+                design=detector._design,
+                cut=detector.cut,
+                scale=thumbnails.scale,
+                validation=detector.validation,
+                test=detector.test,
+                evaluation=evaluation,
+                history=history,
+            )
+            on_first_process(lambda: detector._write(run.path))
+            on_first_process(lambda: write_detect_page(run.path / REPORT, results, warnings))
     return detector
 
 
-def _splits(
-    files: Mapping[str, CocoFile], settings: DetectSettings
-) -> tuple[SceneSet, PixelStore, dict[str, SceneSet]]:
-    """The training scenes, their thumbnails, and the validation and test scenes, if there are any."""
-    if "train" not in files:
-        raise RegraftError(f"There are no training annotations beside {next(iter(files.values())).path}. Name a file.")
-    train = read_coco(files["train"])
-    if not classes_in(train):
-        raise RegraftError(f"{files['train'].path} holds no usable object. Annotate some.")
-    store, held_apart = _thumbnails(train, None), {}
-    if "validation" not in files and settings.holdout and len(train) >= _LEAST_TO_HOLD_OUT:
-        rows, held = hold_out(np.zeros(len(train), int), duplicate_groups(store), settings.holdout, settings.seed)
+def _read_splits(
+    request: FitRequest, settings: DetectSettings
+) -> tuple[Detection, SceneSet, PixelStore, dict[str, SceneSet]]:
+    """Return the task, the training scenes, their thumbnails, and the validation and test scenes that there are."""
+    splits = Detection.read(request.source)
+    if request.test is not None:
+        splits["test"] = Detection.read_for_scoring(request.test_source)
+    task, train = Detection.for_training(splits["train"])
+    thumbnails, scored = _thumbnails(train, None), {}
+    if "validation" not in splits and settings.holdout and len(train) >= _LEAST_TO_HOLD_OUT:
+        rows, held = make_folds(thumbnails, task.strata(train)).split(settings.holdout, settings.seed)
         if set(classes_in(train.subset(held))) & set(classes_in(train.subset(rows))):
-            train, store, held_apart["validation"] = train.subset(rows), store.subset(rows), train.subset(held)
-    for name in ("validation", "test"):
-        if name in files and not classes_in(truth := read_coco(files[name])):
-            warn(f"{files[name].path} holds no objects, so it is not scored.")
-        elif name in files:
-            check_scorable(truth, classes_in(train))
-            warn_of_overlap(store, _thumbnails(truth, store.scale), name)
-            held_apart[name] = truth
-    return train, store, held_apart
+            scored["validation"], thumbnails = train.subset(held), thumbnails.subset(rows)
+            task, train = Detection.for_training(train.subset(rows))
+    for name in filter(splits.__contains__, ("validation", "test")):
+        if classes_in(splits[name]):
+            scored[name] = task.scorable(splits[name])
+            warn_of_overlap(thumbnails, _thumbnails(splits[name], thumbnails.scale), name)
+        else:
+            warn(f"{splits[name].images.origin} holds no objects, so it is not scored.")
+    return task, train, thumbnails, scored
 
 
 def _thumbnails(scenes: SceneSet, scale: DepthScale | None) -> PixelStore:
-    """They tell copies apart, and give the depth scale. What was skipped has been told already."""
-    return build_store(replace(scenes.images, skipped=()), _THUMBNAIL, scale)
+    """Return small copies of the images, which tell duplicates apart and give the depth scale."""
+    return build_store(replace(scenes.images, skipped=()), _THUMBNAIL_SIDE, scale)  # what was skipped has been said
 
 
-def _untrained(train: SceneSet, store: PixelStore, settings: DetectSettings, fabric: Fabric) -> Detector:
-    own = {name: getattr(settings, name) for name in ("encoder", "scratch", "stem_stride", "seed")}
-    encoder, classes = open_encoder(EncoderSettings(**own)), classes_in(train)
-    design = design_for(train, encoder, settings, fabric.device.type)
-    cut = settings.cut or (PIXELS if settings.scratch else design.stages[0])
-    has_small_batches = settings.batch_size // fabric.world_size < _BATCH_NORM_IMAGES
-    freeze(encoder, cut, design.stages[-1], has_small_batches and not settings.scratch)
-    with seeded(settings.seed, 1):
-        network = build_detector(encoder, design, len(classes))
-    ids = {name: train.category_ids[name] for name in classes}
-    return Detector(network, ids, design, cut, store.scale, Inference.on(fabric.device, settings.precision))
-
-
-def _seconds_to_score(detector: Detector, train: SceneSet, images: int) -> float:
-    """From the pace on a few training images."""
-    few = train.images.subset(np.arange(min(4, len(train), images)))
-    started = time.monotonic()
-    for _ in detections(detector, few):
-        pass
-    return _REPORT_SECONDS + 1.2 * images * (time.monotonic() - started) / max(1, len(few))
+def _fingerprint(train: SceneSet, thumbnails: PixelStore) -> str:
+    """Return what a resumed run's data must match. Stored runs hold it, so these names are part of their format."""
+    stored_scene = namedtuple("Scene", "id size things")  # type: ignore[name-match]
+    stored_object = namedtuple("Thing", "label box mask score is_crowd")  # type: ignore[name-match]
+    scenes = [
+        stored_scene(scene.id, scene.size, [stored_object(*each[:5]) for each in scene.annotations])
+        for scene in train.scenes
+    ]
+    return cache.fingerprint(thumbnails.fingerprint(), scenes)

@@ -1,25 +1,50 @@
-"""`load`: a model folder in, a classifier or a detector out."""
+"""`load`: a model's folder in, the model out."""
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike
-from regraft.models.folder import read_config
-from regraft.models.model import read_model
+from regraft.models.fitted_model import FittedModel
+from regraft.models.loading import read_model
+from regraft.models.model import Model
 from regraft.runtime.inference import Inference
+from regraft.tasks.table import task_named
+
+if TYPE_CHECKING:
+    from regraft.models.detector import Detector
+
+ModelOrFolder = FittedModel[Any, Any] | PathLike
 
 
-def load(folder: PathLike, *, device: str = "auto") -> Any:
-    """Open a model folder, as a `Model` or a detector. No code in it is run, and nothing is downloaded."""
-    folder, inference = Path(folder).expanduser(), Inference.on(device)
-    config = read_config(folder)
-    if config.get("kind") == "encoder":
-        raise RegraftError(
-            f"{folder} holds an encoder, which has no head. Fit one: regraft fit DATA --encoder {folder}"
-        )
-    if config.get("kind") == "detector":
-        from regraft.models.detector import read_detector
+@overload
+def load(folder: PathLike, *, task: Literal["classification"] | None = None, device: str = "auto") -> Model: ...
+@overload
+def load(folder: PathLike, *, task: Literal["detection"], device: str = "auto") -> "Detector": ...
+def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> FittedModel[Any, Any]:
+    """Open a model that `fit` wrote. No code in the folder is run, and nothing is downloaded.
 
-        return read_detector(folder, config, inference)
-    return read_model(folder, config, inference)
+    Args:
+        folder: The model's folder.
+        task: The task that the model must have. It also tells a type checker what comes back.
+        device: Where to predict: "auto", "cpu", "cuda", "cuda:1" or "mps".
+
+    Returns:
+        A `Model`, or for detection a `Detector`.
+
+    Raises:
+        RegraftError: The folder holds no model, a damaged one, or one of another task or a newer release.
+
+    >>> import regraft
+    >>> regraft.load("model").classes
+    ('across', 'checks', 'down')
+    """
+    model = read_model(Path(folder).expanduser(), Inference.on(device))
+    if task is not None and task_named(task).name != model.task:
+        raise RegraftError(f"{folder} holds a model for {model.task}, not {task}. Name another folder.")
+    return model
+
+
+def opened(model: ModelOrFolder, device: str) -> FittedModel[Any, Any]:
+    return load(model, device=device) if isinstance(model, str | os.PathLike) else model

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from regraft.augment.presets import preset_named
 from regraft.augment.views import Viewer
 from regraft.base.errors import RegraftError, look_up
 from regraft.base.files import PathLike
+from regraft.base.keywords import PretrainKeywords
 from regraft.base.progress import collected_warnings, say
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import PretrainSettings
@@ -31,7 +32,7 @@ from regraft.train.run_folder import REPORT, RunFolder
 
 def pretrain(
     data: Data,
-    labels: Any = None,
+    labels: object = None,
     *,
     out: PathLike,
     image_column: str | None = None,
@@ -39,11 +40,28 @@ def pretrain(
     recipe: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    **settings: Any,
+    **settings: Unpack[PretrainKeywords],
 ) -> Path:
-    """Pretrain an encoder, and return its folder, which `fit` and `diagnose` take as an encoder.
+    """Pretrain an encoder on your images, with or without labels.
 
-    `settings` are those of docs/settings.md, such as `objective`, `projector`, `encoder`, `scratch` and `epochs`.
+    Args:
+        data, labels: Images in any form that `fit` takes. The objectives "moco" and "byol" need no labels.
+        out: The folder to write the encoder and its report to.
+        image_column, label_column: A table's columns, where their names leave it unclear.
+        recipe: A TOML file of settings, or the name of one that ships with regraft. Keywords win over it.
+        resume: Continue the run in `out`.
+        overwrite: Replace the run in `out`.
+        **settings: Any setting of docs/settings.md, such as `objective`, `projector`, `encoder` and `epochs`.
+
+    Returns:
+        The encoder's folder, which `fit` and `diagnose` take as an encoder.
+
+    Raises:
+        RegraftError: The data or a setting cannot be used, or the training diverges.
+
+    >>> import regraft
+    >>> regraft.pretrain("photos/train", out="mine", encoder="resnet10-narrow", scratch=True, epochs=1).name
+    'mine'
     """
     pinned = pinned_settings("pretrain", PretrainSettings, recipe, settings)
     chosen = resolved_settings(pinned)

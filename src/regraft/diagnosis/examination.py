@@ -1,50 +1,63 @@
 """Examining encoders on one labelled set, and recommending a stage."""
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from regraft.base.errors import RegraftError
 from regraft.base.progress import say
 from regraft.base.settings import DiagnoseSettings, EncoderSettings
-from regraft.data.duplicates import duplicate_groups, warn_of_overlap
-from regraft.data.folds import sample_by_class
+from regraft.data.duplicates import warn_of_overlap
+from regraft.data.folds import make_folds, sample_by_class
 from regraft.data.image_set import ImageSet
 from regraft.data.store import PixelStore, build_store, side_for_crops
 from regraft.diagnosis import profile
 from regraft.diagnosis.linear_evaluation import PROTOCOLS
-from regraft.diagnosis.profile import Labelled
+from regraft.diagnosis.profile import LabelledFeatures
 from regraft.diagnosis.results import EncoderResult, StageResult
 from regraft.diagnosis.survey import Survey
-from regraft.measure.ridge import can_be_validated
 from regraft.models.encoders import open_encoder, pretraining_classifier, pretraining_of, snapshots_of
 from regraft.networks.encoder import POOLED, Encoder
 from regraft.runtime.processes import Fabric
+from regraft.tasks.image_task import ImageTask
 
 
 class Examined(NamedTuple):
+    """What was measured of one encoder, with the pooled features that the measures were taken from."""
+
     stages: list[StageResult]
     result: EncoderResult
-    target: Labelled
-    seen: Labelled | None
+    target: LabelledFeatures
+    seen: LabelledFeatures | None
 
 
 class Examiner:
+    """It measures encoders on one labelled set. `seen` holds images of the classes that they were pretrained on."""
+
     def __init__(
-        self, train: ImageSet, test: ImageSet | None, seen: ImageSet | None, settings: DiagnoseSettings, fabric: Fabric
+        self,
+        task: ImageTask,
+        train: ImageSet,
+        test: ImageSet | None,
+        seen: ImageSet | None,
+        settings: DiagnoseSettings,
+        fabric: Fabric,
     ) -> None:
-        self.settings, self.fabric = settings, fabric
-        self.train, self.test, self.seen = (
-            self._sampled(train),
-            test and self._sampled(test),
-            seen and self._sampled(seen),
-        )
-        self.by_size: dict[int, tuple[Survey, PixelStore | None]] = {}
+        self.task = task
+        self.settings = settings
+        self.fabric = fabric
+        self.train = self._sampled(train, task.strata(train))
+        self.test = test and self._sampled(test, task.strata(test))
+        self.seen = seen and self._sampled(seen, seen.labels)
+        self.survey = cache(self._survey)  # encoders of one size share it
 
     def open(self, name: str) -> Encoder:
         return open_encoder(EncoderSettings(encoder=name, size=self.settings.size))
 
     def examine(self, encoder: Encoder, run: str) -> Examined:
-        """Every stage of an encoder, and the pooled features of each snapshot that its run has kept."""
+        """Measure every stage of an encoder, and the pooled features of each snapshot that its run has kept."""
         examined = self.measure(encoder, every_stage=True)
         if not (snapshots := [folder for folder in snapshots_of(run) if str(folder) != encoder.spec.origin]):
             return examined
@@ -56,42 +69,52 @@ class Examiner:
     def measure(self, encoder: Encoder, every_stage: bool) -> Examined:
         name, size = encoder.spec.origin, encoder.spec.size
         say(f"Measuring {name}.")
-        if size not in self.by_size:
-            self.by_size[size] = self._stores(size)
-        survey, seen_store = self.by_size[size]
+        survey, seen_store = self.survey(size)
         stages = []
-        for stage, (verdict, logme, test_accuracy, setting) in survey(encoder, every_stage).items():
-            assert verdict.accuracy is not None and verdict.interval is not None
-            held_out = verdict.accuracy, verdict.interval, verdict.error
-            stages.append(StageResult(name, stage, *held_out, logme, test_accuracy, setting))
-        extract = survey.extractor(encoder)
-        target = Labelled(extract(survey.train)[0], survey.train.images)
-        seen = None if seen_store is None else Labelled(extract(seen_store)[0], seen_store.images)
+        for stage, ((held_out, test, setting), logme) in survey(encoder, every_stage).items():
+            assert held_out.value is not None and held_out.interval is not None
+            stages.append(
+                StageResult(
+                    encoder=name,
+                    stage=stage,
+                    accuracy=held_out.value,
+                    interval=held_out.interval,
+                    error=held_out.error,
+                    logme=logme,
+                    test_accuracy=test,
+                    setting=setting,
+                )
+            )
+        target = LabelledFeatures(survey.pooled_features(encoder, survey.train), survey.train.images)
+        seen = None
+        if seen_store is not None:
+            seen = LabelledFeatures(survey.pooled_features(encoder, seen_store), seen_store.images)
         measures = profile.measures(target, seen, pretraining_classifier(name, encoder), self.settings.neighbours)
         encoder.cpu()
         return Examined(stages, EncoderResult(name, size, [each.stage for each in stages], measures), target, seen)
 
-    def _sampled(self, images: ImageSet) -> ImageSet:
-        rows = sample_by_class(images.labels, self.settings.max_images, self.settings.seed)
+    def _sampled(self, images: ImageSet, strata: np.ndarray) -> ImageSet:
+        rows = sample_by_class(strata, self.settings.max_images, self.settings.seed)
         if len(rows) < len(images):
             say(f"Using {len(rows):,} of the {len(images):,} images in {images.origin}; --max-images changes that.")
         return images.subset(rows)
 
-    def _stores(self, size: int) -> tuple[Survey, PixelStore | None]:
+    def _survey(self, size: int) -> tuple[Survey, PixelStore | None]:
+        """Return the survey for encoders of this size, and the seen images at that size."""
         protocol = PROTOCOLS.get(self.settings.protocol)
         if protocol:
             protocol = replace(protocol, training=replace(protocol.training, seed=self.settings.seed))
         train = build_store(self.train, side_for_crops(self.train, size) if protocol else size)
-        if not can_be_validated(train.images.labels, duplicate_groups(train)).any():
+        folds = make_folds(train, self.task.strata(train.images))
+        if not folds.validated.any():
             raise RegraftError(
                 f"No class in {self.train.origin} has two distinct images, so none can be held out. Add some."
             )
         test = None if self.test is None else build_store(self.test, train.side, train.scale)
         if test is not None:
             warn_of_overlap(train, test, "test")
-        return Survey(train, test, protocol, self.fabric), None if self.seen is None else build_store(
-            self.seen, train.side
-        )
+        survey = Survey(task=self.task, train=train, folds=folds, test=test, protocol=protocol, fabric=self.fabric)
+        return survey, None if self.seen is None else build_store(self.seen, train.side)
 
 
 def _history_row(examined: Examined) -> dict[str, float]:
@@ -107,7 +130,7 @@ def _history_row(examined: Examined) -> dict[str, float]:
 
 
 def ranked(examined: list[Examined]) -> list[StageResult]:
-    """Best first. Of equal stages, as a ResNet's `layer4` and `pooled` are, the later one leads."""
+    """Return the stages, best first. Of equal stages, as a ResNet's `layer4` and `pooled` are, the later one leads."""
     return sorted((each for one in examined for each in reversed(one.stages)), key=lambda each: round(each.error, 5))
 
 

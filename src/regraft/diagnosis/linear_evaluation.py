@@ -15,11 +15,12 @@ import torch.nn.functional as F
 from regraft.augment.presets import PRESETS, View
 from regraft.base.errors import RegraftError
 from regraft.base.settings import TrainSettings
-from regraft.data.folds import hold_out
-from regraft.learners.probe import CVScore
+from regraft.data.folds import Folds
+from regraft.measure.intervals import effective_count, wilson_interval
 from regraft.networks.pooling import Pooling
 from regraft.objectives.probe_grid import ProbeGrid
 from regraft.runtime.processes import Fabric
+from regraft.tasks.image_task import CVScore
 from regraft.train.batches import CachedViews
 from regraft.train.loop import Loop
 
@@ -46,19 +47,19 @@ class LinearProtocol:
     every_stage: bool = False
 
     def choose(
-        self, views: Sequence[np.ndarray], plain: np.ndarray, labels: np.ndarray, groups: np.ndarray, fabric: Fabric
+        self, views: Sequence[np.ndarray], plain: np.ndarray, labels: np.ndarray, folds: Folds, fabric: Fabric
     ) -> tuple[Setting, CVScore]:
-        """The best setting of the grid, and its result on the images that were held out of `views`."""
-        rows, held = hold_out(labels, groups, _HELD_OUT, self.training.seed)
+        """Return the best setting of the grid, and its score on the images that were held out of its training."""
+        rows, held = folds.split(_HELD_OUT, self.training.seed)
         if not len(held):
             raise RegraftError("No class has two images, so none can be held out. Label more images.")
-        verdicts = {}
+        scores = {}
         for batch_size in self.batch_sizes:
             grid = list(product(self.rates, self.decays))
             trained = self.train(views, labels, rows, grid, batch_size, fabric)
-            for pair, verdict in zip(grid, judge(trained, plain, labels, held), strict=True):
-                verdicts[Setting(*pair, batch_size)] = verdict
-        return min(verdicts.items(), key=lambda item: item[1].error)
+            for pair, score in zip(grid, score_grid(trained, plain, labels, held, folds.groups[held]), strict=True):
+                scores[Setting(*pair, batch_size)] = score
+        return min(scores.items(), key=lambda item: item[1].error)
 
     def train(
         self,
@@ -76,8 +77,10 @@ class LinearProtocol:
 
 
 @torch.no_grad()
-def judge(trained: ProbeGrid, features: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> list[CVScore]:
-    """A verdict for each classifier of the grid. Its error is the share that is wrong; the loss only breaks ties."""
+def score_grid(
+    trained: ProbeGrid, features: np.ndarray, labels: np.ndarray, rows: np.ndarray, groups: np.ndarray
+) -> list[CVScore]:
+    """Return a score for each classifier of the grid. Its error is the share that is wrong; the loss breaks ties."""
     right, losses = torch.zeros(len(trained.grid)), torch.zeros(len(trained.grid))
     for start in range(0, len(rows), _SCORED_AT_ONCE):
         some = rows[start : start + _SCORED_AT_ONCE]
@@ -86,7 +89,11 @@ def judge(trained: ProbeGrid, features: np.ndarray, labels: np.ndarray, rows: np
         right += (logits.argmax(dim=2) == truth).sum(dim=0)
         losses += F.cross_entropy(logits.mT, truth, reduction="none", ignore_index=-1).sum(dim=0) / len(rows)
     errors = 1 - (right - losses / (1 + losses) / 2) / len(rows)
-    return [CVScore(int(count), len(rows), float(error)) for count, error in zip(right, errors, strict=True)]
+    accuracies, count = [int(own) / len(rows) for own in right], effective_count(groups)
+    return [
+        CVScore(accuracy, wilson_interval(accuracy, count), len(rows), float(error))
+        for accuracy, error in zip(accuracies, errors, strict=True)
+    ]
 
 
 _LINEAR = LinearProtocol(

@@ -15,7 +15,7 @@ from regraft.objectives.softmax import Softmax
 _MAPPED_A_CLASS = 40
 
 
-class Labelled(NamedTuple):
+class LabelledFeatures(NamedTuple):
     features: np.ndarray  # pooled
     images: ImageSet
 
@@ -28,7 +28,9 @@ class FeatureMap:
     seen: int
 
 
-def measures(target: Labelled, seen: Labelled | None, classifier: Softmax | None, k: int | None) -> dict[str, float]:
+def measures(
+    target: LabelledFeatures, seen: LabelledFeatures | None, classifier: Softmax | None, k: int | None
+) -> dict[str, float]:
     features, labels = target.features, target.images.labels
     found = {
         "rankme": rankme(features),
@@ -37,8 +39,8 @@ def measures(target: Labelled, seen: Labelled | None, classifier: Softmax | None
     }
     if classifier is not None:
         with torch.no_grad():
-            chances = classifier.cpu().logits(torch.from_numpy(np.asarray(features))).softmax(dim=1)
-        found["semantic_overlap"] = transfer.semantic_overlap(chances, labels)
+            probabilities = classifier.cpu().logits(torch.from_numpy(np.asarray(features))).softmax(dim=1)
+        found["semantic_overlap"] = transfer.semantic_overlap(probabilities, labels)
     if seen is not None:
         # Both measures read class centres alone, so the two sets' features need not be joined.
         own, theirs = (Classes.of(each.features, each.images.labels).means for each in (target, seen))
@@ -55,7 +57,7 @@ def measures(target: Labelled, seen: Labelled | None, classifier: Softmax | None
 
 
 def threshold(history: list[dict[str, float]]) -> dict[str, float]:
-    """ψ(0) and t for a run's last encoder, or nothing if its history does not support them."""
+    """Return ψ(0) and t for a run's last encoder, or nothing if its history does not support them."""
     usable = [row for row in history if {"seen_discriminative_ratio", "psi", "semantic_overlap"} <= row.keys()]
     limit = transfer.extrapolated_psi_limit(
         *([row[name] for row in usable] for name in ("seen_discriminative_ratio", "psi"))
@@ -68,8 +70,8 @@ def threshold(history: list[dict[str, float]]) -> dict[str, float]:
     }
 
 
-def feature_maps(target: Labelled, seen: Labelled | None, seed: int) -> list[FeatureMap]:
-    """The paper's two maps: ten seen classes, and five seen with five unseen. Or else ten of the target's."""
+def feature_maps(target: LabelledFeatures, seen: LabelledFeatures | None, seed: int) -> list[FeatureMap]:
+    """Return the paper's two maps: ten seen classes, and five seen with five unseen. Without `seen`, one of ten."""
     if seen is None:
         return [_tsne([], _some_classes(target, 10, seed), seed)]
     return [
@@ -78,7 +80,7 @@ def feature_maps(target: Labelled, seen: Labelled | None, seed: int) -> list[Fea
     ]
 
 
-def _some_classes(labelled: Labelled, count: int, seed: int) -> list[tuple[str, np.ndarray]]:
+def _some_classes(labelled: LabelledFeatures, count: int, seed: int) -> list[tuple[str, np.ndarray]]:
     labels = labelled.images.labels
     chosen = sorted(np.random.default_rng(seed).permutation(np.unique(labels))[:count])
     return [

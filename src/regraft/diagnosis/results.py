@@ -42,7 +42,7 @@ class Diagnosis:
 
 
 class Pictures(NamedTuple):
-    """One encoder's."""
+    """The t-SNE maps of one encoder, and the captioned pictures of its channels."""
 
     maps: list[FeatureMap]
     channels: list[tuple[str, np.ndarray]]

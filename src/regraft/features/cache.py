@@ -12,11 +12,16 @@ from regraft.base.progress import warn
 
 
 class FeatureCache:
-    """SQLite makes it safe against crashes and parallel runs. If it fails, the work goes on without it."""
+    """One encoder's features in an SQLite file, which is safe against crashes and parallel runs.
 
-    def __init__(self, key: str) -> None:
+    If the file cannot be used, the work goes on without it.
+    """
+
+    def __init__(self, key: str, *, create: bool = True) -> None:
         self.path = cache.entry(key, ".features")
         self.database: sqlite3.Connection | None = None
+        if not (create or self.path.exists()):
+            return
         with self._failing_softly():
             self.database = sqlite3.connect(self.path, timeout=60)
             self.database.execute("PRAGMA synchronous = OFF")  # each value has a checksum
@@ -26,7 +31,7 @@ class FeatureCache:
             )
 
     def get(self, image: bytes, stages: Sequence[str]) -> list[np.ndarray] | None:
-        """An image's flat features for all of the stages, or None."""
+        """Return an image's flattened features for each stage, or None unless all of them are there and intact."""
         with self._failing_softly():
             if self.database:
                 query = "SELECT crc, content FROM features WHERE image = ? AND stage = ?"

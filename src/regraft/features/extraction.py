@@ -1,116 +1,177 @@
-"""Features of a frozen encoder: each image's are extracted once, by one of the run's processes, and cached."""
+"""Running a branch over many images: in batches, shared between the processes of a run, and through the cache."""
 
 import hashlib
+import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
+from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from regraft.augment.fixed import FIXED_VIEWS
 from regraft.augment.presets import PLAIN, View
-from regraft.augment.views import Viewer
+from regraft.augment.views import Viewer, as_images, pinned, sent
 from regraft.base import cache
 from regraft.base.errors import RegraftError
 from regraft.base.progress import progress
-from regraft.data.store import PixelStore
+from regraft.data.store import PixelStore, build_store
+from regraft.features.branch import Branch
 from regraft.features.cache import FeatureCache
 from regraft.networks.encoder import Encoder
-from regraft.networks.pooling import Pooling
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import gather_objects, process_count, rank
+from regraft.runtime.processes import broadcast, gather_objects, process_count, rank
 
 _VERSION = 1  # raise it when the same encoder and view would give other features
-_SHARED_VALUES = 8_000_000  # that a process sends to the others at once
+_VALUES_A_MESSAGE = 8_000_000  # that one process sends to the others at once
+
+Features = list[np.ndarray]  # an array for each stage, with a row for each image
+CacheUse = Literal["read-write", "read", "none"]
 
 
-@dataclass(frozen=True)
-class Extractor:
-    encoder: Encoder
-    inference: Inference
-    stages: Sequence[str]
-    pooling: Pooling = "mean"
-    view: View = PLAIN
-    cached: bool = True  # off for an encoder that is still changing
-    fixed_view: str = "plain"  # applied after `view`
+class NotFiniteError(RegraftError):
+    """An encoder has given NaN or infinity."""
 
-    @cached_property
-    def _identity(self) -> str:
-        return cache.fingerprint(
-            _VERSION, self.encoder.fingerprint(), self.pooling, self.inference.dtype, self.fixed_view
-        )
 
-    def __call__(self, store: PixelStore, key: tuple[int, ...] = (0,)) -> list[np.ndarray]:
-        """An array for each stage, with a row for each image. `key` picks one of the view's random draws."""
-        shapes = [self.encoder.feature_shape(stage, self.pooling) for stage in self.stages]
-        features = [cache.scratch_array((len(store), *shape), np.float32) for shape in shapes]
-        viewer = Viewer(store, self.encoder.spec.size, self.inference.device)
-        own = np.arange(rank(), len(store), process_count())
-        for rows, found in (self._cached_or_computed if self.cached else self._computed)(viewer, own, key):
-            for array, values in zip(features, found, strict=True):
-                array[rows] = values.reshape(len(rows), *array.shape[1:])
-        for array in features if process_count() > 1 else ():
-            _share(array)
+class FeatureExtractor:
+    """The one path from stored pixels to features.
+
+    An extractor that uses the cache takes an encoder's weights to be fixed, so one that is still training needs
+    `cache="none"`. Unless it works `alone`, every process of a run must make the same calls. With `remember`, the
+    features of plain images also stay in memory, where asking for them again costs nothing.
+    """
+
+    def __init__(
+        self, inference: Inference, *, cache: CacheUse = "read-write", alone: bool = False, remember: bool = False
+    ) -> None:
+        self.inference = inference
+        self._cache = cache
+        self._alone = alone
+        self._remember = remember
+        self._remembered: WeakKeyDictionary[PixelStore, dict[object, np.ndarray]] = WeakKeyDictionary()
+        self._fingerprints: WeakKeyDictionary[Encoder, str] = WeakKeyDictionary()
+        self._paces: WeakKeyDictionary[Encoder, float] = WeakKeyDictionary()
+
+    def __call__(self, branches: Sequence[Branch], store: PixelStore) -> Features:
+        """Return the features of every stage of every branch, in order."""
+        features = []
+        for branch in branches:
+            by_view = [self._plain(branch.changed(views=[view]), store) for view in branch.views]
+            features += [
+                stage[0] if len(stage) == 1 else np.mean(stage, axis=0) for stage in zip(*by_view, strict=True)
+            ]
         return features
 
-    def views(self, store: PixelStore, count: int, seed: int) -> list[list[np.ndarray]]:
-        """For each stage, the features of `count` random views."""
+    def augmented(self, branch: Branch, store: PixelStore, view: View, key: tuple[int, ...] = (0,)) -> Features:
+        """Return the features of one random draw of an augmentation. The same `key` gives the same draw."""
+        features = [cache.scratch_array((len(store), *shape), np.float32) for shape in branch.shapes]
+        processes, own_rank = (1, 0) if self._alone else (process_count(), rank())
+        viewer = Viewer(store, branch.size, self.inference.device)
+        # Whole maps take longer to write than to compute, and an adapted encoder is never seen again.
+        is_cached = self._cache != "none" and branch.pooling != "map" and not branch.is_adapted
+        extract = self._cached_or_computed if is_cached else self._computed
+        for rows, found in extract(branch, viewer, np.arange(own_rank, len(store), processes), view, key):
+            for array, values in zip(features, found, strict=True):
+                array[rows] = values.reshape(len(rows), *array.shape[1:])
+        if processes > 1:
+            for array in features:
+                _fill_in_from_other_processes(array)
+        return features
+
+    def draws(self, branch: Branch, store: PixelStore, view: View, count: int, seed: int) -> list[Features]:
+        """Return, for each stage, the features of `count` random draws of an augmentation."""
+        drawn = []
         with progress("Extracting views", count) as advance:
-            drawn = []
             for number in range(count):
-                drawn.append(self(store, (seed, number)))
+                drawn.append(self.augmented(branch, store, view, (seed, number)))
                 advance(1)
-        return [list(arrays) for arrays in zip(*drawn, strict=True)]
+        return [list(stage) for stage in zip(*drawn, strict=True)]
+
+    def seconds_per_image(self, branch: Branch, store: PixelStore) -> float:
+        """Return what the branch costs on this machine. Each encoder is timed once, on a few images."""
+        if branch.encoder not in self._paces:
+            extract, one_view = FeatureExtractor(self.inference, cache="none"), branch.changed(views=["plain"])
+            count = self.inference.workers * process_count() * self.inference.batch_size(branch.size)
+            few = store.subset(np.arange(count) % len(store))
+            extract.augmented(one_view, few.subset(np.arange(count // 4 + 1)), PLAIN)  # this sets the kernels up
+            started = time.monotonic()
+            extract.augmented(one_view, few, PLAIN)
+            self._paces[branch.encoder] = broadcast((time.monotonic() - started) / count)
+        return self._paces[branch.encoder] * len(branch.views)
+
+    def _plain(self, branch: Branch, store: PixelStore) -> Features:
+        known = self._remembered.setdefault(store, {}) if self._remember else {}
+        keys = [(branch.encoder, branch.pooling, branch.views, stage) for stage in branch.stages]
+        if not all(key in known for key in keys):
+            if store.side < branch.size:  # the originals hold more detail than the store
+                store = build_store(replace(store.images, skipped=()), branch.size, store.scale)
+            known.update(zip(keys, self.augmented(branch, store, PLAIN), strict=True))
+        return [known[key] for key in keys]
 
     def _cached_or_computed(
-        self, viewer: Viewer, rows: np.ndarray, key: tuple[int, ...]
-    ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        digests = viewer.store.digests[rows]
-        draws = viewer.draws(rows, self.view, (*key, 0))
-        is_plain = self.view == PLAIN  # its draws differ only in numbers that go unused
+        self, branch: Branch, viewer: Viewer, rows: np.ndarray, view: View, key: tuple[int, ...]
+    ) -> Iterator[tuple[np.ndarray, Features]]:
+        draws = [b""] * len(rows) if view == PLAIN else [draw.tobytes() for draw in viewer.draws(rows, view, (*key, 0))]
         names = {
-            row: hashlib.sha256(digest.tobytes() + (b"" if is_plain else draw.tobytes())).digest()[:16]
-            for row, digest, draw in zip(rows.tolist(), digests, draws, strict=True)
+            row: hashlib.sha256(digest.tobytes() + draw).digest()[:16]
+            for row, digest, draw in zip(rows.tolist(), viewer.store.digests[rows], draws, strict=True)
         }
-        with closing(FeatureCache(self._identity)) as kept:
+        if branch.encoder not in self._fingerprints:
+            self._fingerprints[branch.encoder] = branch.encoder.fingerprint()
+        fingerprint = self._fingerprints[branch.encoder]
+        identity = cache.fingerprint(_VERSION, fingerprint, branch.pooling, self.inference.dtype, *branch.views)
+        may_write = self._cache == "read-write"
+        with closing(FeatureCache(identity, create=may_write)) as stored:
             missing = []
             for row, name in names.items():
-                if found := kept.get(name, self.stages):
+                if found := stored.get(name, branch.stages):
                     yield np.array([row]), found
                 else:
                     missing.append(row)
-            values = sum(np.prod(self.encoder.feature_shape(stage, self.pooling)) for stage in self.stages)
-            cache.require_space(4 * len(missing) * int(values), "The cached features")
-            for batch, computed in self._computed(viewer, np.array(missing, np.int64), key):
-                kept.put([names[row] for row in batch], self.stages, computed)
+            if may_write:
+                cache.require_space(4 * len(missing) * sum(map(math.prod, branch.shapes)), "The cached features")
+            for batch, computed in self._computed(branch, viewer, np.array(missing, np.int64), view, key):
+                if may_write:
+                    stored.put([names[row] for row in batch], branch.stages, computed)
                 yield batch, computed
 
     def _computed(
-        self, viewer: Viewer, rows: np.ndarray, key: tuple[int, ...]
-    ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        def compute(batch: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-            (images,) = viewer.prepare(batch, [self.view], key)()
-            features = self.encoder.features(FIXED_VIEWS[self.fixed_view](images), self.stages, self.pooling)
-            return batch, [each.cpu().numpy() for each in features]
+        self, branch: Branch, viewer: Viewer, rows: np.ndarray, view: View, key: tuple[int, ...]
+    ) -> Iterator[tuple[np.ndarray, Features]]:
+        def compute(batch: np.ndarray) -> tuple[np.ndarray, Features]:
+            if view == PLAIN:
+                images = images_on(self.inference.device, viewer.store, batch)
+            else:
+                (images,) = viewer.prepare(batch, [view], key)()
+            return batch, [stage.cpu().numpy() for stage in branch(images)]
 
-        batches = self.inference.batches(rows, viewer.size)
         with progress("Extracting features", len(rows)) as advance:
-            for batch, features in self.inference.run(self.encoder, compute, batches):
+            for batch, features in self.inference.run(branch, compute, self.inference.batches(rows, branch.size)):
                 if not all(np.isfinite(values).all() for values in features):
-                    raise RegraftError(
-                        f"{self.encoder.spec.origin} gives features that are not finite. "
+                    raise NotFiniteError(
+                        f"{branch.encoder.spec.origin} gives features that are not finite. "
                         "Check its weights, or set precision to float32."
                     )
                 yield batch, features
                 advance(len(batch))
 
 
-def _share(array: np.ndarray) -> None:
-    """Fill in the rows that the other processes have extracted."""
-    count = process_count()
-    step = count * max(1, _SHARED_VALUES * len(array) // max(1, array.size))
+def images_on(device: torch.device, store: PixelStore, rows: np.ndarray) -> Tensor:
+    """Return some of a store's images as (images, 3, side, side), with values from 0 to 1."""
+    return as_images(sent(pinned(store.take(rows), device), device))
+
+
+def tensors(features: Sequence[np.ndarray], rows: np.ndarray | slice = slice(None)) -> list[Tensor]:
+    return [torch.from_numpy(np.asarray(stage[rows])) for stage in features]
+
+
+def _fill_in_from_other_processes(array: np.ndarray) -> None:
+    processes = process_count()
+    step = processes * max(1, _VALUES_A_MESSAGE * len(array) // max(1, array.size))
     for start in range(0, len(array), step):
         block = array[start : start + step]
-        for other, rows in enumerate(gather_objects(np.array(block[rank() :: count]))):
-            block[other::count] = rows
+        for other, rows in enumerate(gather_objects(np.array(block[rank() :: processes]))):
+            block[other::processes] = rows

@@ -1,103 +1,68 @@
-"""What the loop needs to train a detector: batches of scenes, and the loss."""
+"""How a detector is fitted: an R-CNN on a feature pyramid over an encoder's stages, shaped to suit the data."""
 
-from collections.abc import Callable, Sequence
+import time
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor, nn
 
-from regraft.augment.views import as_images, pinned, sent
-from regraft.base.errors import RegraftError, look_up
-from regraft.base.settings import DetectSettings
-from regraft.data import masks
+from regraft.base.settings import DetectSettings, EncoderSettings
 from regraft.data.annotations import SceneSet
 from regraft.data.depth import DepthScale
-from regraft.data.reader import UnreadableError, read_image
-from regraft.networks.detector_design import DetectorDesign
-from regraft.objectives.objective import Objective
+from regraft.learners.context import Job
+from regraft.learners.costs import MARGIN, REPORT_SECONDS
+from regraft.learners.detector_batches import DetectionLoss, SceneBatches
+from regraft.models.detector import Detector
+from regraft.models.encoders import open_encoder
+from regraft.networks.detector import build_detector, freeze
+from regraft.networks.detector_design import design_for
+from regraft.networks.encoder import PIXELS
+from regraft.runtime.seeds import seeded
+from regraft.tasks.detection import Detection
+from regraft.train.loop import History, Loop
 
-_PARTS = 4096  # of a pixel. Boxes travel as integers, which mixed precision does not round.
-_ZOOMS = 5 / 6, 1.0, 7 / 6  # a few fixed ones let the device keep its tuned kernels
-# The chance of a flip, and the zooms.
-AUGMENTATIONS: dict[str, tuple[float, tuple[float, ...]]] = {
-    "none": (0, (1,)),
-    "flip": (0.5, (1,)),
-    "scale": (0, _ZOOMS),
-    "flip-scale": (0.5, _ZOOMS),
-}
+_BATCH_NORM_IMAGES = 16  # with fewer in a process's batch, a pretrained encoder keeps its BatchNorm statistics
+_TIMED_IMAGES = 4
 
 
-class SceneBatches:
-    """Its views are images, their sizes, boxes, classes and masks, each padded to the batch's largest."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DetectorContext(Job[DetectSettings]):
+    task: Detection
+    train: SceneSet
+    scale: DepthScale
+    images_to_score: int  # the number of validation and test images, for the time estimate
 
-    def __init__(
-        self,
-        train: SceneSet,
-        classes: Sequence[str],
-        design: DetectorDesign,
-        scale: DepthScale,
-        settings: DetectSettings,
-        device: torch.device,
-    ) -> None:
-        self.train, self.design, self.scale, self.seed, self.device = train, design, scale, settings.seed, device
-        self.flip_chance, self.zooms = look_up("augmentation for a detector", settings.augment, AUGMENTATIONS)
-        self.numbers = {name: number for number, name in enumerate(classes, start=1)}
-        self.labels = np.zeros(len(train), np.int64)
 
-    def prepare(self, rows: np.ndarray, epoch: int) -> Callable[[], list[Tensor]]:
-        zoom = np.random.default_rng([self.seed, epoch, rows[0], 1]).choice(self.zooms)
-        examples = [self.example(row, epoch, zoom) for row in rows]
-        ready = [pinned(_stacked(part), self.device) for part in zip(*examples, strict=True)]
-        return lambda: [sent(part, self.device) for part in ready]
-
-    def example(self, row: int, epoch: int, zoom: float) -> tuple[np.ndarray, ...]:
-        scene, item = self.train.scenes[row], self.train.images.items[row]
-        try:
-            side = round(zoom * self.design.long_side(scene.size))
-            pixels = read_image(item.content(), side, self.scale, keep_aspect=True).pixels
-        except UnreadableError as error:
-            raise RegraftError(f"{item.name} changed during the run ({error}). Restore it.") from None
-        (height, width), targets = pixels.shape[:2], scene.targets
-        boxes = np.array([thing.box for thing in targets], np.float32).reshape(-1, 2, 2).cumsum(axis=1)
-        boxes *= np.array([width, height]) / scene.size
-        drawn = np.zeros((len(targets), height, width) if self.design.head == "mask-rcnn" else (0, 1, 1), np.uint8)
-        for place, thing in zip(range(len(drawn)), targets, strict=False):
-            assert thing.mask is not None
-            mask = Image.fromarray(masks.decoded(thing.mask))
-            drawn[place] = np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))
-        if np.random.default_rng([self.seed, epoch, row]).random() < self.flip_chance:
-            pixels, drawn = pixels[:, ::-1], drawn[..., ::-1]
-            boxes[..., 0] = width - boxes[:, ::-1, 0]
-        boxes[:, 1] = np.maximum(
-            boxes[:, 1], boxes[:, 0] + 0.01
-        )  # torchvision refuses a box that has shrunk to nothing
-        numbers = np.array([self.numbers[thing.label] for thing in targets], np.int64)
-        return (
-            pixels,
-            np.array([height, width, len(targets)]),
-            (boxes.reshape(-1, 4) * _PARTS).astype(np.int32),
-            numbers,
-            drawn,
+def untrained_detector(context: DetectorContext) -> Detector:
+    settings, fabric = context.settings, context.fabric
+    # A detector's `size` is the longer side of its images, and says nothing of the encoder.
+    encoder = open_encoder(
+        EncoderSettings(
+            encoder=settings.encoder, scratch=settings.scratch, stem_stride=settings.stem_stride, seed=settings.seed
         )
+    )
+    design = design_for(context.train, encoder, settings, fabric.device.type)
+    cut = settings.cut or (PIXELS if settings.scratch else design.stages[0])
+    has_small_batches = settings.batch_size // fabric.world_size < _BATCH_NORM_IMAGES
+    freeze(encoder, cut, design.stages[-1], has_small_batches and not settings.scratch)
+    with seeded(settings.seed, 1):
+        network = build_detector(encoder, design, len(context.task.classes))
+    task = Detection(context.task.category_ids, has_masks=design.head == "mask-rcnn")
+    return Detector(task, network, design=design, cut=cut, scale=context.scale, inference=context.inference)
 
 
-def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    stack = np.zeros((len(arrays), *np.max([array.shape for array in arrays], axis=0)), arrays[0].dtype)
-    for padded, array in zip(stack, arrays, strict=True):
-        padded[tuple(map(slice, array.shape))] = array
-    return stack
+def train_detector(context: DetectorContext, detector: Detector) -> History:
+    settings, fabric = context.settings, context.fabric
+    budget = context.budget and context.budget.less(_seconds_to_score(context, detector))
+    batches = SceneBatches(context.train, detector.classes, detector._design, context.scale, settings, fabric.device)
+    is_pinned = "batch_size" in context.pinned
+    objective = DetectionLoss(detector._network)
+    return Loop(objective, batches, settings, fabric, context.run, pinned_batch=is_pinned, budget=budget).train()
 
 
-class Detection(Objective):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
-        pixels, extents, boxes, classes, drawn = views
-        images, targets, boxes = [], [], boxes / _PARTS
-        for row, (image, (height, width, count)) in enumerate(zip(as_images(pixels), extents.tolist(), strict=True)):
-            images.append(image[:, :height, :width])
-            targets.append({"boxes": boxes[row, :count], "labels": classes[row, :count], "masks": drawn[row, :count]})
-        return torch.stack([loss.float() for loss in self.network(images, targets).values()]).sum()
+def _seconds_to_score(context: DetectorContext, detector: Detector) -> float:
+    """Return the time that the validation and test images will take, from the pace on a few training images."""
+    few = context.train.images.subset(np.arange(min(_TIMED_IMAGES, len(context.train), context.images_to_score)))
+    started = time.monotonic()
+    for _ in detector._detect(few):
+        pass
+    return REPORT_SECONDS + MARGIN * context.images_to_score * (time.monotonic() - started) / max(1, len(few))

@@ -1,8 +1,8 @@
-"""The one probe: ridge regression onto the classes, whose leave-one-out predictions have a closed form.
+"""Ridge regression onto any matrix of targets, with leave-one-fold-out cross-validation in closed form.
 
-With the hat matrix H = U diag(s / (s + λ)) Uᵀ, the residuals of a group g that is left out are (I − H_gg)⁻¹ r_g. So one
-decomposition scores every penalty on held-out images. It is of the images' kernel or of the channels' covariance,
-whichever is smaller.
+With the hat matrix H = U diag(s / (s + λ)) Uᵀ and the residuals r of a fit on all images, the residuals of a fold g
+that is left out are (I − H_gg)⁻¹ r_g. So one eigendecomposition scores every penalty λ without refitting. It is taken
+of the images' kernel or of the channels' covariance, whichever is smaller.
 """
 
 from collections.abc import Sequence
@@ -14,124 +14,129 @@ from torch import Tensor
 
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # for features of unit length
 USUAL_PENALTY = 0.1
-_FLOAT64_VALUES = 20_000_000
+_VALUES_AT_ONCE = 20_000_000  # a larger matrix is kept in float32, or handled a block of columns at a time
 
 
-class Ridge(NamedTuple):
-    weight: Tensor  # (classes, channels)
-    bias: Tensor
-    held_out: Tensor  # (images, classes), each from a fit without that image's group
-    error: float  # the mean squared error of those
+class RidgeFit(NamedTuple):
+    weight: Tensor  # (outputs, channels)
+    bias: Tensor  # (outputs,)
+    out_of_fold: Tensor  # (images, outputs), each row from a fit without that image's fold
+    error: float  # the weighted mean over the images of their squared out-of-fold error
     penalty: float
 
 
-def can_be_validated(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Whether an image's class still has an example when its group is left out."""
-    pairs = np.unique(np.stack([labels, groups], axis=1), axis=0)
-    return np.bincount(pairs[:, 0])[labels] > 1
-
-
-def class_weights(labels: np.ndarray, classes: int) -> Tensor:
-    """For an image of each class, with a mean of 1 over the images.
-
-    The root goes half way to equal classes: a rare class is found more often, at little cost to plain accuracy.
-    """
-    weights = np.bincount(labels, minlength=classes).clip(min=1) ** -0.5
-    return torch.from_numpy(weights / weights[labels].mean()).float()
-
-
 class GroupedRidgeCV:
-    """A labelled set, ready to have features or kernels probed on it.
+    """Weighted ridge regression with an intercept, cross-validated by leaving out one fold at a time.
 
-    `weights` are the images' say in the fit. `targets` are (images, classes), in the place of one-hot labels.
+    `targets` is (images, outputs), of any type. `folds` numbers each image's fold. Only the images that are `scored`
+    count in the error, or all of them if none is.
     """
 
     def __init__(
-        self,
-        labels: np.ndarray,
-        groups: np.ndarray,
-        classes: int,
-        weights: Tensor | None = None,
-        targets: Tensor | None = None,
+        self, targets: Tensor, folds: np.ndarray, weights: Tensor | None = None, scored: np.ndarray | None = None
     ) -> None:
-        self.labels, self.folds, self.classes, self.targets = torch.from_numpy(labels), groups, classes, targets
-        self.weights = torch.ones(len(labels)) if weights is None else weights
-        self.validated = can_be_validated(labels, groups)
-        order = np.argsort(groups, kind="stable")
-        sizes = np.bincount(groups)[groups[order]]
-        # Groups of one size are solved together. A group that is the whole set leaves nothing to fit on.
-        self.blocks = [torch.from_numpy(order[sizes == n].reshape(-1, n)) for n in np.unique(sizes) if n < len(labels)]
+        self.targets = targets
+        self.folds = folds
+        self.weights = torch.ones(len(targets)) if weights is None else weights
+        self._scored = torch.from_numpy(scored if scored is not None and scored.any() else np.ones(len(folds), bool))
+        order = np.argsort(folds, kind="stable")
+        sizes = np.bincount(folds)[folds[order]]
+        # Folds of one size are solved as one batch. A fold that is the whole set leaves nothing to fit on.
+        self._batches = [
+            torch.from_numpy(order[sizes == size].reshape(-1, size)) for size in np.unique(sizes) if size < len(folds)
+        ]
 
     def with_pseudo_labels(self, targets: Tensor, weights: Tensor) -> "GroupedRidgeCV":
-        """Followed by more images that have soft labels, each a group by itself."""
-        labels = torch.cat([self.labels, targets.argmax(dim=1)]).numpy()
-        groups = np.concatenate([self.folds, self.folds.max() + 1 + np.arange(len(targets))])
-        every_target = torch.cat([self._targets(targets.dtype), targets])
-        return GroupedRidgeCV(labels, groups, self.classes, torch.cat([self.weights, weights]), every_target)
+        """Return the same problem with more images after these. Each is a fold by itself, and is not scored."""
+        return GroupedRidgeCV(
+            torch.cat([self.targets.to(targets.dtype), targets]),
+            np.concatenate([self.folds, self.folds.max() + 1 + np.arange(len(targets))]),
+            torch.cat([self.weights, weights]),
+            np.concatenate([self._scored.numpy(), np.zeros(len(targets), bool)]),
+        )
 
-    def error_of(self, held_out: Tensor) -> float:
-        return self._error((self._targets(held_out.dtype) - held_out) * self.weights.sqrt()[:, None])
+    def error_of(self, out_of_fold: Tensor) -> float:
+        return self._error((self.targets.to(out_of_fold.dtype) - out_of_fold) * self.weights.sqrt()[:, None])
 
-    def fit(self, features: Tensor, penalties: Sequence[float] = PENALTIES) -> Ridge:
-        is_wide = len(features) <= features.shape[1]
-        features = features.double() if features.numel() < _FLOAT64_VALUES else features.float()
-        centred, mean = self._centred(features)
-        eigenvalues, basis = _decomposed(centred @ centred.T if is_wide else centred.T @ centred)
-        if not is_wide:
-            basis = centred @ (basis / eigenvalues.sqrt())
-        targets, shares = self._centred(self._targets(basis.dtype))
-        held_out, error, penalty = self._best(eigenvalues, basis, targets, penalties)
-        weight = (basis.T @ targets / (eigenvalues + penalty)[:, None]).T
-        weight = weight @ basis.T @ centred if is_wide else weight @ (basis.T @ centred)  # the cheaper order
-        return Ridge(weight.float(), (shares - weight @ mean).float(), (held_out + shares).float(), error, penalty)
+    def fit(self, features: Tensor, penalties: Sequence[float] = PENALTIES) -> RidgeFit:
+        """Fit to features of (images, channels), with the penalty that has the lowest out-of-fold error."""
+        features = features.double() if features.numel() < _VALUES_AT_ONCE else features.float()
+        centred, feature_mean = self._centred(features)
+        eigenvalues, basis = _left_singular_vectors(centred)
+        to_channels = basis.T @ centred
+        roots = self.weights.to(basis.dtype).sqrt()[:, None]
 
-    def kernel_fit(self, kernel: Tensor) -> tuple[Tensor, float]:
-        """The `held_out` and `error` that `fit` gives at the usual penalty, for features with these dot products."""
+        def solve(columns: slice, penalty: float) -> RidgeFit:
+            targets, target_mean = self._centred(self.targets[:, columns].to(basis.dtype))
+            projected, shrinkage = basis.T @ targets, eigenvalues / (eigenvalues + penalty)
+            residuals = targets - basis @ (shrinkage[:, None] * projected)
+            for rows in self._batches:
+                # H = F Fᵀ, where the last column of F is the intercept's.
+                factor = torch.cat([basis[rows].mul_(shrinkage.sqrt()), roots[rows] / roots.norm()], dim=2)
+                residuals[rows] = _left_out_residuals(factor, residuals[rows])
+            weight = (projected / (eigenvalues + penalty)[:, None]).T @ to_channels
+            out_of_fold = (targets - residuals).div_(roots).add_(target_mean)
+            bias = target_mean - weight @ feature_mean
+            return RidgeFit(weight.float(), bias.float(), out_of_fold.float(), self._error(residuals), penalty)
+
+        images, outputs = self.targets.shape
+        width = max(1, _VALUES_AT_ONCE // images)
+        stride = -(-outputs // width)
+        best = min((solve(slice(None, None, stride), penalty) for penalty in penalties), key=lambda fit: fit.error)
+        if stride == 1:
+            return best
+        # There are too many outputs to solve at once, so every stride-th one has chosen the penalty for all.
+        weight, bias, error = torch.empty(outputs, features.shape[1]), torch.empty(outputs), 0.0
+        out_of_fold = torch.empty(images, outputs)
+        for start in range(0, outputs, width):
+            columns = slice(start, start + width)
+            part = solve(columns, best.penalty)
+            weight[columns], bias[columns], out_of_fold[:, columns] = part.weight, part.bias, part.out_of_fold
+            error += part.error
+        return RidgeFit(weight, bias, out_of_fold, error, best.penalty)
+
+    def fit_kernel(self, kernel: Tensor, penalty: float = USUAL_PENALTY) -> tuple[Tensor, float]:
+        """Return the out-of-fold scores and the error that `fit` gives for features with these dot products."""
         centred = self._centred(self._centred(kernel.double())[0].T)[0]
-        inverse = torch.linalg.inv(centred + USUAL_PENALTY * torch.eye(len(kernel)))
-        roots, (targets, shares) = self.weights.double().sqrt(), self._centred(self._targets(torch.float64))
-        rest = USUAL_PENALTY * inverse - torch.outer(roots, roots) / self.weights.sum()  # I − H
-        residuals = rest @ targets
-        for rows in self.blocks:
-            residuals[rows] = torch.linalg.solve(rest[rows[:, :, None], rows[:, None]], residuals[rows])
-        return ((targets - residuals) / roots[:, None] + shares).float(), self._error(residuals)
-
-    def _targets(self, dtype: torch.dtype) -> Tensor:
-        if self.targets is not None:
-            return self.targets.to(dtype)
-        return torch.zeros(len(self.labels), self.classes, dtype=dtype).scatter_(1, self.labels[:, None], 1)
+        roots = self.weights.double().sqrt()
+        targets, target_mean = self._centred(self.targets.double())
+        inverse = torch.linalg.inv(centred + penalty * torch.eye(len(kernel)))
+        one_less_hat = penalty * inverse - torch.outer(roots, roots) / self.weights.sum()
+        residuals = one_less_hat @ targets
+        for rows in self._batches:
+            residuals[rows] = torch.linalg.solve(one_less_hat[rows[:, :, None], rows[:, None]], residuals[rows])
+        return ((targets - residuals) / roots[:, None] + target_mean).float(), self._error(residuals)
 
     def _centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Less their weighted mean, and times the root of their weight, as for a plain regression; and that mean."""
+        """Return the rows less their weighted mean, and that mean.
+
+        Each row is also scaled by the root of its weight, which turns the weighted regression into a plain one.
+        """
         weights = self.weights.to(values.dtype)
         mean = weights @ values / weights.sum()
         return (values - mean).mul_(weights.sqrt()[:, None]), mean
 
-    def _error(self, residuals: Tensor) -> float:
-        judged = torch.from_numpy(self.validated if self.validated.any() else ~self.validated)
-        return float(residuals.square().sum(dim=1)[judged].sum() / self.weights[judged].sum())
-
-    def _best(
-        self, eigenvalues: Tensor, basis: Tensor, targets: Tensor, penalties: Sequence[float]
-    ) -> tuple[Tensor, float, float]:
-        projected, best = basis.T @ targets, None
-        roots = self.weights.to(basis.dtype).sqrt()[:, None]
-        for penalty in penalties:
-            kept = eigenvalues / (eigenvalues + penalty)
-            residuals = targets - basis @ (kept[:, None] * projected)
-            for rows in self.blocks:
-                own = basis[rows].mul_(kept.sqrt())
-                hat = own @ own.mT + roots[rows] @ roots[rows].mT / self.weights.sum()  # the second is the intercept's
-                rest = torch.eye(rows.shape[1], dtype=hat.dtype) - hat
-                residuals[rows] = residuals[rows] / rest if rows.shape[1] == 1 else rest.inverse() @ residuals[rows]
-            error = self._error(residuals)
-            if best is None or error < best[1]:
-                best = (targets - residuals).div_(roots), error, penalty
-        assert best is not None
-        return best
+    def _error(self, weighted_residuals: Tensor) -> float:
+        return float(weighted_residuals.square().sum(dim=1)[self._scored].sum() / self.weights[self._scored].sum())
 
 
-def _decomposed(products: Tensor) -> tuple[Tensor, Tensor]:
-    eigenvalues, directions = torch.linalg.eigh(products.double())
-    used = eigenvalues > (1e-12 if products.dtype == torch.float64 else 1e-6) * eigenvalues[-1].clamp(min=1)
-    return eigenvalues[used].to(products.dtype), directions[:, used].to(products.dtype)
+def _left_singular_vectors(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the eigenvalues of X Xᵀ that are not rounding error, and their eigenvectors as (images, rank)."""
+    is_wide = len(features) <= features.shape[1]
+    products = features @ features.T if is_wide else features.T @ features
+    eigenvalues, vectors = torch.linalg.eigh(products.double())
+    used = eigenvalues > (1e-12 if features.dtype == torch.float64 else 1e-6) * eigenvalues[-1].clamp(min=1)
+    eigenvalues, vectors = eigenvalues[used].to(features.dtype), vectors[:, used].to(features.dtype)
+    return eigenvalues, vectors if is_wide else features @ (vectors / eigenvalues.sqrt())
+
+
+def _left_out_residuals(factor: Tensor, residuals: Tensor) -> Tensor:
+    """Return (I − F Fᵀ)⁻¹ r for a batch of folds, with F as (folds, images, rank) and r as (folds, images, outputs)."""
+    _, images, rank = factor.shape
+    if images == 1:
+        return residuals / (1 - factor.square().sum(dim=2, keepdim=True))
+    if images <= rank:
+        return torch.linalg.solve(torch.eye(images, dtype=factor.dtype) - factor @ factor.mT, residuals)
+    # By Woodbury's identity, a large fold needs a system only as large as the rank.
+    small = torch.eye(rank, dtype=factor.dtype) - factor.mT @ factor
+    return residuals + factor @ torch.linalg.solve(small, factor.mT @ residuals)

@@ -1,9 +1,9 @@
-"""A fitted detector with all that it needs to predict, and its folder."""
+"""How a detector finds the objects in an image, and how it is stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from regraft.augment.views import as_images
-from regraft.base.errors import RegraftError, some
-from regraft.base.files import PathLike
 from regraft.base.progress import progress
 from regraft.data import masks
 from regraft.data.annotations import Annotation, SceneSet
@@ -20,131 +18,117 @@ from regraft.data.depth import DepthScale
 from regraft.data.image_set import ImageSet
 from regraft.data.reader import Decoded, read_all
 from regraft.data.sources import Data
-from regraft.models.folder import damage_named, folder_for_model, read_weights, write_folder
+from regraft.models.fitted_model import FittedModel, report_unreadable
 from regraft.networks.detector import build_detector
 from regraft.networks.detector_design import DetectorDesign
 from regraft.networks.encoder import Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import gather_objects, process_count, rank
-from regraft.runtime.seeds import seeded
-from regraft.tasks.average_precision import DetectionScores, Scored, classes_in, score
-from regraft.tasks.detection import Listing, Row, open_listing
+from regraft.tasks.average_precision import Detections, DetectionScores
+from regraft.tasks.detection import DetectedObject, Detection, ImagesToSearch
+from regraft.tasks.drawing import drawn, save_drawing
+from regraft.tasks.task import Evaluation
 
-_BACKBONE = "backbone."  # left off in the folder, so that its encoder lies where an encoder folder's does
+_BACKBONE = "backbone."  # left off in the folder, so that the encoder's weights have the names of an encoder folder's
 
 
-class Seen(NamedTuple):
+class _Result(NamedTuple):
     image: Decoded
-    annotations: list[Annotation]
+    objects: list[Annotation]
 
 
-class Detector:
-    """What `fit` and `load` return for COCO data. `validation` and `test` are the scores that `fit` measured."""
+class Detector(FittedModel[DetectedObject, DetectionScores]):
+    """A fitted model that finds objects. `regraft.fit` and `regraft.load` return one for COCO or YOLO data.
+
+    It has the members of a `regraft.Model`. Its `predict` gives a dictionary in COCO's results format for each object.
+    """
+
+    _task: Detection
 
     def __init__(
         self,
+        task: Detection,
         network: nn.Module,
-        category_ids: dict[str, Any],
+        *,
         design: DetectorDesign,
         cut: str,
         scale: DepthScale,
         inference: Inference,
     ) -> None:
-        self._network, self._design, self._scale, self._inference = network, design, scale, inference
-        self._category_ids, self.classes, self.head, self.cut = category_ids, tuple(category_ids), design.head, cut
-        self.validation: DetectionScores | None = None
-        self.test: DetectionScores | None = None
+        super().__init__(task, design.head, cut, scale, inference)
+        self._network: Any = network
+        self._design = design
 
     def __repr__(self) -> str:
         return f"<regraft detector: {len(self.classes)} classes, head {self.head}>"
 
-    def predict(self, images: Data) -> list[Row]:
-        """A row of COCO's results format for each object that is found."""
-        return list(result_rows(self, open_listing(images)))
+    def _rows(self, images: Data, draw: Path | None = None) -> Iterator[DetectedObject]:
+        return self._rows_of(self._task.open_images(images), draw)
 
-    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Write a folder that `load` opens on any machine, offline."""
-        write_detector(self, folder_for_model(folder, overwrite))
+    def _rows_of(self, listed: ImagesToSearch, draw: Path | None) -> Iterator[DetectedObject]:
+        failures = []
+        for row, (item, result) in enumerate(zip(listed.images.items, self._detect(listed.images), strict=True)):
+            if isinstance(result, str):
+                failures.append(f"{item.name} ({result})")
+                continue
+            if draw:
+                save_drawing(drawn(result.image, result.objects, self.classes), draw, item.name)
+            yield from listed.rows(row, result.objects)
+        report_unreadable(failures, len(listed.images))
 
+    def _detect(self, images: ImageSet) -> Iterator[_Result | str]:
+        """Yield what is found in each image, or the reason why it cannot be read."""
 
-def write_detector(detector: Detector, folder: Path) -> None:
-    network: Any = detector._network
-    config = {
-        "classes": detector.classes,
-        "category_ids": list(detector._category_ids.values()),
-        "cut": detector.cut,
-        "encoder": asdict(network.backbone.encoder.spec),
-        "design": asdict(detector._design),
-        "preprocessing": {"frame": "whole", "depth": asdict(detector._scale)},
-        "validation": detector.validation and asdict(detector.validation),
-        "test": detector.test and asdict(detector.test),
-    }
-    write_folder(folder, "detector", config, {k.removeprefix(_BACKBONE): v for k, v in network.state_dict().items()})
+        def compute(image: Decoded | str) -> _Result | str:
+            if isinstance(image, str):
+                return image
+            resized = Image.fromarray(image.pixels)
+            resized.thumbnail((self._design.long_side(image.size),) * 2)
+            batch = as_images(torch.from_numpy(np.array(resized)[None]).to(self._inference.device))
+            (found,) = self._network(list(batch))
+            return _Result(image, _in_original_pixels(found, resized.size, image.size, self.classes))
 
+        decoded = read_all(images.items, self._design.size, self._scale, keep_aspect=True)
+        with progress("Detecting", len(images)) as advance:
+            for result in self._inference.run(self._network, compute, decoded):
+                yield result
+                advance(1)
 
-def read_detector(folder: Path, config: dict[str, Any], inference: Inference) -> Detector:
-    with damage_named(folder), seeded(0):
-        design, ids = (
-            DetectorDesign.from_json(config["design"]),
-            zip(config["classes"], config["category_ids"], strict=True),
-        )
-        network = build_detector(Encoder(EncoderSpec.from_json(config["encoder"])), design, len(config["classes"]))
-        weights = read_weights(folder)
-        network.load_state_dict({key: weights.get(key.removeprefix(_BACKBONE)) for key in network.state_dict()})
+    def _evaluate(self, labelled: SceneSet) -> Evaluation[SceneSet, Detections]:
+        own_images = labelled.images.subset(np.arange(rank(), len(labelled), process_count()))
+        parts = gather_objects([[] if isinstance(each, str) else each.objects for each in self._detect(own_images)])
+        found = [parts[row % len(parts)][row // len(parts)] for row in range(len(labelled))]
+        return Evaluation(labelled, found, self._task.metrics(labelled, found, np.arange(len(labelled))))
+
+    def _contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        config = {
+            "encoder": asdict(self._network.backbone.encoder.spec),
+            "design": asdict(self._design),
+            "preprocessing": {"frame": "whole", "depth": asdict(self._scale)},
+        }
+        return config, {name.removeprefix(_BACKBONE): tensor for name, tensor in self._network.state_dict().items()}
+
+    @classmethod
+    def _from_contents(
+        cls, task: Detection, config: dict[str, Any], weights: Mapping[str, Tensor], inference: Inference
+    ) -> Self:
+        design = DetectorDesign.from_json(config["design"])
+        network = build_detector(Encoder(EncoderSpec.from_json(config["encoder"])), design, len(task.classes))
+        network.load_state_dict({name: weights.get(name.removeprefix(_BACKBONE)) for name in network.state_dict()})
         scale = DepthScale.from_json(config["preprocessing"]["depth"])
-        detector = Detector(network, dict(ids), design, config["cut"], scale, inference)
-        detector.validation, detector.test = (
-            config[name] and DetectionScores.from_json(config[name]) for name in ("validation", "test")
-        )
-    return detector
+        return cls(task, network, design=design, cut=config["cut"], scale=scale, inference=inference)
 
 
-def detections(detector: Detector, images: ImageSet) -> Iterator[Seen | str]:
-    """What is found in each image, or why it cannot be read."""
-    design, inference = detector._design, detector._inference
-
-    def compute(image: Decoded | str) -> Seen | str:
-        if isinstance(image, str):
-            return image
-        pixels = Image.fromarray(image.pixels)
-        pixels.thumbnail((design.long_side(image.size),) * 2)
-        (found,) = detector._network(list(as_images(torch.from_numpy(np.array(pixels)[None]).to(inference.device))))
-        return Seen(image, _things(found, pixels.size, image.size, detector.classes))
-
-    decoded = read_all(images.items, design.size, detector._scale, keep_aspect=True)
-    with progress("Detecting", len(images)) as advance:
-        for result in inference.run(detector._network, compute, decoded):
-            yield result
-            advance(1)
-
-
-def _things(found: dict[str, Tensor], seen: tuple[int, int], size: tuple[int, int], classes: Any) -> list[Annotation]:
+def _in_original_pixels(
+    found: dict[str, Tensor], resized: tuple[int, int], original: tuple[int, int], classes: Sequence[str]
+) -> list[Annotation]:
     found = {name: values.cpu() for name, values in found.items()}
-    zoom, things = np.divide(size, seen), []
+    zoom, objects = np.divide(original, resized), []
     for row, corners in enumerate(found["boxes"].numpy().reshape(-1, 2, 2)):
-        mask = masks.pasted(found["masks"][row, 0].numpy(), corners, zoom, size) if "masks" in found else None
+        mask = masks.pasted(found["masks"][row, 0].numpy(), corners, zoom, original) if "masks" in found else None
         (left, top), (right, bottom) = (corners * zoom).tolist()
         box = round(left, 2), round(top, 2), round(right - left, 2), round(bottom - top, 2)
-        things.append(Annotation(classes[found["labels"][row] - 1], box, mask, round(float(found["scores"][row]), 6)))
-    return things
-
-
-def result_rows(detector: Detector, listing: Listing, draw: Path | None = None) -> Iterator[Row]:
-    return listing.rows(detections(detector, listing.images), detector._category_ids, draw)
-
-
-def check_scorable(truth: SceneSet, known: tuple[str, ...]) -> None:
-    if not set(present := classes_in(truth)) & set(known):
-        found = f"the classes {some(present)}, and shares none with the training images ({some(known)})"
-        raise RegraftError(f"{truth.images.origin} has {found if present else 'no objects'}. Check its annotations.")
-
-
-def judge(detector: Detector, truth: SceneSet) -> Scored:
-    """Each image is run once, by one of the processes."""
-    own = np.arange(rank(), len(truth), process_count())
-    results = [
-        [] if isinstance(seen, str) else seen.annotations for seen in detections(detector, truth.images.subset(own))
-    ]
-    parts = gather_objects(results)
-    found = [parts[row % len(parts)][row // len(parts)] for row in range(len(truth))]
-    return score(truth, found, detector.classes, detector.head == "mask-rcnn")
+        objects.append(
+            Annotation(classes[int(found["labels"][row]) - 1], box, mask, round(float(found["scores"][row]), 6))
+        )
+    return objects

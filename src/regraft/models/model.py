@@ -1,121 +1,205 @@
-"""A fitted classifier with all that it needs to predict, and its folder."""
+"""How an image is predicted, from its file to its row, by a model that gives one answer for each whole image.
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from itertools import islice
+1. The reader decodes the image, and resizes its whole frame to a square (`Model._rows`).
+2. Each branch, which is a frozen or fine-tuned encoder, turns the square into features (`Model._outputs`).
+3. The head turns the features into scores, and the task's calibration turns those into probabilities or values. The
+   out-of-distribution detector compares the features with those of the training images (`Network.from_features`).
+4. The task turns these outputs into a row.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from typing_extensions import TypeVar
 
-from regraft.augment.views import as_images
-from regraft.base.files import PathLike
+from regraft.base.errors import RegraftError
 from regraft.base.progress import progress
 from regraft.data.depth import DepthScale
+from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
-from regraft.data.reader import Decoded, read_all
 from regraft.data.sources import Data, open_images
-from regraft.measure.scores import Scores
-from regraft.models.classifier import Classifier
-from regraft.models.folder import damage_named, folder_for_model, read_weights, write_folder
+from regraft.data.store import PixelStore, build_store
+from regraft.data.streaming import read_in_chunks
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor, NotFiniteError, tensors
+from regraft.models.fitted_model import FittedModel, report_unreadable
+from regraft.models.out_of_distribution import OutOfDistributionDetector
+from regraft.networks.head_table import HeadSpec, build_head
+from regraft.networks.heads import Head
 from regraft.runtime.inference import Inference
-from regraft.runtime.seeds import seeded
+from regraft.runtime.processes import process_count
+from regraft.tasks.classification import Prediction, Scores
+from regraft.tasks.image_task import Calibration, ImageOutputs, ImageTask
+from regraft.tasks.task import Evaluation, TaskScores
+
+RowT = TypeVar("RowT", default=Prediction)
+ScoresT = TypeVar("ScoresT", bound=TaskScores, default=Scores)
+_BATCHES_A_CHUNK = 8  # for each worker. More would hold more features in memory, and gain no speed.
 
 
-@dataclass(frozen=True, slots=True)
-class Prediction:
-    """An image that cannot be read has an `error`, and nothing else."""
-
-    file: str
-    label: str | None = None
-    confidence: float | None = None
-    unfamiliar: bool | None = None
-    error: str | None = None
-
-
-class Output(NamedTuple):
-    log_probabilities: np.ndarray
-    unfamiliar: bool
-
-
-class Model:
-    """What `fit` and `load` return. `validation` and `test` are the scores that `fit` measured, or None."""
+class Network(nn.Module):
+    """A whole model as one module, from images with values between 0 and 1 to its named outputs."""
 
     def __init__(
-        self, classifier: Classifier, classes: tuple[str, ...], cut: str, scale: DepthScale, inference: Inference
+        self, branches: Sequence[Branch], head: Head, calibration: Calibration, ood_detector: OutOfDistributionDetector
     ) -> None:
-        self._classifier, self._scale, self._inference = classifier.eval(), scale, inference
-        self.classes, self.head, self.cut = classes, classifier.head_name, cut
-        self.validation: Scores | None = None
-        self.test: Scores | None = None
+        super().__init__()
+        self.branches: Any = nn.ModuleList(branches)
+        self.head = head
+        self.calibration = calibration
+        self.ood_detector = ood_detector
+        self.size = max(branch.size for branch in branches)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self.from_features([stage for branch in self.branches for stage in branch(images)])
+
+    def from_features(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
+        with torch.autocast(features[0].device.type, enabled=False):  # only the encoders gain from half precision
+            hidden = self.head.embed(features)
+            outputs = self.calibration(self.head.classifier(hidden))
+            embedding = self.ood_detector.embed(features, hidden)
+            return outputs | {"unfamiliar": self.ood_detector(embedding), "embedding": embedding}
+
+
+class Model(FittedModel[RowT, ScoresT]):
+    """A fitted model that gives one answer for each image. `regraft.fit` and `regraft.load` return one.
+
+    Attributes:
+        task: The kind of question that it answers, such as "classification".
+        classes: The names of its classes.
+        cut, head: The last stage of the encoder that it reads, and the kind of head on top.
+        validation, test: The scores that `fit` measured on held-out and on test images, or None.
+
+    >>> import regraft
+    >>> model = regraft.fit("photos/train", size=56)
+    >>> model.classes
+    ('across', 'checks', 'down')
+    >>> model.predict("photos/test/down")[0].label
+    'down'
+    """
+
+    _task: ImageTask
+
+    def __init__(
+        self, task: ImageTask, network: Network, *, head: str, cut: str, scale: DepthScale, inference: Inference
+    ) -> None:
+        super().__init__(task, head, cut, scale, inference)
+        self._network = network.eval().requires_grad_(False)
+        # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
+        self._extractor = FeatureExtractor(inference, cache="read", alone=True)
 
     def __repr__(self) -> str:
         return f"<regraft.Model: {len(self.classes)} classes, cut at {self.cut}, head {self.head}>"
 
-    def predict(self, images: Data) -> list[Prediction]:
-        """A prediction for each image, in order."""
-        return list(predictions(self, open_images(images)))
-
-    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Write a folder that `load` opens on any machine, offline."""
-        write_model(self, folder_for_model(folder, overwrite))
-
-
-def head_parameters(model: Model) -> int:
-    return sum(parameter.numel() for parameter in model._classifier.head.parameters())
-
-
-def write_model(model: Model, folder: Path) -> None:
-    classifier = model._classifier
-    config = {
-        "classes": model.classes,
-        "cut": model.cut,
-        **classifier.to_json(),
-        "preprocessing": {"size": classifier.size, "frame": "whole", "depth": asdict(model._scale)},
-        "validation": model.validation and asdict(model.validation),
-        "test": model.test and asdict(model.test),
-    }
-    write_folder(folder, "classifier", config, classifier.state_dict())
-
-
-def read_model(folder: Path, config: dict[str, Any], inference: Inference) -> Model:
-    with damage_named(folder), seeded(0):
-        classifier = Classifier.from_json(config, len(config["classes"]))
-        classifier.load_state_dict(read_weights(folder))
-        scale = DepthScale.from_json(config["preprocessing"]["depth"])
-        model = Model(classifier, tuple(map(str, config["classes"])), config["cut"], scale, inference)
-        model.validation, model.test = (
-            config[name] and Scores.from_json(config[name]) for name in ("validation", "test")
+    def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
+        if draw is not None:
+            raise RegraftError("Only a detector's predictions can be drawn. Leave --draw out.")
+        return (
+            self._task.row_type(name, error=outputs) if isinstance(outputs, str) else self._task.row(name, outputs)
+            for name, outputs in self._each_image(open_images(images))
         )
-    return model
+
+    def _each_image(self, images: ImageSet) -> Iterator[tuple[str, dict[str, Any] | str]]:
+        """Yield each image's name with its outputs, or with the reason why it cannot be read."""
+        images.warn_of_skipped()
+        failures = []
+        with progress("Predicting", len(images)) as advance:
+            for chunk in read_in_chunks(images, self._network.size, self._scale, self._chunk_size):
+                outputs = self._outputs(chunk.readable, self._extractor) if len(chunk.readable) else {}
+                by_image = zip(*outputs.values(), strict=True)
+                for name, error in zip(chunk.names, chunk.errors, strict=True):
+                    if error:
+                        failures.append(f"{name} ({error})")
+                    yield name, error or dict(zip(outputs, next(by_image), strict=True))
+                advance(len(chunk.names))
+        report_unreadable(failures, len(images))
+
+    def _outputs(self, store: PixelStore, extractor: FeatureExtractor) -> ImageOutputs:
+        """Return the outputs for the images of one chunk."""
+        network, inference = self._network, self._inference
+        damaged = RegraftError(
+            f"{self._name} gives answers that are not numbers, so it is damaged. Restore it from a copy."
+        )
+        try:
+            features = extractor(network.branches, store)
+        except NotFiniteError:
+            raise damaged from None
+
+        def compute(rows: np.ndarray) -> dict[str, Tensor]:
+            return network.from_features([stage.to(inference.device) for stage in tensors(features, rows)])
+
+        parts = list(inference.run(network, compute, inference.batches(np.arange(len(store)), network.size)))
+        outputs = {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise damaged
+        return outputs
+
+    @property
+    def _chunk_size(self) -> int:
+        return _BATCHES_A_CHUNK * self._inference.workers * self._inference.batch_size(self._network.size)
+
+    def _outputs_of_store(self, store: PixelStore, names: Sequence[str]) -> ImageOutputs:
+        """Return some of the outputs for every image. The processes of a run share the work, and the cache keeps it."""
+        extractor, step, parts = FeatureExtractor(self._inference), self._chunk_size * process_count(), []
+        with progress("Predicting", len(store)) as advance:
+            for rows in np.split(np.arange(len(store)), range(step, len(store), step)):
+                outputs = self._outputs(store.subset(rows), extractor)
+                parts.append([outputs[name] for name in names])
+                advance(len(rows))
+        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+    def _evaluate(self, labelled: ImageSet | PixelStore) -> Evaluation[ImageSet, ImageOutputs]:
+        store = self._store_of(labelled)
+        outputs = self._outputs_of_store(store, self._task.output_names)
+        return Evaluation(store.images, outputs, self._task.metrics(store.images, outputs, groups_of(store)))
+
+    def _embeddings(self, images: ImageSet) -> tuple[PixelStore, Tensor, Tensor]:
+        store = self._store_of(images)
+        embeddings = torch.from_numpy(self._outputs_of_store(store, ["embedding"])["embedding"])
+        return store, embeddings, self._network.ood_detector.references.cpu()
+
+    def _store_of(self, images: ImageSet | PixelStore) -> PixelStore:
+        if isinstance(images, PixelStore):
+            if images.side == self._network.size:
+                return images
+            images = replace(images.images, skipped=())
+        return build_store(images, self._network.size, self._scale)
+
+    def _contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        network = self._network
+        config = {
+            "branches": [branch.to_json() for branch in network.branches],
+            "head": {"name": self.head, **network.ood_detector.to_json()},
+            "preprocessing": {"size": network.size, "frame": "whole", "depth": asdict(self._scale)},
+        }
+        return config, {_stored_name(name): tensor for name, tensor in network.state_dict().items()}
+
+    @classmethod
+    def _from_contents(
+        cls, task: ImageTask, config: dict[str, Any], weights: Mapping[str, Tensor], inference: Inference
+    ) -> Self:
+        branches, head_name = [Branch.from_json(branch) for branch in config["branches"]], config["head"]["name"]
+        head = head_on(branches, head_name, task.output_count)
+        widths = [shape[0] for branch in branches for shape in branch.shapes]
+        ood_detector = OutOfDistributionDetector.from_json(config["head"], widths, head.width)
+        network = Network(branches, head, task.new_calibration(), ood_detector)
+        names = {_stored_name(name): name for name in network.state_dict()}
+        network.load_state_dict({names.get(name, name): tensor for name, tensor in weights.items()})
+        scale = DepthScale.from_json(config["preprocessing"]["depth"])
+        return cls(task, network, head=head_name, cut=config["cut"], scale=scale, inference=inference)
 
 
-def outputs(model: Model, images: ImageSet) -> Iterator[Output | str]:
-    """The classifier's output for each image, or why it cannot be read. Only a few images are held at a time."""
-    classifier, inference = model._classifier, model._inference
-
-    def compute(batch: list[Decoded | str]) -> list[Output | str]:
-        computed: Iterator[Output] = iter(())
-        if readable := [result.pixels for result in batch if isinstance(result, Decoded)]:
-            logits, unfamiliar = classifier(as_images(torch.from_numpy(np.stack(readable)).to(inference.device)))
-            computed = map(Output, logits.log_softmax(dim=1).cpu().numpy(), unfamiliar.tolist())
-        return [result if isinstance(result, str) else next(computed) for result in batch]
-
-    results, step = read_all(images.items, classifier.size, model._scale), inference.batch_size(classifier.size)
-    with progress("Predicting", len(images)) as advance:
-        for batch in inference.run(classifier, compute, iter(lambda: list(islice(results, step)), [])):
-            yield from batch
-            advance(len(batch))
+def head_on(branches: Sequence[Branch], name: str, outputs: int) -> Head:
+    """Return a new head of that name that reads every stage of the branches."""
+    shapes = [shape for branch in branches for shape in branch.shapes]
+    return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches)))
 
 
-def predictions(model: Model, images: ImageSet) -> Iterator[Prediction]:
-    images.warn_of_skipped()
-    for item, output in zip(images.items, outputs(model, images), strict=True):
-        if isinstance(output, str):
-            yield Prediction(item.name, error=output)
-        else:
-            best = int(output.log_probabilities.argmax())
-            yield Prediction(
-                item.name, model.classes[best], float(np.exp(output.log_probabilities[best])), output.unfamiliar
-            )
+def _stored_name(name: str) -> str:
+    """Return what model.safetensors calls one of a network's weights."""
+    return name.removeprefix("calibration.").replace("ood_detector.", "familiarity.")

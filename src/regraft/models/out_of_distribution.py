@@ -1,7 +1,8 @@
-"""Telling when an image is unlike those that a model was trained on."""
+"""Telling when an image is unlike those that a model was trained on, which `predict` calls `unfamiliar`."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +13,18 @@ _FALSE_ALARMS = 0.05
 
 
 def joint_embedding(features: Sequence[Tensor]) -> Tensor:
-    """Vectors of length 1 to compare images by. Standardising them would hide how a whole domain differs."""
-    return torch.cat([F.normalize(each, dim=1) for each in features], dim=1) / len(features) ** 0.5
+    """Return the stages side by side as vectors of length 1.
+
+    They are not standardised, as that would hide how a whole domain differs from the training images.
+    """
+    return torch.cat([F.normalize(stage, dim=1) for stage in features], dim=1) / len(features) ** 0.5
 
 
 class OutOfDistributionDetector(nn.Module):
-    """An image is unfamiliar if it is further from every reference than nearly all held-out images are.
+    """An image is unfamiliar if it is further from its nearest reference than nearly all held-out images are.
 
-    `compared` are the places of the features that images are compared by, or None for the head's embedding.
+    `references` are the embeddings of some training images. `compared` lists the stages that make up an embedding, by
+    their places among those of all branches; None stands for the head's own embedding.
     """
 
     references: Tensor
@@ -31,13 +36,27 @@ class OutOfDistributionDetector(nn.Module):
         self.register_buffer("references", F.normalize(references, dim=1))
         self.register_buffer("furthest", torch.tensor(2.0))
 
-    def distances(self, embeddings: Tensor) -> Tensor:
-        return 1 - F.normalize(embeddings, dim=1) @ self.references.T
-
-    def calibrate(self, embeddings: Tensor, is_copy: Tensor) -> None:
-        """`is_copy` is (embeddings, references): an image does not vouch for itself."""
-        nearest = self.distances(embeddings).masked_fill(is_copy, 2).amin(dim=1).sort().values
-        self.furthest.copy_(nearest[min(len(nearest), math.ceil((len(nearest) + 1) * (1 - _FALSE_ALARMS))) - 1])
+    def embed(self, features: Sequence[Tensor], head_embeddings: Tensor) -> Tensor:
+        if self.compared is None:
+            return F.normalize(head_embeddings, dim=1)
+        return joint_embedding([features[place] for place in self.compared])
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        return self.distances(embeddings).amin(dim=1) > self.furthest
+        return self._distances(embeddings).amin(dim=1) > self.furthest
+
+    def calibrate(self, embeddings: Tensor, same_group: Tensor) -> None:
+        """Set the threshold. `same_group` is (embeddings, references), so that no image vouches for its own copy."""
+        nearest = self._distances(embeddings).masked_fill(same_group, 2).amin(dim=1).sort().values
+        self.furthest.copy_(nearest[min(len(nearest), math.ceil((len(nearest) + 1) * (1 - _FALSE_ALARMS))) - 1])
+
+    def _distances(self, embeddings: Tensor) -> Tensor:
+        return 1 - F.normalize(embeddings, dim=1) @ self.references.T
+
+    def to_json(self) -> dict[str, Any]:
+        return {"references": len(self.references), "compared": self.compared}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], stage_widths: Sequence[int], head_width: int) -> Self:
+        compared = stored.get("compared")
+        width = head_width if compared is None else sum(stage_widths[place] for place in compared)
+        return cls(torch.zeros(stored["references"], width), compared)

@@ -1,24 +1,35 @@
-"""Cross-entropy for any network that scores classes: a grafted head, with or without stages below it."""
+"""The supervised loss of a grafted head, with or without stages below it that train too."""
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regraft.objectives.objective import Group, Objective
 
 
 class Supervised(Objective):
-    class_weights: Tensor
+    """`loss` gives a value for each image from its scores and its label's number; by default, the cross-entropy."""
 
-    def __init__(self, below: nn.Module, head: nn.Module, class_weights: Tensor, lr_factor_below: float = 1.0) -> None:
+    label_weights: Tensor
+
+    def __init__(
+        self,
+        below: nn.Module,
+        head: nn.Module,
+        label_weights: Tensor,
+        lr_factor_below: float = 1.0,
+        loss: nn.Module | None = None,
+    ) -> None:
         super().__init__()
-        self.register_buffer("class_weights", class_weights, persistent=False)
-        self.below, self.head, self.lr_factor_below = below, head, lr_factor_below
+        self.register_buffer("label_weights", label_weights, persistent=False)
+        self.below = below
+        self.head = head
+        self.lr_factor_below = lr_factor_below
+        self.loss = loss or nn.CrossEntropyLoss(reduction="none")
 
     def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
-        losses = F.cross_entropy(self.head(self.below(views[0])).float(), labels, reduction="none")
-        return (losses * self.class_weights[labels]).mean()
+        losses = self.loss(self.head(self.below(views[0])).float(), labels)
+        return (losses * self.label_weights[labels]).mean()
 
     def groups(self) -> list[Group]:
         return [Group(self.head.parameters()), Group(self.below.parameters(), self.lr_factor_below)]

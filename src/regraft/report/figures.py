@@ -5,7 +5,7 @@ Users' names never enter a chart. They go in its legend, which the page sets as 
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,9 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
+from regraft.data.depth import DepthScale
+from regraft.data.image_set import ImageSet
+from regraft.data.reader import Decoded, read_all
 from regraft.data.store import PixelStore
 
 # Each shows on white and on near-black.
@@ -22,6 +25,7 @@ WARM = ("#e8762c", "#dc4458", "#c9a100", "#dd5fb4", "#a9714b")
 MIXED = tuple(colour for pair in zip(COLD, WARM, strict=True) for colour in pair)
 _INK = "#010203"  # a stand-in for the page's colour
 _MOST_POINTS = 200
+_THUMBNAIL = 160
 
 
 class Figure(NamedTuple):
@@ -86,7 +90,7 @@ def scatter_chart(title: str, groups: Sequence[tuple[str, np.ndarray]], colours:
 
 
 def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0, side: int = 192) -> Picture:
-    """From a stored square, in its true shape again."""
+    """Return a stored square as a JPEG inside the page, stretched back to the image's true shape."""
     side, encoded = min(max(pixels.shape), side), io.BytesIO()
     size = max(1, round(side * min(1, aspect))), max(1, round(side * min(1, 1 / aspect)))
     Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS).save(encoded, "JPEG", quality=85)
@@ -95,7 +99,17 @@ def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0, side: int = 
 
 def thumbnail(store: PixelStore, row: int, title: str) -> Picture:
     name = Path(store.images.items[row].name).name
-    return picture(store.take(np.array([row]))[0], title, name, aspect=float(store.aspects[row]), side=160)
+    return picture(store.take(np.array([row]))[0], title, name, aspect=float(store.aspects[row]), side=_THUMBNAIL)
+
+
+def originals(images: ImageSet, captions: Mapping[int, Sequence[str]], scale: DepthScale) -> list[Picture]:
+    """Return a picture of each row in `captions`, read again from its file, with the file's name as the last line."""
+    items = [images.items[row] for row in captions]
+    return [
+        picture(image.pixels, *caption, Path(item.name).name, aspect=image.size[0] / image.size[1])
+        for item, caption, image in zip(items, captions.values(), read_all(items, _THUMBNAIL, scale), strict=True)
+        if isinstance(image, Decoded)
+    ]
 
 
 def _axes() -> Any:

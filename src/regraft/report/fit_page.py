@@ -1,136 +1,127 @@
-"""The report of `fit`."""
+"""The report of `fit`: how good the model is, what the user can do about it, and then how it was made."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from regraft.base.text import counted, percent
-from regraft.data.reader import Decoded, read_all
-from regraft.measure.scores import Scores
-from regraft.models.judging import Judged
-from regraft.models.model import Model
-from regraft.report import search_sections
-from regraft.report.figures import Line, line_chart, picture
+from regraft.base.text import counted
+from regraft.networks.encoder import PIXELS
+from regraft.networks.pooling import CELLS
+from regraft.report import classification, label_sections
+from regraft.report.figures import Line, line_chart
+from regraft.report.fit_results import BranchSummary, FitResults
 from regraft.report.measures import curves
-from regraft.report.page import Matrix, Section, Table, left_out, write_page
-from regraft.search.review import Review
-from regraft.search.task import Graft, Task
+from regraft.report.page import Section, Table, left_out, write_page
 
-_MATRIX_CLASSES, _LISTED_CLASSES, _MISTAKES, _THUMBNAIL = 20, 1000, 24, 160
+# For each task: the opening sentence, and the sections on what the model gets right and wrong.
+_FINDINGS: dict[str, Callable[[FitResults], tuple[str, list[Section]]]] = {
+    "classification": classification.findings,
+}
+_NETWORK_NAMES = {
+    "facebook/dinov2-small": "DINOv2-S",
+    "facebook/dinov2-base": "DINOv2-B",
+    "facebook/dinov2-large": "DINOv2-L",
+    "resnet18.a1_in1k": "ResNet-18",
+    "resnet50.a1_in1k": "ResNet-50",
+}
 
 
-def write_fit_page(
-    path: Path, task: Task, graft: Graft, model: Model, judged: Judged | None, review: Review, warnings: Sequence[str]
-) -> None:
-    """`judged` are the test images if there are any, and else the held-out ones."""
-    scores, kind = (model.test, "test") if model.test else (model.validation, "held-out")
-    sections = [*search_sections.trials(task, graft), *_stages(task, graft)]
-    if judged and scores:
-        answer = (
-            f"This model gets {scores.accuracy:.1%} of {counted(scores.images, f'{kind} image')} right "
-            f"(95% interval {scores.interval[0]:.1%} to {scores.interval[1]:.1%})."
+def write_fit_page(path: Path, results: FitResults, warnings: Sequence[str]) -> None:
+    answer, sections = "The accuracy of this model is unknown, as no image was held out.", list[Section]()
+    if results.evaluation:
+        answer, sections = _FINDINGS[results.task.name](results)
+        warnings = [*results.evaluation.scores.caveats(), *warnings]
+    sections += [
+        *label_sections.doubts(results),
+        *label_sections.duplicates(results),
+        *label_sections.learning_curve(results),
+        *label_sections.saliency(results),
+        _the_model(results),
+        *_attempts(results),
+        *_stages(results),
+    ]
+    if results.history:
+        reading = (
+            "The loss measures the mistakes during training, and should fall. The model is that of the last epoch."
         )
-        sections += [_confusion(judged, kind), _classes(task, scores, kind), _mistakes(task, judged, kind)]
+        sections.append(Section("Training", reading, curves([("", None, results.history)])))
+    sections += left_out(results.train.images.skipped)
+    write_page(path, f"regraft fit: {results.train.images.origin}", answer, sections, warnings)
+
+
+def _the_model(results: FitResults) -> Section:
+    if results.has_validation_split:
+        held_out = "the validation split, which the model has not learnt from"
+    elif results.history:
+        held_out = "images that were kept out of training"
     else:
-        answer = "The accuracy of this model is unknown, as no image was held out."
-    sections += [*search_sections.doubts(task, review), *search_sections.duplicates(task)]
-    sections += [*search_sections.heat_maps(task, graft), *search_sections.label_curve(review)]
-    if graft.history:
-        sections.append(
-            Section("Training", "The model is that of the last epoch.", curves([("", None, graft.history)]))
+        held_out = "the training images, each answered by a model that was fitted without it"
+    terms = [("What it is", _description(results)), ("Learnt from", counted(len(results.train), "labelled image"))]
+    if results.validation:
+        terms.append(("Held-out images", f"{results.validation}. These are {held_out}."))
+    if results.test:
+        terms.append(("Test images", f"{results.test}. They were scored once, at the end, and steered no choice."))
+    if len(results.branches) > 1:
+        shares = (f"{_branch_name(branch)}: {branch.weight:.0%}" for branch in results.branches)
+        terms.append(("Each network's weight", "; ".join(shares)))
+    return Section("The model", "run.json, beside this page, lists every setting.", terms=terms)
+
+
+def _description(results: FitResults) -> str:
+    head, first = results.settings.head, results.branches[0]
+    network = _branch_name(first) + (", without pretrained weights" if results.settings.scratch else "")
+    if head == "finetune":
+        retrained = "All of it was" if results.cut == PIXELS else f"The layers above {results.cut} were"
+        return f"The network {network}. {retrained} trained on your images."
+    read = "the pixels themselves" if results.cut == PIXELS else f"features from the layer {results.cut} of {network}"
+    if results.history:
+        return f"A small transformer network ({head}), trained on {read}."
+    if len(first.stages) > 1 or len(results.branches) > 1:
+        read = "features from " + ", and ".join(
+            f"{counted(sum(not stage.endswith(CELLS) for stage in branch.stages), 'depth')} of {_branch_name(branch)}"
+            for branch in results.branches
         )
-    sections += [_facts(task, graft, model), *left_out(task.train.images.skipped)]
-    write_page(path, f"regraft fit: {task.train.images.origin}", answer, sections, warnings)
+    return f"A linear model on {read}."
 
 
-def _stages(task: Task, graft: Graft) -> list[Section]:
-    results = {stage: (v.accuracy, v.interval) for stage, v in graft.stage_verdicts.items() if v.images}
-    if not results:
-        return []
-    accuracies, intervals = zip(*results.values(), strict=True)
-    chart = line_chart("", [Line("", list(results), accuracies, intervals)], "stage", percent=True)
-    use = "The head joins several stages." if len(graft.branches[0].stages) > 1 else f"The cut is at {graft.cut}."
-    reading = (
-        f"A linear head on each stage of {task.encoder.spec.origin} alone, with 95% intervals. "
-        f"A drop towards the end means that the last layers have specialised to another task. {use}"
-    )
-    return [Section("Accuracy by stage", reading, [chart])]
+def _branch_name(branch: BranchSummary) -> str:
+    retrained = ", partly retrained on your images" if branch.is_adapted else ""
+    looks = f", with {len(branch.views)} looks at each image" if len(branch.views) > 1 else ""
+    return f"{_NETWORK_NAMES.get(branch.encoder, branch.encoder)} at {branch.size} px{retrained}{looks}"
 
 
-def _confusion(judged: Judged, kind: str) -> Section:
-    names = list(dict.fromkeys((*judged.classes, *judged.images.classes)))
-    truth, guesses = judged.images.labels_among(names), judged.guesses
-    reading = f"Rows are the true classes of the {kind} images, and columns the model's answers."
-    shown = list(range(len(names)))
-    if len(names) > _MATRIX_CLASSES:
-        pairs, counts = np.unique(np.stack([truth, guesses], axis=1)[truth != guesses], axis=0, return_counts=True)
-        most_confused = pairs[np.argsort(-counts, kind="stable")].ravel().tolist()
-        shown = list(dict.fromkeys(most_confused + shown))[:_MATRIX_CLASSES]
-        reading += f" These are the {_MATRIX_CLASSES} most confused of {len(names):,} classes."
-    rows = [np.bincount(guesses[truth == label], minlength=len(names)) for label in shown]
-    matrix = Matrix([names[i] for i in shown], [row[shown].tolist() for row in rows], [int(row.sum()) for row in rows])
-    return Section("Confusion matrix", reading, matrix=matrix)
-
-
-def _classes(task: Task, scores: Scores, kind: str) -> Section:
-    images = task.train.images
-    trained = dict(zip(images.classes, np.bincount(images.labels).tolist(), strict=True))
-    worst_first = sorted(scores.per_class.items(), key=lambda item: item[1]["accuracy"] or 0)
+def _attempts(results: FitResults) -> list[Section]:
+    if not results.attempts:
+        advice = "This is the quick model. Add --time 10m, and fit also tries larger networks and other changes."
+        return [] if results.history else [Section("Could it be better?", advice)]
+    task = results.task
     rows = [
         (
-            name,
-            trained.get(name, 0),
-            c["images"],
-            percent(c["accuracy"]) if c["images"] else "unvalidated",
-            percent(c["precision"]),
+            attempt.name[0].upper() + attempt.name[1:],
+            attempt.outcome,
+            "–" if attempt.seconds is None else f"{attempt.seconds:.0f}",
+            "–" if attempt.score is None else task.metric_text(attempt.score),
         )
-        for name, c in worst_first[:_LISTED_CLASSES]
+        for attempt in results.attempts
     ]
-    reading = "Worst first. Accuracy is the share of a class that is found; precision, of an answer that is right."
-    if len(worst_first) > len(rows):
-        reading += f" config.json lists all {len(worst_first):,}."
-    header = ("Class", "Labelled images", f"{kind.capitalize()} images", "Accuracy", "Precision")
-    return Section("Classes", reading, table=Table(header, rows))
+    reading = (
+        "Each row changes the best model so far. A change is kept if it brings the answers for held-out images closer "
+        "to the truth. That is a finer measure than the figure shown, so the two can disagree."
+    )
+    table = Table(("Tried", "Outcome", "Seconds", f"Held-out {task.metric_name}"), rows, 2)
+    return [Section("What was tried", reading, table=table)]
 
 
-def _mistakes(task: Task, judged: Judged, kind: str) -> Section:
-    images = judged.images
-    wrong = np.flatnonzero(images.labels_among(judged.classes) != judged.guesses)
-    if not len(wrong):
-        return Section("Worst mistakes", f"The model made none on the {kind} images.")
-    worst = wrong[np.argsort(-judged.confidences[wrong], kind="stable")[:_MISTAKES]]
-    decoded = read_all([images.items[row] for row in worst], _THUMBNAIL, task.train.scale)
-    pictures = [
-        picture(
-            image.pixels,
-            f"{images.classes[images.labels[row]]} → {judged.classes[judged.guesses[row]]}",
-            f"{judged.confidences[row]:.0%} sure",
-            Path(images.items[row].name).name,
-            aspect=image.size[0] / image.size[1],
-        )
-        for row, image in zip(worst, decoded, strict=True)
-        if isinstance(image, Decoded)
-    ]
-    reading = f"Label → answer, surest first, of {counted(len(wrong), 'mistake')} in all."
-    return Section("Worst mistakes", reading, pictures=pictures)
-
-
-def _facts(task: Task, graft: Graft, model: Model) -> Section:
-    spec = task.encoder.spec
-    if task.validation is not None:
-        how = "the validation split"
-    else:
-        how = "images kept out of training" if graft.history else "every training image, left out in its turn"
-    encoders = [f"{name} ({share:.0%})" for name, share in graft.shares.items()]
-    alone = f"{spec.origin}{' without weights' if task.settings.scratch else ''}, at {spec.size} px"
-    terms = [
-        ("Encoders", "; ".join(encoders)) if task.budget and encoders else ("Encoder", alone),
-        ("Cut and head", f"{model.cut}, {model.head}"),
-        ("Data", f"{counted(len(task.train), 'image')} of {counted(task.classes, 'class')}"),
-    ]
-    if model.validation:
-        terms.append(("Held-out accuracy", f"{model.validation}, on {how}"))
-    if model.test:
-        terms.append(("Test accuracy", str(model.test)))
-    return Section("The model", "Test images steer no choice. run.json holds every setting.", terms=terms)
+def _stages(results: FitResults) -> list[Section]:
+    scored = {stage: (score.value, score.interval) for stage, score in results.stage_scores.items() if score.images}
+    if len(scored) < 2:
+        return []
+    task, (values, intervals) = results.task, zip(*scored.values(), strict=True)
+    line = Line("", list(scored), values, intervals)
+    chart = line_chart("", [line], "layer, from shallow to deep", percent=task.metric_is_share)
+    use = "combines several of them" if len(results.branches[0].stages) > 1 else f"cuts the network at {results.cut}"
+    reading = (
+        "A network sees an image in steps: edges and textures first, whole objects last. Its last layers are tuned to "
+        "the images that it first learnt from, so an earlier one can suit yours better. This is the "
+        f"{task.metric_name} from each layer alone, with bars for the 95% interval. The model {use}."
+    )
+    return [Section("Which depth of the network helps most?", reading, [chart])]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from regraft.base.csv_output import write_table
 from regraft.base.files import write_bytes
 from regraft.base.text import printable
-from regraft.models.prediction_table import write_table
 from regraft.report.measures import MEASURES
 
 Row = dict[str, Any]

@@ -1,1 +1,1 @@
-"""Choosing and fitting a classifier's head."""
+"""The search that `--time` and `--unlabelled` start: it proposes changes to a ridge head, and keeps the best."""

@@ -9,14 +9,15 @@ from torch import nn
 
 from regraft.base.settings import DetectSettings, DiagnoseSettings, EncoderSettings, FitSettings
 from regraft.diagnosis.linear_evaluation import PROTOCOLS
-from regraft.models.classifier import Branch, head_on
+from regraft.features.branch import Branch
+from regraft.learners.table import learner_for
 from regraft.models.encoders import open_encoder
+from regraft.models.model import head_on
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.networks.head_table import head_family
 from regraft.objectives.table import OBJECTIVES
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import process_count
-from regraft.search.candidates import CANDIDATES
 from regraft.studies.jobs import Job
 
 _STEP = 3  # a training step costs about three forward passes
@@ -55,7 +56,7 @@ def _judging(job: Job, inference: Inference) -> float:
         counts = (1 + views) * [train] + [scored, len(job.source.images) if job.source else 0]
         return pace * sum(min(count, chosen.max_images) for count in counts)
     family = head_family(pinned.get("head", FitSettings.head))
-    settings = FitSettings.from_layers(CANDIDATES[family].defaults, pinned)
+    settings = learner_for(pinned)[1]
     seconds = pace * (2 * train + scored)
     if family == "finetune":
         seconds += train * settings.epochs * _STEP * pace

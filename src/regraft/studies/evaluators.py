@@ -17,12 +17,12 @@ from regraft.diagnosis.examination import Examiner
 from regraft.diagnosis.profile import FeatureMap, feature_maps
 from regraft.measure.transfer import feature_mixtureness
 from regraft.models.encoders import open_encoder, pretraining_classifier
-from regraft.models.model import head_parameters
 from regraft.report.figures import picture
 from regraft.runtime.processes import broadcast, launch, on_first_process
 from regraft.studies.costs import seconds_for
 from regraft.studies.jobs import Job
 from regraft.studies.trial import Simulation
+from regraft.tasks.classification import Classification
 
 Result = dict[str, Any]  # `rows` of figures, and perhaps `maps` and `channels`
 _SEEN_CENTRES, _UNSEEN_CENTRES = 652, 348
@@ -35,16 +35,18 @@ def _diagnose(job: Job, device: str) -> Result:
     is_labelled = job.source is not None and len(job.source.images.classes) > 1
     seen = job.source.images.labelled() if job.source and is_labelled else None
     fabric = launch(device)
-    examiner = Examiner(job.train.images, job.scored.images, seen, settings, fabric)
+    examiner = Examiner(
+        Classification(job.train.images.classes), job.train.images, job.scored.images, seen, settings, fabric
+    )
     encoder = open_encoder(EncoderSettings.from_layers(job.encoder, {"size": settings.size, "seed": settings.seed}))
     examined = examiner.measure(encoder, plan.every_stage)
     figures = dict(examined.result.measures)
 
     classifier = pretraining_classifier(encoder.spec.origin, encoder)
     if classifier and seen and seen.classes == job.train.images.classes:
-        survey, _ = examiner.by_size[encoder.spec.size]
+        survey, _ = examiner.survey(encoder.spec.size)
         assert survey.test is not None
-        (features,) = survey.extractor(encoder)(survey.test)
+        features = survey.pooled_features(encoder, survey.test)
         with torch.no_grad():
             guesses = classifier.logits(torch.from_numpy(np.asarray(features))).argmax(dim=1).numpy()
         figures["own_accuracy"] = float((guesses == survey.test.images.labels_among(seen.classes)).mean())
@@ -68,7 +70,7 @@ def _fit(job: Job, device: str) -> Result:
     scored, trained = (evaluate(model, each.images) for each in (job.scored, job.train))
     row = {name: getattr(scored, name) for name in ("accuracy", "balanced_accuracy", "loss")}
     row |= {"training_accuracy": trained.accuracy, "training_loss": trained.loss}
-    return {"rows": [row | {"parameters": head_parameters(model)}]}
+    return {"rows": [row | {"parameters": sum(weight.numel() for weight in model._network.head.parameters())}]}
 
 
 def _detect(job: Job, device: str) -> Result:

@@ -47,10 +47,31 @@ def study(
     overwrite: bool = False,
     device: str = "auto",
 ) -> StudyResult:
-    """Run a shipped study, or a TOML file, from where it stopped. With `estimate`, only say what that would cost.
+    """Run one of the papers' experiments, or your own, from where it stopped.
 
-    `data` holds its data sets, or replaces them; `on` replaces the domains or scenes that it transfers to. `encoder` is
-    the checkpoint that some studies compare with. With `validate`, held-out training images replace the test images.
+    Args:
+        name: A study that `regraft study --list` names, or a TOML file.
+        scale: "smoke" (seconds), "small" (a laptop) or "paper".
+        data: A folder that holds the study's data sets, or your own images in their place.
+        on: The domains or COCO scenes to transfer to.
+        encoder: The checkpoint that some studies compare with.
+        out: The folder of all studies.
+        part: This machine's part of the work, such as "2/3".
+        validate: Score on held-out training images, and not on the test images.
+        estimate: Only say how long the work would take.
+        overwrite: Replace a table that other data or settings gave.
+        device: Where to run.
+
+    Returns:
+        A `StudyResult` with the `folder`, the `rows` of table.csv, the `table` in Markdown, and `estimated_seconds`.
+
+    Raises:
+        RegraftError: The study or its data cannot be read.
+
+    >>> import regraft
+    >>> result = regraft.study("mixtureness", scale="smoke")
+    >>> 0 < result.rows[0]["mixtureness"] <= 1
+    True
     """
     chosen, out = read_study(name, scale), Path(out).expanduser()
     _check_figures(chosen, name)

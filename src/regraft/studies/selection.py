@@ -9,8 +9,7 @@ import numpy as np
 
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import say
-from regraft.data.duplicates import duplicate_groups
-from regraft.data.folds import hold_out
+from regraft.data.folds import make_folds
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.sources import Splits
 from regraft.data.store import PixelStore, build_store
@@ -57,7 +56,7 @@ class Collection:
         stated = [name for name in ("test", "validation") if name in self._splits and self._splits[name].classes]
         train = self._thumbnails("train")
         for seed in range((not stated) + validate):
-            rows, held = hold_out(train.images.labels, duplicate_groups(train), _HELD_OUT, seed)
+            rows, held = make_folds(train, train.images.labels).split(_HELD_OUT, seed)
             train, scored = train.subset(rows), train.subset(held)
         return {"train": train, "scored": scored if validate or not stated else self._thumbnails(stated[0])}
 

@@ -1,80 +1,127 @@
-"""Detections as the rows of a COCO results file."""
+"""Detection: each image has any number of objects, each with a class, a box and perhaps a mask."""
 
-import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NotRequired, Self, TextIO, TypedDict
 
-from PIL import Image
+import numpy as np
 
 from regraft.base.errors import RegraftError, some
-from regraft.base.files import write_bytes
-from regraft.base.progress import warn
-from regraft.base.text import counted
-from regraft.data.annotations import Annotation
+from regraft.base.settings import DetectSettings
+from regraft.data.annotations import Annotation, SceneSet
 from regraft.data.coco import read_coco
-from regraft.data.coco_layout import coco_files
+from regraft.data.coco_layout import coco_files, coco_for_scoring
 from regraft.data.image_set import ImageSet
-from regraft.data.reader import Decoded
 from regraft.data.sources import Data, open_images
-from regraft.tasks.drawing import drawn
+from regraft.tasks.average_precision import Detections, DetectionScores, classes_in, score
+from regraft.tasks.task import LabelledData, Task
 
-Row = dict[str, Any]
+
+class DetectedObject(TypedDict):
+    """One row of a COCO results file, with the image's `file` and the class's name as `label`."""
+
+    image_id: Any
+    category_id: Any
+    bbox: list[float]  # x, y, width and height, in the pixels of the original image
+    score: float
+    file: str
+    label: str
+    segmentation: NotRequired[dict[str, Any]]  # COCO's run-length encoding
 
 
 @dataclass(frozen=True, eq=False)
-class Listing:
-    """Images to detect in, with the ids that a results file must call them and the classes by."""
+class ImagesToSearch:
+    """Images to detect objects in, with the ids that a results file must give to them and to the classes."""
 
     images: ImageSet
-    ids: Sequence[Any]
-    category_ids: dict[str, Any] | None  # None for images without annotations
+    image_ids: Sequence[Any]
+    category_ids: dict[str, Any]
 
-    def rows(
-        self, results: Iterable[tuple[Decoded, list[Annotation]] | str], own_ids: dict[str, Any], draw: Path | None
-    ) -> Iterator[Row]:
-        ids, failures = own_ids if self.category_ids is None else self.category_ids, []
-        for image_id, item, result in zip(self.ids, self.images.items, results, strict=True):
-            if isinstance(result, str):
-                failures.append(f"{item.name} ({result})")
-                continue
-            image, things = result
-            if draw:
-                encoded = io.BytesIO()
-                Image.fromarray(drawn(image, things, list(own_ids))).save(encoded, "JPEG", quality=90)
-                write_bytes(_free_name(draw, Path(item.name).stem[:150]), encoded.getvalue())
-            for thing in things:
-                row = {"image_id": image_id, "category_id": ids.get(thing.label, -1), "bbox": list(thing.box)}
-                row |= {"score": thing.score, "file": item.name, "label": thing.label}
-                yield row | ({"segmentation": thing.mask} if thing.mask else {})
-        if len(failures) == len(self.images):
-            raise RegraftError(f"No image can be read, starting with {failures[0]}. Check the files.")
-        if failures:
-            warn(f"{counted(len(failures), 'image')} cannot be read: {some(failures)}.")
+    def rows(self, row: int, objects: Iterable[Annotation]) -> Iterator[DetectedObject]:
+        for each in objects:
+            result = DetectedObject(
+                image_id=self.image_ids[row],
+                category_id=self.category_ids.get(each.label, -1),
+                bbox=list(each.box),
+                score=each.score,
+                file=self.images.items[row].name,
+                label=each.label,
+            )
+            if each.mask:
+                result["segmentation"] = each.mask
+            yield result
 
 
-def _free_name(folder: Path, stem: str) -> Path:
-    path, number = folder / f"{stem}.jpg", 1
-    while path.exists():
-        number += 1
-        path = folder / f"{stem}-{number}.jpg"
-    return path
+class Detection(Task[SceneSet, Detections]):
+    name = "detection"
+    model_kind = "detector"
+    labels_needed = "COCO annotations or YOLO labels"
+    settings_type = DetectSettings
+    scores_type = DetectionScores
+    row_formats = (".json",)
 
+    def __init__(self, category_ids: dict[str, Any], has_masks: bool) -> None:
+        self.category_ids = category_ids  # what the training file calls each class
+        self.classes = tuple(category_ids)
+        self.has_masks = has_masks
 
-def open_listing(data: Data) -> Listing:
-    """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
-    files = coco_files(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
-    if len(files) == 1:
-        truth = read_coco(*files.values())
-        return Listing(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
-    images = open_images(data)
-    return Listing(images, range(1, len(images) + 1), None)
+    @classmethod
+    def can_read(cls, source: LabelledData) -> bool:
+        return bool(coco_files(source.data, source.labels))
 
+    @classmethod
+    def read(cls, source: LabelledData) -> dict[str, SceneSet]:
+        files = coco_files(source.data, source.labels)
+        if "train" not in files:
+            beside = next(iter(files.values())).path
+            raise RegraftError(f"There are no training annotations beside {beside}. Name a file.")
+        return {split: read_coco(file) for split, file in files.items()}
 
-def write_results(rows: Iterable[Row], out: TextIO) -> None:
-    out.write("[")
-    for number, row in enumerate(rows):
-        out.write(f"{',' if number else ''}\n{json.dumps(row)}")
-    out.write("\n]\n")
+    @classmethod
+    def read_for_scoring(cls, source: LabelledData) -> SceneSet:
+        return read_coco(coco_for_scoring(coco_files(source.data, source.labels)))
+
+    @classmethod
+    def for_training(cls, train: SceneSet) -> tuple[Self, SceneSet]:
+        if not (classes := classes_in(train)):
+            raise RegraftError(f"{train.images.origin} holds no usable object. Annotate some.")
+        return cls({name: train.category_ids[name] for name in classes}, train.has_masks), train
+
+    def scorable(self, labelled: SceneSet) -> SceneSet:
+        present = classes_in(labelled)
+        if not set(present) & set(self.classes):
+            found = f"the classes {some(present)}, and shares none with the training images ({some(self.classes)})"
+            raise RegraftError(
+                f"{labelled.images.origin} has {found if present else 'no objects'}. Check its annotations."
+            )
+        return labelled
+
+    def strata(self, labelled: SceneSet) -> np.ndarray:
+        return np.zeros(len(labelled), np.int64)
+
+    def metrics(self, labelled: SceneSet, outputs: Detections, groups: np.ndarray) -> DetectionScores:
+        return score(labelled, outputs, self.classes, self.has_masks)
+
+    def open_images(self, data: Data) -> ImagesToSearch:
+        """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
+        files = coco_files(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
+        if len(files) == 1:
+            truth = read_coco(*files.values())
+            return ImagesToSearch(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
+        images = open_images(data)
+        return ImagesToSearch(images, range(1, len(images) + 1), self.category_ids)
+
+    def write_rows(self, rows: Iterable[DetectedObject], out: TextIO, suffix: str) -> None:
+        out.write("[")
+        for number, row in enumerate(rows):
+            out.write(f"{',' if number else ''}\n{json.dumps(row)}")
+        out.write("\n]\n")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"classes": self.classes, "category_ids": list(self.category_ids.values())}
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Self:
+        category_ids = dict(zip(config["classes"], config["category_ids"], strict=True))
+        return cls(category_ids, has_masks=config["design"]["head"] == "mask-rcnn")

@@ -1,6 +1,6 @@
-"""A low-rank adaptation of the encoder, trained through the projector, which takes on the specialisation instead.
+"""LoRA on the encoder, trained through the projector so that the projector takes on the specialisation.
 
-Adapted features have seen their labels. So two trial runs each train on half of the images and are judged on the rest,
+Adapted features have seen their labels. So two trial runs each train on half of the images and are scored on the rest,
 and only if they win is a third run trained on all.
 """
 
@@ -12,83 +12,92 @@ import torch
 from regraft.augment.presets import Preset, View
 from regraft.augment.views import Viewer
 from regraft.base.settings import PretrainSettings
-from regraft.learners.probe import verdict_of
+from regraft.features.branch import Branch
+from regraft.learners.context import FitContext
+from regraft.learners.ridge import Candidate
 from regraft.models.encoders import open_encoder
 from regraft.networks.lora import attention_layers, lora
-from regraft.objectives.softmax import Softmax
+from regraft.networks.projector import Projector
+from regraft.objectives.supervised import Supervised
 from regraft.runtime.processes import broadcast
 from regraft.runtime.seeds import seeded
-from regraft.search.costs import adding_seconds, spare_seconds
-from regraft.search.mix import Mix, Proposal, kernels_of
-from regraft.search.proposals.self_training import reserved_seconds
-from regraft.search.sources import Reader, Source
-from regraft.search.task import Task
+from regraft.search.proposal import Proposal, adding_seconds, reserved_seconds, spare_seconds
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop
 
-NAME = "low-rank adaptation through the projector"
-_ROOM_BELOW = 0.9  # above this accuracy, held-out images hold too few mistakes to show a gain
 _LEAST_GAIN = 0.005
-_SHARE, _SIZE_SHARE = 0.2, 0.75
-_BATCH, _STEPS = 16, 90  # on all images; a trial run takes half as many
-_TRAINING_OVER_INFERENCE = 3.2
+_KERNEL_WEIGHT = 0.2  # of the adapted branch in the joined head
+_SIZE_FACTOR = 0.75
+_BATCH_SIZE = 16
+_STEPS = 90  # on all images; a trial run takes half as many
+_PROJECTOR_HIDDEN = 1024
+_TRAINING_OVER_INFERENCE = 3.2  # the cost of a training step, in forward passes
 _CROPS = Preset(View(crop="random", crop_area=(0.5, 1.0)))  # no flip, turn or colour change, which can alter a label
 
 
-def propose(task: Task, best: Mix) -> Proposal | None:
-    rows, labelled = task.sample
-    halves = [np.flatnonzero(labelled.folds % 2 == half) for half in (0, 1)]
-    is_open = task.settings.head == "joined" and not task.settings.scratch and not task.settings.cut
-    if not is_open or not attention_layers(task.encoder) or (best.verdict.accuracy or 1) >= _ROOM_BELOW:
+def propose(context: FitContext, best: Candidate) -> Proposal | None:
+    settings, sample = context.settings, context.sample
+    if settings.head != "joined" or settings.scratch or settings.cut or not attention_layers(context.encoder):
         return None
-    if len(rows) < len(task.train) or min(map(len, halves)) < _BATCH:
+    halves = [np.flatnonzero(sample.folds.ids % 2 == half) for half in (0, 1)]
+    if len(sample.rows) < len(context.train) or min(map(len, halves)) < _BATCH_SIZE:
         return None
-    pace = task.reader.pace(task.train) * _SIZE_SHARE**2
-    seconds = 2 * _STEPS * _BATCH * _TRAINING_OVER_INFERENCE * pace + 3 * adding_seconds(task, best, pace)
+    if not context.task.has_room_to_gain(best.score):
+        return None
+    pace = context.seconds_per_image(context.branch) * _SIZE_FACTOR**2
+    training = 2 * _STEPS * _BATCH_SIZE * _TRAINING_OVER_INFERENCE * pace
+    seconds = training + 3 * adding_seconds(context, best, pace) + reserved_seconds(context, best, pace)
     return Proposal(
-        NAME, seconds + reserved_seconds(task, best.pace(task) + pace), lambda: _run(task, best, halves), _LEAST_GAIN
+        "retraining part of the network on your images", seconds, lambda: _run(context, best, halves), _LEAST_GAIN
     )
 
 
-def _run(task: Task, best: Mix, halves: list[np.ndarray]) -> Mix:
-    rows, labelled = task.sample
-    frozen, held_out = (
-        torch.tensordot(best.shares, kernels_of(best.features(task.train), rows), dims=1),
-        best.held_out.clone(),
+def _run(context: FitContext, best: Candidate, halves: list[np.ndarray]) -> Candidate:
+    sample = context.sample
+    frozen = torch.tensordot(best.kernel_weights, sample.kernels(context.features(best.branches)), dims=1)
+    out_of_fold = best.out_of_fold.clone()
+    for trained, scored in (halves, halves[::-1]):
+        branch = _adapted_branch(context, best, trained, _STEPS // 2)
+        adapted = sample.kernels(context.features([branch])).mean(dim=0)
+        out_of_fold[scored] = sample.ridge.fit_kernel(frozen.lerp(adapted, _KERNEL_WEIGHT))[0][scored]
+    score = sample.score(out_of_fold, sample.ridge.error_of(out_of_fold))
+    if broadcast(score.error >= (1 - _LEAST_GAIN) * best.score.error):
+        return replace(best, score=score)  # the search drops it, and reports this score
+
+    branch = _adapted_branch(context, best, sample.rows, _STEPS)
+    context.features([branch])  # now, so that the time is counted for this attempt
+    added_weights = torch.full((len(branch.stages),), _KERNEL_WEIGHT / len(branch.stages))
+    return Candidate(
+        branches=[*best.branches, branch],
+        kernel_weights=torch.cat([best.kernel_weights * (1 - _KERNEL_WEIGHT), added_weights]),
+        out_of_fold=out_of_fold,
+        score=score,
     )
-    for trained, judged in (halves, halves[::-1]):
-        adapted = kernels_of(_adapted(task, best, trained, _STEPS // 2)(task.train), rows).mean(dim=0)
-        held_out[judged] = labelled.kernel_fit(frozen.lerp(adapted, _SHARE))[0][judged]
-    verdict = verdict_of(held_out, labelled.error_of(held_out), labelled)
-    if broadcast(verdict.error >= (1 - _LEAST_GAIN) * best.verdict.error):
-        return replace(best, verdict=verdict)
-    source = _adapted(task, best, rows, _STEPS)
-    shares = torch.cat([best.shares * (1 - _SHARE), torch.full((len(source.stages),), _SHARE / len(source.stages))])
-    source(task.train)
-    return Mix([*best.sources, source], shares, held_out, verdict)
 
 
-def _adapted(task: Task, best: Mix, rows: np.ndarray, steps: int) -> Source:
-    assert task.budget is not None
-    own = task.settings
+def _adapted_branch(context: FitContext, best: Candidate, rows: np.ndarray, steps: int) -> Branch:
+    assert context.budget is not None
+    task, seed = context.task, context.settings.seed
     settings = PretrainSettings(
-        encoder=own.encoder,
-        size=own.size or task.encoder.scaled_size(_SIZE_SHARE),
-        projector_hidden=1024,
+        encoder=context.settings.encoder,
+        size=context.settings.size or context.encoder.scaled_size(_SIZE_FACTOR),
         optimiser="adamw",
         lr=2e-3,
         weight_decay=0.05,
         clip_gradients=1.0,
-        batch_size=_BATCH,
-        epochs=max(1, round(steps / (len(rows) // _BATCH))),
+        batch_size=_BATCH_SIZE,
+        epochs=max(1, round(steps / (len(rows) // _BATCH_SIZE))),
         warmup_epochs=2,
-        seed=own.seed,
-        precision=own.precision,
+        seed=seed,
+        precision=context.settings.precision,
     )
-    encoder, store = open_encoder(settings), task.train.subset(rows)
-    views = LiveViews(Viewer(store, encoder.spec.size, task.fabric.device), _CROPS, 1, own.seed)
-    after = adding_seconds(task, best, task.reader.pace(task.train))
-    budget = task.budget.less(task.budget.left - spare_seconds(task, best) + after)
-    with seeded(own.seed, 1), lora(encoder):
-        Loop(Softmax(encoder, settings, task.classes, len(store)), views, settings, task.fabric, budget=budget).train()
-    return Source(Reader(encoder, encoder.stages, task.inference, adapted=True), encoder.stages)
+    encoder, store = open_encoder(settings), context.train.subset(rows)
+    views = LiveViews(Viewer(store, encoder.spec.size, context.fabric.device), _CROPS, 1, seed)
+    afterwards = adding_seconds(context, best, context.seconds_per_image(context.branch))
+    budget = context.budget.less(context.budget.left - spare_seconds(context, best) + afterwards)
+    with seeded(seed, 1), lora(encoder):
+        projector = Projector(encoder.width, _PROJECTOR_HIDDEN)
+        head = torch.nn.Sequential(projector, torch.nn.Linear(projector.out_features, task.output_count))
+        objective = Supervised(encoder, head, torch.ones(len(store.images.classes)), loss=task.loss(store.images))
+        Loop(objective, views, settings, context.fabric, budget=budget).train()
+    return Branch(encoder, encoder.stages, is_adapted=True)

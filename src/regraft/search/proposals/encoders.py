@@ -1,55 +1,58 @@
-"""Another encoder, or the same one on larger images, joined to the mix or in its place."""
+"""Another encoder, or the same one on larger images, beside the best candidate's branches or in their place."""
 
 from regraft.base.settings import EncoderSettings
 from regraft.data.store import typical_side
+from regraft.features.branch import Branch
+from regraft.learners.context import FitContext
+from regraft.learners.ridge import Candidate, candidate_of
 from regraft.models.encoders import open_encoder
 from regraft.networks.encoder import POOLED
 from regraft.runtime.processes import broadcast
-from regraft.search.costs import adding_seconds, spare_seconds
-from regraft.search.mix import Mix, Proposal, mix_of
-from regraft.search.proposals.self_training import reserved_seconds
-from regraft.search.sources import Reader, Source
-from regraft.search.task import Task
+from regraft.search.proposal import Proposal, adding_seconds, reserved_seconds, spare_seconds
 
 _OPENING_SECONDS = 2.5  # for an encoder three times as costly as the default one
-_LARGER = 1.5
+_ENLARGEMENT = 1.5
+_GAIN_TO_STAND_ALONE = 0.1  # the share of the error by which a new branch must beat the joined ones to replace them
 
 
-def propose(name: str, task: Task, best: Mix, size: int, cost: float, width: int) -> Proposal | None:
-    """`cost` is its time an image over that of the default encoder, at the sizes that each has unless one is pinned."""
-    if task.pinned.keys() & {"encoder", "cut"} or task.settings.scratch or task.settings.head == "linear":
+def propose(name: str, context: FitContext, best: Candidate, *, size: int, cost: float, width: int) -> Proposal | None:
+    """`cost` is its time for an image of `size`, as a multiple of the default encoder's at 224 px."""
+    settings = context.settings
+    if context.pinned.keys() & {"encoder", "cut"} or settings.scratch or settings.head == "linear":
         return None
-    if task.settings.size:
-        size, cost = task.settings.size, cost * (224 / size) ** 2
-    seconds = _OPENING_SECONDS + adding_seconds(task, best, cost * task.reader.pace(task.train), [(width,)])
-    return Proposal(f"{name} at {size} px", seconds, lambda: _joined(task, best, name, size, None))
+    if settings.size:
+        size, cost = settings.size, cost * (224 / size) ** 2
+    pace = cost * context.seconds_per_image(context.branch)
+    seconds = _OPENING_SECONDS + adding_seconds(context, best, pace, [(width,)])
+    return Proposal(f"adding the network {name}", seconds, lambda: with_encoder(context, best, name, size, None))
 
 
-def propose_larger(task: Task, best: Mix) -> Proposal | None:
-    """Only where the originals hold more detail than the encoder has been shown."""
-    leader = best.leader
-    spec = leader.reader.encoder.spec
-    size = leader.reader.encoder.scaled_size(_LARGER)
-    if task.settings.size or task.settings.scratch or task.settings.head == "linear" or not leader.reader.encoder.taps:
+def propose_larger(context: FitContext, best: Candidate) -> Proposal | None:
+    """Larger images are tried only where the originals hold more detail than the encoder has been shown."""
+    settings, leader = context.settings, best.leading_branch
+    size = leader.encoder.scaled_size(_ENLARGEMENT)
+    if settings.size or settings.scratch or settings.head == "linear" or not leader.encoder.taps:
         return None
-    if typical_side(task.train.images) < 0.9 * size:
+    if typical_side(context.train.images) < 0.9 * size:
         return None
-    pace = _LARGER**2.5 * leader.reader.pace(task.train)  # attention grows faster than the area
-    seconds = _OPENING_SECONDS + adding_seconds(task, best, pace, leader.branch.shapes)
-    seconds += reserved_seconds(task, best.pace(task) + pace)
+    pace = _ENLARGEMENT**2.5 * context.seconds_per_image(leader) / len(leader.views)  # attention outgrows the area
+    seconds = (
+        _OPENING_SECONDS + adding_seconds(context, best, pace, leader.shapes) + reserved_seconds(context, best, pace)
+    )
+    name = leader.encoder.spec.origin
     return Proposal(
-        f"{spec.origin} at {size} px", seconds, lambda: _joined(task, best, spec.origin, size, task.settings.cut)
+        f"looking at finer detail, {size} px", seconds, lambda: with_encoder(context, best, name, size, settings.cut)
     )
 
 
-def _joined(task: Task, best: Mix, name: str, size: int, cut: str | None) -> Mix | None:
+def with_encoder(context: FitContext, best: Candidate, name: str, size: int, cut: str | None) -> Candidate | None:
     encoder = open_encoder(EncoderSettings(encoder=name, size=size))
     stages = encoder.stages_through(cut or encoder.stages[-1])
-    if stages[-2:] == ("layer4", POOLED):  # a ResNet's are one and the same
+    if stages[-2:] == ("layer4", POOLED):  # a ResNet's pooled features are the mean of layer4
         stages = stages[:-1]
-    source = Source(Reader(encoder, stages, task.inference), stages)
+    branch = Branch(encoder, stages)
     # The estimate was made from another encoder, and the download may have been slow.
-    if broadcast(adding_seconds(task, best, source.reader.pace(task.train)) > spare_seconds(task, best)):
+    if broadcast(adding_seconds(context, best, context.seconds_per_image(branch)) > spare_seconds(context, best)):
         return None
-    alone, joined = mix_of(task, [source]), mix_of(task, [*best.sources, source])
-    return alone if broadcast(alone.verdict.error < 0.9 * joined.verdict.error) else joined
+    alone, joined = candidate_of(context, [branch]), candidate_of(context, [*best.branches, branch])
+    return alone if broadcast(alone.score.error < (1 - _GAIN_TO_STAND_ALONE) * joined.score.error) else joined

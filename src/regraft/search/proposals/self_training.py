@@ -1,92 +1,81 @@
-"""Learning from unlabelled images: the head's own guesses for them become soft labels."""
+"""Self-training: the head's own answers for unlabelled images become soft labels, which it then learns from too."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from regraft.base.progress import progress
 from regraft.data.store import PixelStore
-from regraft.learners.probe import standardised_head, tensors, verdict_of
-from regraft.measure.pseudo_labels import balanced_pseudo_labels
-from regraft.measure.scores import calibrating_factor
+from regraft.features.extraction import Features, tensors
+from regraft.learners.context import FitContext
+from regraft.learners.costs import MARGIN, solving_seconds
+from regraft.learners.probe import standardising_head
+from regraft.learners.ridge import Candidate, PseudoLabels
 from regraft.runtime.processes import broadcast, process_count
-from regraft.search.costs import MARGIN, solving_seconds, spare_seconds, width_of
-from regraft.search.mix import Guesses, Mix, Proposal
-from regraft.search.task import Task
+from regraft.search.proposal import Proposal, spare_seconds, width_of
 
-_LEAST_IMAGES, _RESERVED_IMAGES = 16, 300
+_LEAST_IMAGES = 16
 _ROUNDS = 3
-_SHARPENING = 2.0
-_SAY = 0.5  # of a sure guess, beside a label's
-_STRAY_SHARE = 0.02  # an image is left out if fewer of the labelled ones lie as far from their nearest
+_STRAY_SHARE = 0.02
 
 
-def reserved_seconds(task: Task, pace: float) -> float:
-    """What a proposal that seldom gains much must leave for this one."""
-    return MARGIN * pace * min(len(task.unlabelled or ()), _RESERVED_IMAGES)
-
-
-def propose(task: Task, best: Mix) -> Proposal | None:
-    labelled = task.sample.labelled
-    if (unlabelled := task.unlabelled) is None or not best.verdict.images or labelled.classes < task.classes:
+def propose(context: FitContext, best: Candidate) -> Proposal | None:
+    if (unlabelled := context.unlabelled) is None or not best.score.images:
         return None
-    least = min(len(unlabelled), _LEAST_IMAGES)
-    seconds = MARGIN * least * best.pace(task) + _solving(task, best, least) if task.budget else 0
-    return Proposal(
-        "self-training on unlabelled images", seconds, lambda: _run(task, best, unlabelled), least_gain=None
-    )
+    seconds = _seconds_for(context, best, min(len(unlabelled), _LEAST_IMAGES)) if context.budget else 0
+    return Proposal("learning from the unlabelled images", seconds, lambda: _run(context, best, unlabelled), None)
 
 
-def _solving(task: Task, best: Mix, images: int) -> float:
-    guessing = len(task.sample.rows) + images
-    return solving_seconds(len(task.train) + images, width_of(best)) + 2 * solving_seconds(guessing, width_of(best))
+def _seconds_for(context: FitContext, best: Candidate, images: int, extracted: int = 0) -> float:
+    width = width_of(best)
+    extracting = MARGIN * (images - extracted) * context.seconds_per_image(*best.branches)
+    solving = solving_seconds(len(context.train) + images, width)
+    return extracting + solving + 2 * solving_seconds(len(context.sample.rows) + images, width)
 
 
-def _run(task: Task, best: Mix, unlabelled: PixelStore) -> Mix | None:
-    (rows, labelled), features = task.sample, _affordable_features(task, best, unlabelled)
-    known = [values[rows] for values in best.features(task.train)]
-    head = standardised_head(known, 1)
-    head.shares.copy_(best.shares)
-    embeddings = torch.cat([head.embed(tensors(each)) for each in (known, features)])
-    kernel, count = embeddings @ embeddings.T, len(rows)
+def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candidate | None:
+    sample, features = context.sample, _affordable_features(context, best, unlabelled)
+    known = tensors(context.features(best.branches), sample.rows)
+    head = standardising_head(known, 1, best.kernel_weights)
+    embeddings = torch.cat([head.embed(known), head.embed(tensors(features))])
+    kernel, count = embeddings @ embeddings.T, len(sample.rows)
 
-    groups = torch.from_numpy(task.groups[rows])
+    groups = torch.from_numpy(sample.folds.groups)
     usual = kernel[:count, :count].masked_fill(groups[:, None] == groups, -1).amax(dim=1).quantile(_STRAY_SHARE)
     if not len(kept := (kernel[count:, :count].amax(dim=1) >= usual).nonzero()[:, 0]):
         return None
     used = torch.cat([torch.arange(count), count + kept])
     kernel = kernel[used[:, None], used]
 
-    factor = _SHARPENING * calibrating_factor(best.held_out[labelled.validated], labelled.labels[labelled.validated])
-    shares = torch.bincount(torch.from_numpy(task.train.images.labels)) / len(task.train)
-    first = labelled.fit(embeddings[:count])
-    scores: Tensor = embeddings[count + kept] @ first.weight.T + first.bias
+    calibration, validated = context.task.new_calibration(), sample.folds.validated
+    calibration.fit(best.out_of_fold[validated], sample.targets[validated])
+    first = sample.ridge.fit(embeddings[:count])
+    scores = embeddings[count + kept] @ first.weight.T + first.bias
     for _ in range(_ROUNDS):
-        targets = balanced_pseudo_labels(factor * scores, shares)
-        weights = _SAY * targets.amax(dim=1) ** 2
-        # Each image's next guess comes from a fit without it, so that none confirms itself.
-        held_out, scores = labelled.with_pseudo_labels(targets, weights).kernel_fit(kernel)[0].tensor_split([count])
+        targets, weights = context.task.pseudo_labels(scores, calibration, context.probe.targets)
+        out_of_fold, scores = (
+            sample.ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0].tensor_split([count])
+        )
 
-    before, after = best.verdict, verdict_of(held_out, 0, labelled)
-    if broadcast(before.right - after.right > 1 + math.sqrt(before.images - before.right)):
+    before, after = best.score.value or 0, sample.score(out_of_fold, 0).value or 0
+    if broadcast((before - after) * count > 1 + math.sqrt(count * (1 - before))):
         return None
-    return replace(best, guesses=Guesses([values[kept.numpy()] for values in features], targets, weights))
+    return replace(best, pseudo_labels=PseudoLabels([stage[kept.numpy()] for stage in features], targets, weights))
 
 
-def _affordable_features(task: Task, best: Mix, unlabelled: PixelStore) -> list[np.ndarray]:
-    """Of as many images as the time allows, in a random order."""
-    order = np.random.default_rng(task.settings.seed).permutation(len(unlabelled))
-    step = 2 * task.inference.workers * process_count() * task.inference.batch_size(224)
-    parts: list[list[np.ndarray]] = []
+def _affordable_features(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Features:
+    """Return the features of as many of the images as the time allows, in a random order."""
+    order = np.random.default_rng(context.settings.seed).permutation(len(unlabelled))
+    step = 2 * context.inference.workers * process_count() * context.inference.batch_size(224)
+    parts: list[Features] = []
     with progress("Reading unlabelled images", len(order)) as advance:
         for start in range(0, len(order), step):
-            if parts and task.budget:
-                needed = MARGIN * step * best.pace(task) + _solving(task, best, start + step)
-                if broadcast(needed > spare_seconds(task, best)):
+            if parts and context.budget:
+                needed = _seconds_for(context, best, start + step, extracted=start)
+                if broadcast(needed > spare_seconds(context, best)):
                     break
-            parts.append(best.features(unlabelled.subset(order[start : start + step])))
+            parts.append(context.extractor(best.branches, unlabelled.subset(order[start : start + step])))
             advance(len(parts[-1][0]))
-    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+    return [np.concatenate(stage) for stage in zip(*parts, strict=True)]

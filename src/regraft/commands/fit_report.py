@@ -1,0 +1,65 @@
+"""Gathering what the report of `fit` shows, so that the page itself is given only plain results."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from regraft.base.csv_output import save_table
+from regraft.data.folds import sample_by_class
+from regraft.data.store import PixelStore
+from regraft.learners.context import FitContext, FitResult
+from regraft.learners.costs import SALIENCY_IMAGES
+from regraft.learners.review import doubtful_labels, learning_curve
+from regraft.models.saliency import saliency_of_store
+from regraft.report.fit_page import write_fit_page
+from regraft.report.fit_results import BranchSummary, FitResults, Saliency
+from regraft.tasks.task import Evaluation
+from regraft.train.run_folder import DOUBTS, REPORT
+
+
+def write_report(
+    folder: Path,
+    context: FitContext,
+    result: FitResult,
+    evaluation: Evaluation[Any, Any] | None,
+    scored: Mapping[str, PixelStore],
+    warnings: Sequence[str],
+) -> None:
+    """Write doubts.csv and report.html. `evaluation` is on the test images if there are any, else on held-out ones."""
+    model, images = result.model, context.train.images
+    doubts, labels = doubtful_labels(context, result), images.class_names()
+    rows = [(images.items[row].name, labels[row], likelier) for row, likelier in doubts]
+    save_table(folder / DOUBTS, ("file", "label", "looks_like"), rows)
+
+    shown = scored.get("validation", context.train)
+    shown = shown.subset(sample_by_class(shown.images.labels, SALIENCY_IMAGES, least_a_class=1))
+    branches = [
+        BranchSummary(
+            encoder=branch.encoder.spec.origin,
+            size=branch.size,
+            stages=branch.stages,
+            views=branch.views,
+            is_adapted=branch.is_adapted,
+            weight=weight,
+        )
+        for branch, weight in zip(model._network.branches, result.branch_weights, strict=True)
+    ]
+    results = FitResults(
+        task=context.task,
+        settings=context.settings,
+        train=context.train,
+        groups=context.folds.groups,
+        cut=model.cut,
+        branches=branches,
+        validation=model.validation,
+        test=model.test,
+        has_validation_split="validation" in scored,
+        evaluation=evaluation,
+        stage_scores=result.stage_scores,
+        attempts=result.attempts,
+        history=result.history,
+        doubts=doubts,
+        learning_curve=learning_curve(context, result),
+        saliency=Saliency(shown, *saliency_of_store(model._network, shown, context.inference)),
+    )
+    write_fit_page(folder / REPORT, results, warnings)

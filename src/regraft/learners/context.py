@@ -1,0 +1,105 @@
+"""What a learner is given, and what it gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from regraft.base.budget import Budget
+from regraft.base.settings import FitSettings
+from regraft.data.folds import Folds
+from regraft.data.store import PixelStore
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor, Features
+from regraft.learners.probe import Probe
+from regraft.models.model import Model
+from regraft.networks.encoder import PIXELS, Encoder
+from regraft.runtime.inference import Inference
+from regraft.runtime.processes import Fabric
+from regraft.tasks.image_task import CVScore, ImageTask
+from regraft.tasks.task import Evaluation
+from regraft.train.loop import History
+from regraft.train.run_folder import RunFolder
+
+SAMPLE_IMAGES = 600  # choices are made on at most this many labels, as their cost grows with its cube
+SettingsT = TypeVar("SettingsT")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Job(Generic[SettingsT]):
+    """One call of `fit`: its settings, where it runs, where it writes, and how long it may take."""
+
+    settings: SettingsT
+    pinned: Mapping[str, Any]  # the settings that the user gave, as opposed to defaults
+    fabric: Fabric
+    inference: Inference
+    run: RunFolder | None
+    budget: Budget | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitContext(Job[FitSettings]):
+    """All that a learner of whole images may use. Validation and test images are not here, so they steer nothing."""
+
+    task: ImageTask
+    train: PixelStore
+    folds: Folds
+    unlabelled: PixelStore | None
+    encoder: Encoder  # the one that the settings name
+    extractor: FeatureExtractor
+    images_to_score: int  # the number of validation and test images, for the time estimates
+
+    @cached_property
+    def branch(self) -> Branch:
+        """Every stage of the encoder up to the cut."""
+        stages = self.encoder.stages_through(self.settings.cut or self.encoder.stages[-1])
+        return Branch(self.encoder, stages, "grid" if PIXELS in stages else "mean")  # the pixels' mean is only a colour
+
+    @cached_property
+    def probe(self) -> Probe:
+        return Probe.of(self.task, self.train.images, self.folds)
+
+    @cached_property
+    def sample(self) -> Probe:
+        """The probe that choices are made with."""
+        return self.probe.sample(SAMPLE_IMAGES, self.settings.seed)
+
+    def features(self, branches: Sequence[Branch]) -> Features:
+        """Return the features of the training images. They are extracted once, however often they are asked for."""
+        return self.extractor(branches, self.train)
+
+    def seconds_per_image(self, *branches: Branch) -> float:
+        return sum(self.extractor.seconds_per_image(branch, self.train) for branch in branches)
+
+    def stage_scores(self, probe: Probe) -> dict[str, CVScore]:
+        """Return how well each stage up to the cut does by itself."""
+        stages = zip(self.branch.stages, self.features([self.branch]), strict=True)
+        return {stage: probe.score_stage(features) for stage, features in stages}
+
+
+def best_stage(scores: Mapping[str, CVScore], among: Sequence[str]) -> str:
+    """Return the stage with the lowest error. Of equally good stages, it is the later one."""
+    return min(reversed(among), key=lambda stage: round(scores[stage].error, 5))
+
+
+class Attempt(NamedTuple):
+    """One thing that the search tried or passed over, for the report."""
+
+    name: str
+    outcome: str
+    seconds: float | None = None
+    score: float | None = None  # the task's main metric, on held-out images
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitResult:
+    model: Model[Any, Any]
+    out_of_fold: Evaluation[Any, Any] | None  # on training images, each from a head that was not trained on it
+    stage_scores: dict[str, CVScore]
+    frozen_features: list[np.ndarray]  # of the training images, from encoders that have not learnt their labels
+    branch_weights: Sequence[float] = (1.0,)
+    history: History = field(default_factory=list)
+    attempts: Sequence[Attempt] = ()
+    was_interrupted: bool = False

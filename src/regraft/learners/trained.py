@@ -1,0 +1,99 @@
+"""What the learners share whose heads go through the training loop: `finetune` and the transformers.
+
+Both hold a share of the labels out, cut at the stage that the probe finds best, and train to the end of the schedule.
+No epoch is picked, so the held-out score is not flattered.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from regraft.augment.presets import preset_named
+from regraft.augment.views import Viewer
+from regraft.data.folds import sample_by_class
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor, tensors
+from regraft.learners.calibration import Embedded, calibrated_model
+from regraft.learners.context import SAMPLE_IMAGES, FitContext, FitResult, best_stage
+from regraft.learners.costs import finishing_seconds
+from regraft.models.model import head_on
+from regraft.models.out_of_distribution import MOST_REFERENCES
+from regraft.networks.heads import Head
+from regraft.objectives.supervised import Supervised
+from regraft.runtime.seeds import seeded
+from regraft.train.batches import Batches, LiveViews
+from regraft.train.loop import Loop
+
+_EMBEDDED_AT_ONCE = 32
+
+
+class HeadTraining:
+    def __init__(self, context: FitContext) -> None:
+        self.context = context
+        settings = context.settings
+        self.rows, self.held_out_rows = context.folds.split(settings.holdout, settings.seed)
+        self.store = context.train.subset(self.rows)
+        self.extractor = FeatureExtractor(context.inference, cache="none")  # the encoder may be about to change
+        self._frozen_features = context.features([context.branch])
+        self._stage_scores = context.stage_scores(context.probe.subset(self.rows).sample(SAMPLE_IMAGES, settings.seed))
+
+    def cut(self, among: Sequence[str]) -> str:
+        """Return the user's cut, or else the stage that transfers best."""
+        return self.context.settings.cut or best_stage(self._stage_scores, among)
+
+    def new_head(self, branch: Branch) -> Head:
+        settings = self.context.settings
+        with seeded(settings.seed, 1):
+            return head_on([branch], settings.head, self.context.task.output_count)
+
+    def objective(self, below: nn.Module, head: Head, lr_factor_below: float = 1.0) -> Supervised:
+        task, images = self.context.task, self.store.images
+        return Supervised(below, head, task.label_weights(images), lr_factor_below, task.loss(images))
+
+    def live_views(self) -> LiveViews:
+        context = self.context
+        viewer = Viewer(self.store, context.encoder.spec.size, context.fabric.device, resident=True)
+        return LiveViews(viewer, preset_named(context.settings.augment), 1, context.settings.seed)
+
+    def train(self, branch: Branch, head: Head, objective: Supervised, batches: Batches, cut: str) -> FitResult:
+        context, budget = self.context, self.context.budget
+        if budget:
+            pace = 2 * context.seconds_per_image(context.branch)  # twice, as the head runs too
+            budget = budget.less(finishing_seconds(context, pace) + pace * min(len(context.train), 2 * MOST_REFERENCES))
+        is_pinned = "batch_size" in context.pinned
+        loop = Loop(
+            objective, batches, context.settings, context.fabric, context.run, pinned_batch=is_pinned, budget=budget
+        )
+        history = loop.train()
+        head.eval().requires_grad_(False)
+
+        reference_rows = self.rows[sample_by_class(context.folds.strata[self.rows], MOST_REFERENCES, least_a_class=1)]
+        references, held_out = (self._embedded(branch, head, rows) for rows in (reference_rows, self.held_out_rows))
+        model, out_of_fold = calibrated_model(
+            context,
+            branches=[branch],
+            head=head,
+            cut=cut,
+            references=references,
+            compared=None,
+            held_out=held_out,
+            scores=head.cpu().classifier(held_out.embeddings),
+        )
+        return FitResult(
+            model=model,
+            out_of_fold=out_of_fold,
+            stage_scores=self._stage_scores,
+            frozen_features=self._frozen_features,
+            history=history,
+        )
+
+    def _embedded(self, branch: Branch, head: Head, rows: np.ndarray) -> Embedded:
+        if not len(rows):
+            return Embedded(rows, torch.empty(0, head.width))
+        (features,) = tensors(self.extractor([branch], self.context.train.subset(rows)))
+        device = self.context.fabric.device
+        return Embedded(
+            rows, torch.cat([head.embed([part.to(device)]).cpu() for part in features.split(_EMBEDDED_AT_ONCE)])
+        )

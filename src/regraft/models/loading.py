@@ -1,0 +1,35 @@
+"""Opening a model's folder, whatever its task."""
+
+from pathlib import Path
+from typing import Any
+
+from regraft.base.errors import RegraftError
+from regraft.models.fitted_model import FittedModel
+from regraft.models.folder import damage_named, read_config, read_weights
+from regraft.models.model import Model
+from regraft.runtime.inference import Inference
+from regraft.runtime.seeds import seeded
+from regraft.tasks.table import task_of_model
+
+
+def read_model(folder: Path, inference: Inference) -> FittedModel[Any, Any]:
+    config = read_config(folder)
+    if config.get("kind") == "encoder":
+        raise RegraftError(
+            f"{folder} holds an encoder, which has no head. Fit one: regraft fit DATA --encoder {folder}"
+        )
+    with damage_named(folder), seeded(0):  # building a network draws random weights, which the stored ones replace
+        task = task_of_model(config["kind"]).from_json(config)
+        model = _model_type(config)._from_contents(task, config, read_weights(folder), inference)
+        model.validation = config["validation"] and task.scores_type.from_json(config["validation"])
+        model.test = config["test"] and task.scores_type.from_json(config["test"])
+    model._name = f"The model in {folder}"
+    return model
+
+
+def _model_type(config: dict[str, Any]) -> type[FittedModel[Any, Any]]:
+    if "branches" in config:
+        return Model
+    from regraft.models.detector import Detector  # it needs an extra
+
+    return Detector

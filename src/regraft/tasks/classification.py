@@ -1,0 +1,235 @@
+"""Classification: each image has exactly one of the classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
+from torch import Tensor, nn
+
+from regraft.base.errors import some
+from regraft.base.progress import warn
+from regraft.base.text import percent
+from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.measure.intervals import effective_count, wilson_interval
+from regraft.measure.pseudo_labels import balanced_pseudo_labels
+from regraft.tasks.image_task import Calibration, CVScore, ImageOutputs, ImageTask
+from regraft.tasks.task import TaskScores
+
+_UNEQUAL = 2  # classes are unequal if the largest has this many times the images of the smallest
+_SHARPENING = 2.0  # of the logits that become pseudo-labels
+_PSEUDO_LABEL_WEIGHT = 0.5  # of a certain one; a true label has weight 1
+_CALIBRATION_IMAGES, _CALIBRATION_VALUES = 5000, 5_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """A classifier's answer for one image. An image that cannot be read has an `error`, and nothing else.
+
+    `confidence` is the probability of `label`. `unfamiliar` says that the image is unlike the training images.
+    """
+
+    file: str
+    label: str | None = None
+    confidence: float | None = None
+    unfamiliar: bool | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Scores(TaskScores):
+    """A classifier's metrics. Accuracies run from 0 to 1, and intervals are at 95%.
+
+    `balanced_accuracy` is the mean of the classes' own accuracies. `loss` is the cross-entropy over the images whose
+    class the model knows.
+    """
+
+    accuracy: float
+    interval: tuple[float, float]
+    balanced_accuracy: float
+    loss: float
+    per_class: dict[str, dict[str, Any]]  # images, accuracy and precision; None where there is nothing to count
+    unknown_classes: tuple[str, ...] = ()  # their images count as wrong
+    skipped: tuple[dict[str, str], ...] = ()  # the file and the reason of each
+    balanced_interval: tuple[float, float] | None = None  # models of format 1 did not store it
+
+    def __str__(self) -> str:
+        return self._with_interval(self.accuracy, self.interval)
+
+    @property
+    def has_unequal_classes(self) -> bool:
+        sizes = [own["images"] for own in self.per_class.values() if own["images"]]
+        return max(sizes) >= _UNEQUAL * min(sizes)
+
+    def summary(self, split: str = "") -> list[str]:
+        lines = [f"{split} accuracy: {self}"]
+        balanced = f"{split} balanced accuracy: {self._with_interval(self.balanced_accuracy, self.balanced_interval)}"
+        if self.has_unequal_classes:
+            lines.insert(0, f"{balanced}. The classes differ in size, and this figure counts each alike.")
+        elif not split:
+            lines.append(balanced)
+        if not split:
+            lines.append(f"loss: {self.loss:.3f}")
+        return [line.lstrip()[0].upper() + line.lstrip()[1:] for line in lines]
+
+    def caveats(self) -> list[str]:
+        scored = {name: own for name, own in self.per_class.items() if own["images"]}
+        missed = [
+            f"{name} ({round(own['accuracy'] * own['images']):,} of {own['images']:,} found)"
+            for name, own in sorted(scored.items(), key=lambda item: item[1]["accuracy"])
+            if own["accuracy"] < 0.5
+        ]
+        caveats = [f"The model mostly misses: {some(missed, 50)}. Label more of these."] if missed else []
+        commonest = max(scored, key=lambda name: scored[name]["images"])
+        share = scored[commonest]["images"] / self.images
+        if len(scored) > 1 and share >= self.interval[0]:
+            caveats.append(
+                f"Always giving the commonest answer, '{commonest}', would get {share:.1%} right, "
+                f"which is {'as good or better' if share >= self.accuracy else 'about as good'}."
+            )
+        return caveats
+
+    def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
+        return ("class", "images", "accuracy", "precision"), [
+            (name, own["images"], percent(own["accuracy"]), percent(own["precision"]))
+            for name, own in self.per_class.items()
+        ]
+
+    def _with_interval(self, share: float, interval: tuple[float, float] | None) -> str:
+        span = f"95% interval {interval[0]:.1%} to {interval[1]:.1%}, " if interval else ""
+        return f"{share:.1%} ({span}{self.images:,} images)"
+
+
+class TemperatureScaling(Calibration):
+    """A softmax of the scores times one factor, which makes the model as sure as it is right."""
+
+    logit_factor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("logit_factor", torch.tensor(1.0))
+
+    def fit(self, scores: Tensor, targets: Tensor) -> None:
+        stride = max(len(scores) // _CALIBRATION_IMAGES, scores.numel() // _CALIBRATION_VALUES) + 1
+        scores, labels = scores[::stride].detach().double(), targets[::stride].argmax(dim=1)
+        spread = float(scores.std(dim=1).mean()) or 1.0
+        # The labels are softened as in Platt's method, so that a few images, all right, do not yield certainty.
+        smoothing = 1 / (len(labels) + 2)
+
+        def loss(log_factor: float) -> float:
+            return float(F.cross_entropy(scores * np.exp(log_factor) / spread, labels, label_smoothing=smoothing))
+
+        self.logit_factor.fill_(np.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded").x) / spread)
+
+    def forward(self, scores: Tensor) -> dict[str, Tensor]:
+        return {"probabilities": (scores * self.logit_factor).softmax(dim=1)}
+
+
+class Classification(ImageTask):
+    name = "classification"
+    model_kind = "classifier"
+    scores_type = Scores
+    row_type = Prediction
+    output_names = ("probabilities",)
+    likeliest_of = "probabilities"
+    metric_name = "accuracy"
+
+    @classmethod
+    def for_training(cls, train: ImageSet) -> tuple[Self, ImageSet]:
+        images = train.for_classification()
+        return cls(images.classes), images
+
+    def scorable(self, labelled: ImageSet) -> ImageSet:
+        images = labelled.labelled()
+        images.labels_among(self.classes)  # this stops if no class is shared
+        return images
+
+    def strata(self, labelled: ImageSet) -> np.ndarray:
+        return labelled.labels
+
+    def targets(self, images: ImageSet) -> Tensor:
+        """Return one-hot rows, in bytes because there may be thousands of classes."""
+        labels = images.labels_among(self.classes)
+        known = np.flatnonzero(labels != UNLABELLED)
+        targets = torch.zeros(len(images), len(self.classes), dtype=torch.uint8)
+        targets[known, labels[known]] = 1
+        return targets
+
+    def label_weights(self, images: ImageSet) -> Tensor:
+        """Return weights that fall with the root of the class's size, and average 1 over the images.
+
+        That goes half way to equal classes: a rare class is found more often, at little cost to plain accuracy.
+        """
+        weights = np.bincount(images.labels, minlength=len(images.classes)).clip(min=1) ** -0.5
+        return torch.from_numpy(weights / weights[images.labels].mean()).float()
+
+    def warn_of_unvalidated(self, images: ImageSet, validated: np.ndarray) -> None:
+        if lone := [images.classes[label] for label in np.unique(images.labels[~validated])]:
+            warn(f"Only one distinct image or group shows each of: {some(lone)}. They are trained on, but unvalidated.")
+
+    def loss(self, images: ImageSet) -> nn.Module:
+        return nn.CrossEntropyLoss(reduction="none")
+
+    def metric(self, scores: Tensor, targets: Tensor, groups: np.ndarray) -> tuple[float, tuple[float, float]]:
+        accuracy = int(targets.gather(1, scores.argmax(dim=1, keepdim=True)).sum()) / len(scores)
+        return accuracy, wilson_interval(accuracy, effective_count(groups))
+
+    def new_calibration(self) -> Calibration:
+        return TemperatureScaling()
+
+    def has_room_to_gain(self, score: CVScore) -> bool:
+        return score.value is not None and score.value < 0.9
+
+    def pseudo_labels(self, scores: Tensor, calibration: Calibration, labelled: Tensor) -> tuple[Tensor, Tensor]:
+        logits = _SHARPENING * calibration.get_buffer("logit_factor") * scores
+        targets = balanced_pseudo_labels(logits, labelled.sum(dim=0) / len(labelled))
+        return targets, _PSEUDO_LABEL_WEIGHT * targets.amax(dim=1) ** 2
+
+    def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
+        best, likelier = scores.max(dim=1)
+        leads = best - scores.gather(1, targets.argmax(dim=1, keepdim=True))[:, 0]
+        worst = leads.argsort(descending=True)[: len(scores) // 5].tolist()
+        return [(row, self.classes[likelier[row]]) for row in worst if leads[row] > 0.05]
+
+    def row(self, file: str, outputs: dict[str, Any]) -> Prediction:
+        best = int(outputs["probabilities"].argmax())
+        return Prediction(file, self.classes[best], float(outputs["probabilities"][best]), bool(outputs["unfamiliar"]))
+
+    def metrics(self, labelled: ImageSet, outputs: ImageOutputs, groups: np.ndarray) -> Scores:
+        unknown = tuple(sorted({str(name) for name in labelled.class_names()} - set(self.classes)))
+        if unknown:
+            warn(f"The model does not know the classes {some(unknown)}. Their images count as wrong.")
+        names, probabilities = (*self.classes, *unknown), outputs["probabilities"]
+        labels, answers = labelled.labels_among(names), probabilities.argmax(axis=1)
+        sizes, answered, right = (
+            np.bincount(each, minlength=len(names)) for each in (labels, answers, labels[labels == answers])
+        )
+        known = np.flatnonzero(labels < len(self.classes))
+        of_label = probabilities[known, labels[known]].clip(min=np.finfo(np.float32).tiny)
+
+        accuracy, present = float(right.sum() / len(labels)), np.flatnonzero(sizes)
+        balanced_accuracy = float((right[present] / sizes[present]).mean())
+        # The mean of K accuracies varies as much as one that was measured on K² / Σ (1 / n_k) images.
+        groups_by_class = np.split(groups[np.argsort(labels, kind="stable")], np.cumsum(sizes[present])[:-1])
+        balanced_count = len(present) ** 2 / sum(1 / effective_count(own) for own in groups_by_class)
+        return Scores(
+            images=len(labels),
+            accuracy=accuracy,
+            interval=wilson_interval(accuracy, effective_count(groups)),
+            balanced_accuracy=balanced_accuracy,
+            balanced_interval=wilson_interval(balanced_accuracy, balanced_count),
+            loss=float(-np.log(of_label.astype(float)).mean()),
+            per_class={
+                name: {
+                    "images": int(sizes[label]),
+                    "accuracy": float(right[label] / sizes[label]) if sizes[label] else None,
+                    "precision": float(right[label] / answered[label]) if answered[label] else None,
+                }
+                for label, name in enumerate(names)
+            },
+            unknown_classes=unknown,
+            skipped=tuple(skip._asdict() for skip in labelled.skipped),
+        )

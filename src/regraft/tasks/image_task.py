@@ -1,0 +1,140 @@
+"""What the tasks share that give one answer for each whole image.
+
+Their models are all alike: features, then a head with a score for each output, then a calibration. The task turns
+labels into a target matrix, out-of-fold scores into that calibration, and its outputs into rows and metrics.
+"""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from typing import Any, ClassVar, Self, TextIO
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from regraft.base.csv_output import Cell, write_table
+from regraft.base.settings import FitSettings
+from regraft.data.coco_layout import coco_files
+from regraft.data.image_set import ImageSet
+from regraft.data.sources import open_for_scoring, open_splits
+from regraft.tasks.task import LabelledData, Task
+
+ImageOutputs = dict[str, np.ndarray]  # each has a row for each image
+
+
+@dataclass(frozen=True)
+class CVScore:
+    """How well a head does on training images that were held out of its fit."""
+
+    value: float | None  # the task's main metric; None if no image could be held out
+    interval: tuple[float, float] | None  # at 95%
+    images: int
+    error: float  # lower is better. It is smoother than the metric, so choices go by it.
+
+
+class Calibration(nn.Module):
+    """The last layer of a model, which turns the head's scores into the task's named outputs."""
+
+    def fit(self, scores: Tensor, targets: Tensor) -> None:
+        """Learn from the scores of images that the head was not trained on."""
+        raise NotImplementedError
+
+    def forward(self, scores: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+
+class ImageTask(Task[ImageSet, ImageOutputs]):
+    labels_needed = "class folders or a label table"
+    settings_type = FitSettings
+    exports_to_onnx = True
+    row_formats = (".csv", ".jsonl")
+    row_type: ClassVar[type]  # a dataclass that starts with `file`, and has `unfamiliar` and `error`
+    output_names: ClassVar[tuple[str, ...]]  # of what its calibration gives
+    likeliest_of: ClassVar[str | None] = None  # the output whose highest column is the answer, if there is one
+    metric_name: ClassVar[str]  # of CVScore.value
+    metric_is_share: ClassVar[bool] = True
+
+    def __init__(self, classes: tuple[str, ...]) -> None:
+        self.classes = classes
+
+    @classmethod
+    def can_read(cls, source: LabelledData) -> bool:
+        return not coco_files(source.data, source.labels)
+
+    @classmethod
+    def read(cls, source: LabelledData) -> dict[str, ImageSet]:
+        return open_splits(source.data, source.labels, source.columns)
+
+    @classmethod
+    def read_for_scoring(cls, source: LabelledData) -> ImageSet:
+        return open_for_scoring(source.data, source.labels, source.columns)
+
+    @property
+    def output_labels(self) -> tuple[str, ...]:
+        """What to call each of the head's outputs."""
+        return self.classes
+
+    @property
+    def output_count(self) -> int:
+        return len(self.output_labels)
+
+    @abstractmethod
+    def targets(self, images: ImageSet) -> Tensor:
+        """Return what the head should give for each image, as (images, outputs)."""
+
+    def label_weights(self, images: ImageSet) -> Tensor:
+        """Return the sample weight of an image with each of the distinct labels in `images.classes`."""
+        return torch.ones(len(images.classes))
+
+    def warn_of_unvalidated(self, images: ImageSet, validated: np.ndarray) -> None:
+        """Tell the user if the accuracy that will be stated says nothing of some labels."""
+
+    @abstractmethod
+    def loss(self, images: ImageSet) -> nn.Module:
+        """Return the loss of a trained head: given its scores and `images.labels`, it gives a value for each image."""
+
+    @abstractmethod
+    def metric(self, scores: Tensor, targets: Tensor, groups: np.ndarray) -> tuple[float, tuple[float, float]]:
+        """Return the main metric of a ridge head's uncalibrated scores, and its 95% interval."""
+
+    def metric_text(self, value: float) -> str:
+        return f"{value:.1%}" if self.metric_is_share else f"{value:.3g}"
+
+    def has_room_to_gain(self, score: CVScore) -> bool:
+        """Return whether held-out images hold enough mistakes to show that a costly change helps."""
+        return True
+
+    @abstractmethod
+    def new_calibration(self) -> Calibration: ...
+
+    @abstractmethod
+    def pseudo_labels(self, scores: Tensor, calibration: Calibration, labelled: Tensor) -> tuple[Tensor, Tensor]:
+        """Return targets and sample weights for unlabelled images, given their scores and the labels' targets."""
+
+    @abstractmethod
+    def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
+        """Return the rows whose out-of-fold scores contradict their labels, worst first, each with a likelier label."""
+
+    @abstractmethod
+    def row(self, file: str, outputs: dict[str, Any]) -> Any:
+        """Return the row of `predict` for one image, from its part of each output."""
+
+    def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
+        if suffix == ".jsonl":
+            out.writelines(json.dumps(asdict(row)) + "\n" for row in rows)
+            return
+        columns = [column.name for column in fields(self.row_type)]
+        write_table(columns, ([self.cell(getattr(row, column)) for column in columns] for row in rows), out)
+
+    def cell(self, value: Any) -> Cell:
+        """Return one field of a row as a CSV file holds it."""
+        return value
+
+    def to_json(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Self:
+        return cls(tuple(map(str, config["classes"])))
