@@ -1,5 +1,6 @@
 """The user's cache folder. Everything in it can be made again, so it may be deleted between runs."""
 
+import functools
 import hashlib
 import math
 import os
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from regraft.base.errors import RegraftError
+from regraft.base.progress import say
 
 KEPT_BYTES = 20_000_000_000
 _IN_USE_SECONDS = 24 * 3600
@@ -23,63 +25,92 @@ _CURE = "Free some space, or set XDG_CACHE_HOME to another folder."
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / _SYSTEM_FOLDERS.get(sys.platform, ".cache")
-    folder = Path(home) / "regraft"
+    """Return the user's cache folder, or a temporary one if that cannot be written, as in many containers."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path(
+        os.path.expanduser("~"), _SYSTEM_FOLDERS.get(sys.platform, ".cache")
+    )
+    usual = Path(home) / "regraft"
+    if not str(home).startswith("~") and is_usable_folder(usual):  # the ~ stays if the user has no home
+        return usual
+    user = os.getuid() if hasattr(os, "getuid") else 0  # Windows reports every file's owner as 0
+    with suppress(OSError):
+        temporary = Path(tempfile.gettempdir()) / f"regraft-{user}"
+        temporary.mkdir(mode=0o700, exist_ok=True)
+        if temporary.lstat().st_uid == user:  # anyone may make a folder of that name
+            _announce_once(usual, temporary)
+            return temporary
+    raise RegraftError(f"Cannot write to the cache folder {usual}, nor to a temporary folder. {_CURE}")
+
+
+def is_usable_folder(folder: Path) -> bool:
+    """Make the folder if it is missing, and return whether files can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RegraftError(f"Cannot make the cache folder {folder}: {error.strerror}. {_CURE}") from error
-    return folder
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
+@functools.cache
+def _announce_once(usual: Path, temporary: Path) -> None:
+    say(f"{usual} cannot be written, so the cache is in {temporary}. Set XDG_CACHE_HOME to choose another place.")
 
 
 def fingerprint(*parts: object) -> str:
+    """Return a short hash of the parts' representations."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def entry(key: str, suffix: str) -> Path:
-    """Where an entry belongs. Asking marks it as in use, and makes room if it is new."""
+    """Return the path of a cache entry. An existing entry is marked as in use, and room is made for a new one."""
     path = cache_folder() / f"{key}{suffix}"
     try:
         os.utime(path)
     except FileNotFoundError:
         _drop_oldest()
+    except PermissionError:  # another user's entry in a shared cache can still be read
+        pass
     return path
+
+
+def _entries() -> list[Path]:
+    return [path for path in cache_folder().iterdir() if not path.is_dir()]
 
 
 def _drop_oldest() -> None:
     with suppress(OSError):  # another run may be tidying too
-        files = sorted(((path.stat(), path) for path in cache_folder().iterdir()), key=lambda f: f[0].st_mtime)
-        total = sum(status.st_size for status, _ in files)
-        for status, path in files:
+        statuses = {path: path.stat() for path in _entries()}
+        total = sum(status.st_size for status in statuses.values())
+        for path, status in sorted(statuses.items(), key=lambda pair: pair[1].st_mtime):
             if total > KEPT_BYTES and time.time() - status.st_mtime > _IN_USE_SECONDS:
                 path.unlink()
                 total -= status.st_size
 
 
 def cached_bytes() -> int:
-    return sum(path.stat().st_size for path in cache_folder().iterdir())
+    return sum(path.stat().st_size for path in _entries())
 
 
 def clear_cache() -> None:
-    for path in cache_folder().iterdir():
-        if not path.is_dir():  # regraft makes no folders here
-            path.unlink(missing_ok=True)
+    for path in _entries():
+        path.unlink(missing_ok=True)
 
 
 def free_bytes() -> int:
-    """What the cache may take of its disk. A tenth is left for checkpoints and other programs."""
+    """Return how many bytes the cache may still take. A tenth is left for checkpoints and other programs."""
     return shutil.disk_usage(cache_folder()).free * 9 // 10
 
 
 def require_space(needed: int, what: str) -> None:
-    if needed > (free := free_bytes()):
+    free = free_bytes()
+    if needed > free:
         raise RegraftError(
             f"{what} would take {needed / 1e9:.1f} GB in {cache_folder()}, where {free / 1e9:.1f} GB are free. {_CURE}"
         )
 
 
 def scratch_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An empty array. A large one lies in a nameless file, so that memory does not grow with the data."""
+    """Return an uninitialised array. A large one is mapped from a temporary file, to spare memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= _IN_MEMORY_BYTES:
         return np.empty(shape, dtype)

@@ -12,14 +12,14 @@ class RegraftError(Exception):
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, and a count of the rest."""
+    """Return the first few names joined by commas, and a count of the rest."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> RegraftError:
-    """The error for a name that is not among `known`, with the nearest one."""
+    """Return the error for a name that is not among `known`. It suggests the closest known name."""
     choices = list(known)
     near = get_close_matches(str(name), choices, n=1)
     hint = f"Did you mean '{near[0]}'? " if near else ""
@@ -27,6 +27,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> RegraftError:
 
 
 def look_up(what: str, name: str, table: Mapping[str, T]) -> T:
+    """Return `table[name]`, or raise an error that lists the choices."""
     if name not in table:
         raise unknown(what, name, table)
     return table[name]

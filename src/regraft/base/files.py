@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,40 @@ PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
 
 
+def partial_path(path: Path) -> Path:
+    """Return a new hidden name beside `path`, to write under until the content is complete."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which becomes `path` once the block has ended well."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+def writing_errors_named(path: Path) -> Iterator[None]:
+    """Turn a failure of the file system into a message with its cure."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
         raise RegraftError(
             f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another place."
         ) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `path` if the block ends without an error."""
+    partial = partial_path(path)
+    try:
+        with writing_errors_named(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
 
 
 def new_file(name: PathLike, suffixes: Collection[str], overwrite: bool) -> Path:
+    """Return the path of an output file, once its suffix is checked and it is known to be free or replaceable."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise RegraftError(f"Cannot write to {path}. Name a file that ends in {' or '.join(suffixes)}.")
@@ -53,6 +67,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def read_text(path: Path, limit: Limit, kind: str) -> str:
+    """Return a UTF-8 file's text. `kind` names its file type in the advice on saving it."""
     try:
         limit.check(path.stat().st_size, path)
         return path.read_text(encoding="utf-8-sig")
@@ -63,7 +78,7 @@ def read_text(path: Path, limit: Limit, kind: str) -> str:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON object that regraft wrote, in a format that this release knows."""
+    """Return a JSON object that regraft wrote, unless its format is newer than `newest`."""
     try:
         content = json.loads(read_text(path, CONFIG_BYTES, "JSON"))
     except (ValueError, RecursionError) as error:

@@ -21,7 +21,7 @@ def shipped_recipes() -> dict[str, Path]:
 def pinned_settings(
     command: str, kind: type[Settings], recipe: PathLike | None, keywords: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The settings that the user has given, checked. Keywords and flags win over the recipe."""
+    """Return the settings that the user has given, once they are checked. Keywords and flags win over the recipe."""
     pinned = {} if recipe is None else _read(recipe, command, kind)
     pinned |= {name: value for name, value in keywords.items() if value is not None}
     kind.from_layers(pinned)
@@ -29,7 +29,7 @@ def pinned_settings(
 
 
 def read_toml(path: Path, newest: int) -> dict[str, Any]:
-    """A file that states no format has the first."""
+    """Return a TOML file's content. A file that states no format is taken to have format 1."""
     try:
         content = tomllib.loads(read_text(path, RECIPE_BYTES, "plain text in"))
     except (ValueError, RecursionError) as error:
@@ -48,7 +48,8 @@ def _read(recipe: PathLike, command: str, kind: type[Settings]) -> dict[str, Any
         raise unknown("recipe", recipe, shipped_recipes())
     content = read_toml(path, FORMAT)
     content.pop("about", None)
-    if (meant_for := content.pop("command", command)) != command:
+    meant_for = content.pop("command", command)
+    if meant_for != command:
         raise RegraftError(f"{path} is a recipe for `{meant_for}`, not `{command}`. Pass it to that command.")
     settings = {name.replace("-", "_"): value for name, value in content.items()}
     if len(settings) < len(content):

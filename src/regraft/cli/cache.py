@@ -1,3 +1,5 @@
+"""The `cache` command."""
+
 from typing import Annotated
 
 from typer import Option
@@ -5,11 +7,11 @@ from typer import Option
 from regraft.cli.output import show
 
 
-def cache(clear: Annotated[bool, Option("--clear", help="Delete all that it holds.")] = False) -> None:
-    """Show the place and size of the cache of decoded images and features."""
+def cache(clear: Annotated[bool, Option("--clear", help="Empty the cache. Nothing is lost but time.")] = False) -> None:
+    """Show where regraft keeps the work that it can reuse, and how much space that takes."""
     from regraft.base.cache import KEPT_BYTES, cache_folder, cached_bytes, clear_cache
 
     if clear:
         clear_cache()
-    held, kept = cached_bytes() / 1e9, KEPT_BYTES / 1e9
-    show(f"{cache_folder()} holds {held:.2f} GB. Above {kept:.0f} GB, old entries are dropped.")
+    held = cached_bytes() / 1e9
+    show(f"{cache_folder()} holds {held:.2f} GB. Above {KEPT_BYTES / 1e9:.0f} GB, old entries are dropped.")

@@ -18,7 +18,12 @@ def show_json(content: object) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    """Print aligned columns: the first `text_columns` to the left, and the others to the right."""
     cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        show("  ".join(c.ljust(widths[i]) if i < text_columns else c.rjust(widths[i]) for i, c in enumerate(row)))
+        padded = [
+            cell.ljust(widths[column]) if column < text_columns else cell.rjust(widths[column])
+            for column, cell in enumerate(row)
+        ]
+        show("  ".join(padded))

@@ -1,3 +1,5 @@
+"""The `pretrain` command."""
+
 from typing import Annotated
 
 from typer import Option
@@ -10,10 +12,14 @@ from regraft.cli.output import show, show_json
 def pretrain(
     data: options.Data,
     objective: Annotated[
-        str | None, Option(metavar="NAME", help="softmax, cosine or supcon with labels; moco or byol without.")
+        str | None,
+        Option(metavar="NAME", help="What to learn: softmax, cosine or supcon with labels; moco or byol without."),
     ] = None,
     projector: Annotated[
-        str | None, Option(metavar="NAME", help="mlp, none, linear, fc-bn-fc, fc-relu-fc or bn-relu.")
+        str | None,
+        Option(
+            metavar="NAME", help="Layers used only in training: mlp, none, linear, fc-bn-fc, fc-relu-fc or bn-relu."
+        ),
     ] = None,
     labels: options.Labels = None,
     encoder: options.Encoder = None,
@@ -31,9 +37,10 @@ def pretrain(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Pretrain an encoder for `fit --encoder`.
+    """Train an encoder, the network that `fit --encoder` builds a model on, on your own images.
 
-    With no flags: softmax through the MLP projector, from ImageNet's ResNet-18, for 100 epochs.
+    Most people need only `fit`. Pretraining takes thousands of images and a long time. With no flags, it trains
+    ImageNet's ResNet-18 on your labels for 100 epochs, with the softmax objective and the MLP projector.
     """
     folder = regraft.pretrain(
         data,

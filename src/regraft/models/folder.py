@@ -1,39 +1,59 @@
 """The two files that make a folder a model or an encoder: `config.json` and `model.safetensors`."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike, read_versioned, write_bytes, write_json
+from regraft.base.folders import content_names, current_file, written_together
 from regraft.train.run_folder import CONFIG, RUN, WEIGHTS
 
 FORMAT = 1
-_MODEL_KINDS = ("classifier", "detector")
+_CHECKSUM = "weights_sha256"
 
 
 def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """The config comes last: a folder that has one is complete."""
-    write_bytes(folder / WEIGHTS, save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}))
-    write_json(folder / CONFIG, {"format": FORMAT, "kind": kind, **config})
+    """Write both files as one step: after a crash, the folder holds the old pair or the new one."""
+    content = save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
+    stored = {"format": FORMAT, "kind": kind, **config, _CHECKSUM: hashlib.sha256(content).hexdigest()}
+    with written_together(folder) as staging:
+        write_bytes(staging / WEIGHTS, content)
+        write_json(staging / CONFIG, json.loads(json.dumps(stored), object_hook=_without_empty_model_args))
+
+
+def _without_empty_model_args(table: dict[str, Any]) -> dict[str, Any]:
+    """The first release refuses an encoder with that key, so it is written only where it matters."""
+    return {key: value for key, value in table.items() if (key, value) != ("model_args", {})}
 
 
 def folder_for_model(folder: PathLike, overwrite: bool) -> Path:
+    """Return the path to save a model at, once it is known to be empty or, with `overwrite`, to hold a model."""
     folder = Path(folder).expanduser()
-    is_model = overwrite and (folder / CONFIG).is_file() and read_config(folder).get("kind") in _MODEL_KINDS
-    if any(folder.glob("*")) and not is_model:
+    may_replace = overwrite and _holds_model(folder)
+    if content_names(folder) and not may_replace:
         raise RegraftError(f"{folder} is not empty. Choose another folder; overwrite=True replaces only a model.")
     return folder
 
 
+def _holds_model(folder: Path) -> bool:
+    if not current_file(folder, CONFIG).is_file():
+        return False
+    config = read_config(folder)
+    return "preprocessing" in config and config.get("kind") not in (None, "encoder")
+
+
 def read_config(folder: Path) -> dict[str, Any]:
-    if (folder / CONFIG).is_file():
-        return read_versioned(folder / CONFIG, FORMAT)
+    path = current_file(folder, CONFIG)
+    if path.is_file():
+        return read_versioned(path, FORMAT)
     if (folder / RUN).is_file():
         raise RegraftError(f"The run in {folder} has not finished. Repeat its command with --resume.")
     problem = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
@@ -41,7 +61,15 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_weights(folder: Path, prefix: str = "") -> dict[str, Tensor]:
-    stored = load_file(folder / WEIGHTS)
+    """Return the weights whose names start with `prefix`, without it. Call this inside `damage_named`."""
+    # Read rather than mapped, because Windows cannot replace a file while it is mapped.
+    content = current_file(folder, WEIGHTS).read_bytes()
+    checksum = read_config(folder).get(_CHECKSUM)
+    if checksum is not None and hashlib.sha256(content).hexdigest() != checksum:
+        raise SafetensorError("its checksum differs")
+    stored = load(content)
+    if checksum is None and any(tensor.isnan().any() for tensor in stored.values()):  # from the first release
+        raise SafetensorError("some of its values are not numbers")
     return {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
 
 
