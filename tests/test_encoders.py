@@ -1,15 +1,23 @@
 import argparse
+import json
 import os
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import timm
 import torch
 import torchvision
 from helpers import downloaded, opened
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import save_file
 
+import regraft
 from regraft import RegraftError
+from regraft.diagnosis.channels import exciting_images
 from regraft.networks import published
+from regraft.networks.detector import build_detector
+from regraft.networks.detector_design import DetectorDesign, pyramid_stages
 from regraft.networks.pooling import pooled_shape
 
 RESNET = ("stem", "layer1", "layer2", "layer3", "layer4", "pooled")
@@ -90,13 +98,126 @@ def test_a_timm_encoder_has_its_published_weights():
 
 
 def test_a_failed_download_stops(monkeypatch):
-    def offline(*arguments):
+    def offline(*arguments, **options):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr(published, "try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr(published, "try_to_load_from_cache", lambda *arguments, **options: None)
     monkeypatch.setattr(published, "hf_hub_download", offline)
     with pytest.raises(RegraftError, match=r"no route.*go online"):
         opened("facebook/dinov2-small")
+
+
+def test_a_gated_repository_says_how_to_get_access(monkeypatch):
+    def gated(*arguments, **options):
+        raise GatedRepoError("403 Client Error", response=SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(published, "hf_hub_download", gated)
+    with pytest.raises(RegraftError, match=r"is gated.*hf auth login"):
+        opened("someone/gated")
+
+
+@pytest.mark.parametrize(
+    "name", ["facebook/dinov2-small", "facebook/dinov2-base", "resnet18.a1_in1k", "timm/resnet50.a1_in1k"]
+)
+def test_our_own_choices_are_pinned_and_download_without_a_writable_home(name, tmp_path, monkeypatch):
+    asked = {}
+
+    def download(repository, file, **options):
+        asked.update(options)
+        raise ConnectionError
+
+    (tmp_path / "home").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
+    monkeypatch.setattr(published, "hf_hub_download", download)
+    with pytest.raises(RegraftError):
+        published.published_weights(published.published_spec(name))
+    assert len(asked["revision"]) == 40
+    assert asked["cache_dir"].parent.is_dir()
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """A function that puts a timm model into an offline hub cache, as someone/model."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repository = tmp_path / "hub" / "models--someone--model"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+
+    def publish(network, model_args):
+        preprocessing = {"input_size": [3, 32, 32], "mean": [0, 0, 0], "std": [1, 1, 1]}
+        config = {"architecture": "test_vit", "model_args": model_args, "pretrained_cfg": preprocessing}
+        (snapshot / "config.json").write_text(json.dumps(config | {"num_classes": 0}))
+        save_file(network.state_dict(), snapshot / "model.safetensors")
+
+    return publish
+
+
+def test_a_hub_models_own_arguments_are_used_and_saved(publish, photos, tmp_path):
+    model_args = {
+        "num_heads": 8,
+        "global_pool": "max",
+        "fc_norm": False,
+        "img_size": 32,
+    }  # they change no weight's shape
+    theirs = timm.create_model("test_vit", num_classes=0, **model_args).eval()
+    publish(theirs, model_args)
+    regraft.fit(photos / "train", encoder="someone/model").save(tmp_path / "model")
+    regraft.export(tmp_path / "model", tmp_path / "timm")
+    exported = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True)
+    images = torch.rand(2, 3, 32, 32)
+    for ours in (opened("someone/model"), opened(tmp_path / "model"), exported):
+        torch.testing.assert_close(ours.eval()(images), theirs(images))
+
+
+@pytest.mark.parametrize(
+    ("model_args", "message"),
+    [
+        ({"checkpoint_path": "other.pth"}, "checkpoint_path"),
+        ({"in_chans": 1}, "three colours"),
+        ({"new": 1}, "Upgrade"),
+    ],
+)
+def test_arguments_that_cannot_be_followed_are_refused(publish, model_args, message):
+    publish(torch.nn.Linear(1, 1), model_args)
+    with pytest.raises(RegraftError, match=message):
+        opened("someone/model")
+
+
+def detector_on(encoder):
+    stages = pyramid_stages(encoder)
+    design = DetectorDesign(
+        head="mask-rcnn",
+        stages=stages,
+        size=96,
+        short_side=96,
+        pyramid_width=8,
+        anchor_sizes=[[16]] * (len(stages) + 1),
+        anchor_ratios=[1],
+        proposals=4,
+        regions=4,
+        detections=4,
+    )
+    return build_detector(encoder, design, classes=2).eval()
+
+
+@pytest.mark.parametrize("size", [32, 40])
+@pytest.mark.parametrize("height", [20, 40, 66])
+def test_a_flat_first_image_does_not_set_the_scales_of_roi_pooling(size, height):
+    detector = detector_on(opened("resnet10-narrow", scratch=True, size=size, stem_stride=4))
+    detector([torch.rand(3, height, 96)])
+    for pooling in (detector.roi_heads.box_roi_pool, detector.roi_heads.mask_roi_pool):
+        assert pooling.scales == [1 / 4, 1 / 8, 1 / 16, 1 / 32]
+        assert (pooling.map_levels.k_min, pooling.map_levels.k_max) == (2, 5)
+
+
+def test_swin_draws_its_channels_and_is_refused_as_a_detector():
+    encoder = opened("swin_tiny_patch4_window7_224", scratch=True, size=64)
+    assert exciting_images(encoder, "stage2", [0], torch.device("cpu"), steps=1).shape == (1, 64, 64, 3)
+    with pytest.raises(RegraftError, match=r"one size only.*resnet18"):
+        detector_on(encoder)
 
 
 @pytest.mark.parametrize(

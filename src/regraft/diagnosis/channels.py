@@ -1,7 +1,7 @@
 """The image that excites a channel most, optimised from noise.
 
-Plain ascent on pixels finds only static. So the image is a spectrum that favours low frequencies, in the colours of
-photographs, and each step sees it shifted, turned and scaled a little.
+Plain gradient ascent on pixels finds only noise. So the image is a spectrum that favours low frequencies, in the
+colours of photographs, and each step sees it shifted, turned and scaled a little.
 """
 
 import copy
@@ -21,18 +21,24 @@ from regraft.runtime.inference import place
 from regraft.runtime.kernels import fast_kernels
 from regraft.runtime.seeds import seeded
 
-_STEPS, _RATE, _SIDE, _MOST_CHANNELS = 200, 0.06, 128, 64
+_STEPS = 200
+_LEARNING_RATE = 0.06
+_SIDE = 128
+_MOST_CHANNELS = 64
 # Columns: brightness, which varies most in photographs, then red against blue, then green against both.
 _COLOURS = ((0.58, 0.21, 0.06), (0.58, 0.0, -0.12), (0.58, -0.21, 0.06))
 
 
 class Channels(NamedTuple):
+    """The channels of one stage that `--channels` asks to see."""
+
     stage: str
     numbers: list[int]
 
     @classmethod
     def parse(cls, text: str, encoders: Sequence[Encoder]) -> "Channels":
-        if not (match := re.fullmatch(r"\s*(\w+)\s*:\s*(\d{1,6}(?:\s*,\s*\d{1,6})*)\s*", text)):
+        match = re.fullmatch(r"\s*(\w+)\s*:\s*(\d{1,6}(?:\s*,\s*\d{1,6})*)\s*", text)
+        if not match:
             raise RegraftError(f"--channels is '{text}'. Write a stage and its channels, as in layer4:0,17,230.")
         stage, numbers = match[1], [int(number) for number in match[2].split(",")]
         if len(numbers) > _MOST_CHANNELS:
@@ -47,7 +53,7 @@ class Channels(NamedTuple):
         return cls(stage, numbers)
 
     def drawn(self, encoder: Encoder, device: torch.device, seed: int) -> list[tuple[str, np.ndarray]]:
-        """Captions and pictures; none for an encoder that lacks the stage."""
+        """Return a caption and a picture for each channel, or nothing if the encoder lacks the stage."""
         if self.stage not in encoder.shapes:
             return []
         images = exciting_images(encoder, self.stage, self.numbers, device, seed)
@@ -57,8 +63,9 @@ class Channels(NamedTuple):
 def exciting_images(
     encoder: Encoder, stage: str, channels: Sequence[int], device: torch.device, seed: int = 0, steps: int = _STEPS
 ) -> np.ndarray:
-    """(channels, side, side, 3) uint8."""
-    side = encoder.spec.size if "block1" in encoder.taps else _SIDE  # a transformer takes its own size only
+    """Return the image that maximises each channel's mean activation, as uint8 of (channels, side, side, 3)."""
+    takes_other_sizes = "block1" not in encoder.taps and encoder.shapes_at(_SIDE, _SIDE, [stage]) is not None
+    side = _SIDE if takes_other_sizes else encoder.spec.size
     encoder = copy.deepcopy(encoder).requires_grad_(False).eval()
     place(encoder, device)
     _drop_last_relu(encoder, stage)
@@ -71,10 +78,10 @@ def exciting_images(
 
     with seeded(seed), torch.enable_grad(), progress("Drawing channels", steps) as advance:
         spectrum = (0.01 * torch.randn(len(channels), 3, *frequencies.shape, 2)).requires_grad_()
-        optimiser = torch.optim.Adam([spectrum], _RATE)
+        optimiser = torch.optim.Adam([spectrum], _LEARNING_RATE)
         for _ in range(steps):
             with fast_kernels(device, torch.float32):
-                (maps,) = encoder.maps(_shaken(images()).to(device), [stage])
+                (maps,) = encoder.maps(_jittered(images()).to(device), [stage])
             optimiser.zero_grad()
             (-maps[range(len(channels)), list(channels)].mean()).backward()
             optimiser.step()
@@ -89,7 +96,8 @@ def _drop_last_relu(encoder: Encoder, stage: str) -> None:
         setattr(last, max(name for name, _ in last.named_children() if name.startswith("act")), nn.Identity())
 
 
-def _shaken(images: Tensor) -> Tensor:
+def _jittered(images: Tensor) -> Tensor:
+    """Return the images, each shifted, rotated and scaled a little at random."""
     angle, zoom, across, down = 2 * torch.rand(4, len(images)) - 1
     cos, sin = (1 + 0.1 * zoom) * (0.15 * angle).cos(), (1 + 0.1 * zoom) * (0.15 * angle).sin()
     matrices = torch.stack([cos, -sin, 0.12 * across, sin, cos, 0.12 * down], dim=1).view(-1, 2, 3)

@@ -30,7 +30,7 @@ Weights = Callable[[EncoderSpec], Mapping[str, Tensor]]
 def open_encoder(
     settings: EncoderSettings, data_side: Callable[[], int] = lambda: 224, normalise: bool = True
 ) -> Encoder:
-    """`data_side` and `normalise` shape only an encoder that starts without weights."""
+    """Return the encoder that the settings name. `data_side` and `normalise` matter only if it starts from scratch."""
     spec, weights, is_local = _locate(settings.encoder)
     size = settings.size or spec.size
     if not settings.scratch:
@@ -54,6 +54,7 @@ def _has_resnet_stem(architecture: str) -> bool:
 
 
 def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
+    """Return an encoder's spec, a function that gives its weights, and whether it is a local file or folder."""
     architecture, equals, file = name.partition("=")
     if equals and is_architecture(architecture):
         return _checkpoint(name, Path(file).expanduser(), architecture)
@@ -83,7 +84,7 @@ def _checkpoint(name: str, path: Path, architecture: str | None) -> tuple[Encode
 def save_encoder(
     folder: Path, objective: Pretraining, settings: PretrainSettings, classes: tuple[str, ...], epoch: int
 ) -> None:
-    """A classifier and its projector are kept too: semantic overlap needs them."""
+    """Write an encoder's folder. A classifier and its projector are kept too, as semantic overlap needs them."""
     kept = ("encoder.", "projector.", "classifier.") if isinstance(objective, Softmax) else ("encoder.",)
     config = {
         "encoder": asdict(objective.encoder.spec),
@@ -97,32 +98,36 @@ def snapshot_folder(run: Path, epoch: int) -> Path:
 
 
 def snapshots_of(name: str) -> list[Path]:
-    """The encoders that a run kept on its way, oldest first."""
+    """Return the folders of the encoders that a run saved while it trained, oldest first."""
     configs = Path(name).expanduser().glob(f"{SNAPSHOTS}/epoch-*/{CONFIG}") if os.path.isdir(name) else ()
     return sorted((config.parent for config in configs), key=lambda folder: (len(folder.name), folder.name))
 
 
 def newest_encoder(name: str) -> str:
-    """The name itself, or the last snapshot of a run that has not finished."""
+    """Return the name itself, or for a run that has not finished, its last snapshot."""
     snapshots = snapshots_of(name)
     return str(snapshots[-1]) if snapshots and not (Path(name).expanduser() / CONFIG).exists() else name
 
 
 def pretraining_of(name: str) -> dict[str, Any] | None:
+    """Return the record of how an encoder was pretrained, or None if regraft did not pretrain it."""
     folder = Path(name).expanduser()
     return read_config(folder).get("pretraining") if os.path.isfile(folder / CONFIG) else None
 
 
 def pretraining_classifier(name: str, encoder: Encoder) -> Softmax | None:
-    """The projector and classifier that an encoder was pretrained with, if it had any."""
-    if (record := pretraining_of(name)) is None:
+    """Return the projector and classifier that an encoder was pretrained with, if it had any."""
+    record = pretraining_of(name)
+    if record is None:
         return None
     folder = Path(name).expanduser()
     with damage_named(folder):
         settings = PretrainSettings.from_layers(record["settings"])
-        if not issubclass(kind := OBJECTIVES[settings.objective], Softmax):
+        kind = OBJECTIVES[settings.objective]
+        if not issubclass(kind, Softmax):
             return None
-        objective = kind(encoder, settings, len(record["classes"]), 0)
+        with seeded(0):  # its first weights must not draw on the caller's generator
+            objective = kind(encoder, settings, len(record["classes"]), 0)
         objective.projector.load_state_dict(read_weights(folder, "projector."))
         objective.classifier.load_state_dict(read_weights(folder, "classifier."))
     return objective.eval()

@@ -1,5 +1,6 @@
 """torchvision's Mask R-CNN or Faster R-CNN, on a feature pyramid over an encoder's stages."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+from torchvision.ops.poolers import LevelMapper
 
-from regraft.networks.detector_design import DetectorDesign
+from regraft.networks.detector_design import DetectorDesign, stage_strides
 from regraft.networks.encoder import Encoder
 
 _PADDED_TO = 32
@@ -22,9 +24,13 @@ _BOX_CELLS, _MASK_CELLS = 7, 14
 
 
 class Pyramid(nn.Module):
+    """A feature pyramid network over some of an encoder's stages."""
+
     def __init__(self, encoder: Encoder, stages: Sequence[str], width: int) -> None:
         super().__init__()
-        self.encoder, self.stages, self.out_channels = encoder, stages, width
+        self.encoder = encoder
+        self.stages = stages
+        self.out_channels = width
         self.pyramid = FeaturePyramidNetwork([encoder.shapes[stage][0] for stage in stages], width, LastLevelMaxPool())
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -32,21 +38,41 @@ class Pyramid(nn.Module):
 
 
 class _Padding(nn.Module):
-    """In the place of torchvision's transform: images come resized, and the encoder normalises them."""
+    """Replaces torchvision's transform. It only pads, as images come resized and the encoder normalises them."""
 
     def forward(self, images: list[Tensor], targets: Any) -> tuple[ImageList, Any]:
         sizes = [(image.shape[1], image.shape[2]) for image in images]
-        height, width = (-(-max(sides) // _PADDED_TO) * _PADDED_TO for sides in zip(*sizes, strict=True))
+        height, width = (math.ceil(max(sides) / _PADDED_TO) * _PADDED_TO for sides in zip(*sizes, strict=True))
         padded = [F.pad(image, (0, width - image.shape[2], 0, height - image.shape[1]), value=0.45) for image in images]
-        return ImageList(torch.stack(padded).contiguous(memory_format=torch.channels_last), sizes), targets
+        batch = torch.stack(padded)
+        return ImageList(batch if batch.is_mps else batch.contiguous(memory_format=torch.channels_last), sizes), targets
 
     def postprocess(self, detections: Any, *sizes: Any) -> Any:
         return detections
 
 
+class _RoIPooling(MultiScaleRoIAlign):
+    """RoI pooling whose scales follow from the strides.
+
+    torchvision would infer them from its first batch's unpadded height, which fails on flat images, and keep them.
+    """
+
+    def __init__(self, stages: list[str], strides: Sequence[int], cells: int) -> None:
+        super().__init__(stages, cells, sampling_ratio=2)
+        self.scales = [1 / stride for stride in strides]
+        self.map_levels = LevelMapper(k_min=int(math.log2(strides[0])), k_max=int(math.log2(strides[-1])))
+
+    def forward(self, maps: dict[str, Tensor], boxes: list[Tensor], image_sizes: list[tuple[int, int]]) -> Tensor:
+        if not boxes[0].is_mps:
+            return super().forward(maps, boxes, image_sizes)
+        # In several releases of torchvision, roi_align is so slow on Apple's GPUs that it hangs them.
+        return super().forward(*tree_map(lambda each: each.cpu(), (maps, boxes)), image_sizes).to(boxes[0].device)
+
+
 def build_detector(encoder: Encoder, design: DetectorDesign, classes: int) -> nn.Module:
-    """Class 0 is the background. At a width of 256, the heads are the standard ones."""
+    """Return a detector whose class 0 is the background. At a width of 256, the heads are the standard ones."""
     width, stages = design.pyramid_width, list(design.stages)
+    strides = stage_strides(encoder, stages)
     sizes = tuple(map(tuple, design.anchor_sizes))
     parts = {
         "rpn_anchor_generator": AnchorGenerator(sizes, (tuple(design.anchor_ratios),) * len(sizes)),
@@ -54,7 +80,7 @@ def build_detector(encoder: Encoder, design: DetectorDesign, classes: int) -> nn
         "rpn_post_nms_top_n_train": 2 * design.proposals,
         "rpn_pre_nms_top_n_test": design.proposals,
         "rpn_post_nms_top_n_test": design.proposals,
-        "box_roi_pool": MultiScaleRoIAlign(stages, _BOX_CELLS, 2),
+        "box_roi_pool": _RoIPooling(stages, strides, _BOX_CELLS),
         "box_head": faster_rcnn.TwoMLPHead(width * _BOX_CELLS**2, 4 * width),
         "box_predictor": faster_rcnn.FastRCNNPredictor(4 * width, classes + 1),
         "box_batch_size_per_image": design.regions,
@@ -64,7 +90,7 @@ def build_detector(encoder: Encoder, design: DetectorDesign, classes: int) -> nn
     if design.head == "mask-rcnn":
         network = mask_rcnn.MaskRCNN(
             pyramid,
-            mask_roi_pool=MultiScaleRoIAlign(stages, _MASK_CELLS, 2),
+            mask_roi_pool=_RoIPooling(stages, strides, _MASK_CELLS),
             mask_head=mask_rcnn.MaskRCNNHeads(width, (width,) * 4, 1),
             mask_predictor=mask_rcnn.MaskRCNNPredictor(width, width, classes + 1),
             **parts,
@@ -84,11 +110,11 @@ def _in_float32(module: nn.Module, inputs: Any, outputs: Any) -> Any:
 
 
 def freeze(encoder: Encoder, cut: str, last_stage: str, batch_norm: bool) -> None:
-    """Fix the stages through `cut`, whatever lies above the pyramid's last, and BatchNorm if asked."""
+    """Freeze the stages through `cut`, the unused layers after `last_stage`, and BatchNorm if asked."""
     encoder.freeze_through(last_stage)
-    fixed = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
+    frozen = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
     if batch_norm:
-        fixed += [p for module in encoder.modules() if isinstance(module, nn.BatchNorm2d) for p in module.parameters()]
+        frozen += [p for module in encoder.modules() if isinstance(module, nn.BatchNorm2d) for p in module.parameters()]
     encoder.freeze_through(cut)
-    for parameter in fixed:
+    for parameter in frozen:
         parameter.requires_grad_(False)

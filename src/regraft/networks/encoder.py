@@ -1,8 +1,9 @@
 """An encoder is a sequence of named stages. It takes images between 0 and 1, and normalises them itself."""
 
 import hashlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -21,7 +22,7 @@ POOLED = "pooled"
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """All that it takes to build an encoder again, but for its weights."""
+    """Everything needed to rebuild an encoder, except its weights."""
 
     architecture: str  # PIXELS for no network at all
     size: int
@@ -29,14 +30,17 @@ class EncoderSpec:
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     std: tuple[float, ...] = IMAGENET_DEFAULT_STD
     origin: str = ""  # what the user called it
+    model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # timm's keywords, from a hub model's config
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "EncoderSpec":
-        EncoderSettings.from_layers({"size": stored["size"]})  # an absurd one would fill the memory
+        EncoderSettings.from_layers({"size": stored["size"]})  # refuses a size that would fill the memory
         return cls(**{**stored, "mean": tuple(stored["mean"]), "std": tuple(stored["std"])})
 
 
 class Encoder(nn.Module):
+    """A timm network whose intermediate feature maps can be read by name. It starts with random weights."""
+
     mean: Tensor
     std: Tensor
 
@@ -55,7 +59,7 @@ class Encoder(nn.Module):
     def _build(self) -> None:
         name, size = self.spec.architecture, self.spec.size
         try:
-            self.net = build_network(name, size, self.spec.stem_stride).eval()
+            self.net = build_network(name, size, self.spec.stem_stride, self.spec.model_args).eval()
             if not hasattr(self.net, "forward_intermediates"):
                 raise RegraftError(f"timm gives no access to the stages of {name}. Choose another encoder.")
             with torch.no_grad():
@@ -75,23 +79,41 @@ class Encoder(nn.Module):
         return self.shapes[POOLED][0]
 
     def scaled_size(self, factor: float) -> int:
-        """About that multiple of its size, in whole cells of its first map: a transformer takes no other."""
+        """Return about `factor` times the image size, rounded to whole patches, as a transformer needs."""
         cells = self.shapes[self.stages[0]][1]
         return round(max(1, round(factor * cells)) * self.spec.size / cells)
 
+    def shapes_at(self, height: int, width: int, stages: Sequence[str]) -> list[tuple[int, ...]] | None:
+        """Return each stage's shape for an image of that size, or None if the network cannot take it.
+
+        Most transformers, Swin among them, take only the size that they were built for.
+        """
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                maps = self.eval().maps(self.mean.new_zeros(1, 3, height, width), stages)
+        except (RuntimeError, AssertionError):
+            return None
+        finally:
+            self.train(was_training)
+        return [tuple(each.shape[1:]) for each in maps]
+
     def normalised(self, images: Tensor) -> Tensor:
-        # Spread over a whole image first: broadcasting along three interleaved channels is twenty times slower.
+        if images.is_mps:  # some of its kernels fail on channels-last tensors, or give wrong results
+            return (images.contiguous() - self.mean) / self.std
+        # Expand to a whole image first: broadcasting along three interleaved channels is twenty times slower.
         shape, layout = (1, *images.shape[1:]), torch.channels_last
         mean, std = (each.expand(shape).contiguous(memory_format=layout) for each in (self.mean, self.std))
         return (images - mean).div_(std)
 
     def forward(self, images: Tensor) -> Tensor:
-        """The pooled features, (images, width)."""
+        """Return the pooled features, (images, width)."""
         return self.net(self.normalised(images))
 
     def maps(self, images: Tensor, stages: Sequence[str]) -> list[Tensor]:
-        """Each stage's (images, channels, height, width). Nothing above the last of them is run."""
-        found, stages = {PIXELS: self.normalised(images)}, [name.removesuffix(CELLS) for name in stages]
+        """Return each stage's map, (images, channels, height, width). No layer after the last of them is run."""
+        found = {PIXELS: self.normalised(images)}
+        stages = [name.removesuffix(CELLS) for name in stages]
         tapped = [name for name in self.taps if name in stages]
         indices = [self.taps[name] for name in tapped]
         if POOLED in stages:
@@ -101,7 +123,7 @@ class Encoder(nn.Module):
             maps = self.net.forward_intermediates(
                 found[PIXELS], indices=indices, stop_early=True, intermediates_only=True
             )
-        found |= {name: maps[place] for place, name in enumerate(tapped)}
+        found |= {name: maps[index] for index, name in enumerate(tapped)}
         return [found[name] for name in stages]
 
     def features(self, images: Tensor, stages: Sequence[str], pooling: Pooling) -> list[Tensor]:
@@ -111,14 +133,14 @@ class Encoder(nn.Module):
         return pooled_shape(self.shapes[stage.removesuffix(CELLS)], pooling, stage)
 
     def stages_through(self, cut: str) -> tuple[str, ...]:
-        """The stages below a cut, and the cut itself."""
+        """Return the stages before a cut, and the cut itself."""
         if cut not in self.shapes:
             raise unknown(f"stage of {self.spec.origin or self.spec.architecture} called", cut, self.shapes)
         order = list(self.shapes)
         return (*(stage for stage in self.stages if order.index(stage) < order.index(cut)), cut)
 
     def freeze_through(self, cut: str) -> None:
-        """Fix all that the stage `cut` depends on. Autograd tells what that is, so it holds for every family."""
+        """Freeze every parameter that the stage `cut` depends on. Autograd finds them, in any architecture."""
         self.stages_through(cut)
         self.requires_grad_(True).eval()
         if cut != PIXELS:
@@ -140,22 +162,25 @@ class Encoder(nn.Module):
         return self
 
     def fingerprint(self) -> str:
-        """The same for encoders that compute the same."""
+        """Return a hash that is equal for encoders that compute the same features."""
         spec = self.spec
         digest = hashlib.sha256(ascii((spec.architecture, spec.size, spec.stem_stride, spec.mean, spec.std)).encode())
+        if spec.model_args:
+            digest.update(ascii(sorted(spec.model_args.items())).encode())
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy())
         return digest.hexdigest()[:32]
 
 
 def _stage_names(net: nn.Module, maps: list[Tensor]) -> tuple[list[str], list[str]]:
-    """A name for each map, and the names of the stages among them."""
+    """Return a name for each map, and the names of the stages among them."""
     count = len(maps)
     if isinstance(net, ResNet):
         names = ["stem", "layer1", "layer2", "layer3", "layer4"]
     elif all(each.shape == maps[0].shape for each in maps):  # a transformer: a stage is a quarter of its blocks
         names = [f"block{i + 1}" for i in range(count)]
-        return names, list(dict.fromkeys(names[-(-count * quarter // 4) - 1] for quarter in (1, 2, 3, 4)))
+        quarter_ends = [names[math.ceil(count * quarter / 4) - 1] for quarter in (1, 2, 3, 4)]
+        return names, list(dict.fromkeys(quarter_ends))
     else:
         names = [f"stage{i + 1}" for i in range(count)]
     return names, names

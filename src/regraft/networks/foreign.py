@@ -1,4 +1,4 @@
-"""Checkpoints that other projects wrote: finding the encoder in them, and telling its architecture."""
+"""Checkpoints that other projects wrote: finding the encoder in them, and identifying its architecture."""
 
 import argparse
 import re
@@ -23,7 +23,7 @@ _PREFIXES = ("encoder_q.", "base_encoder.", "backbone.", "_feature_blocks.", "tr
 _WRAPPERS = re.compile(r"^((module|_orig_mod|model)\.)+")
 # lightly's examples wrap a ResNet's children in a Sequential, which numbers them.
 _NUMBERED = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
-# The candidates, by a weight that their family has.
+# The architectures to try, keyed by a weight that only their family has.
 _FAMILIES = {
     "layer1.0.conv1.weight": (
         *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
@@ -40,18 +40,18 @@ _FAMILIES = {
 
 
 def read_checkpoint(path: Path, architecture: str | None) -> tuple[EncoderSpec, Mapping[str, Tensor]]:
-    """The encoder that fits the file best, and its weights under timm's names."""
+    """Return the encoder that fits the file best, and its weights under timm's names."""
     parts = list(_parts(_load(path)))
     matches = [
         (_agreement(name, weights), name, prefix, weights)
         for prefix, weights in parts
-        for sign, family in _FAMILIES.items()
-        for name in ([architecture] if architecture else family if sign in weights else ())
+        for telltale, family in _FAMILIES.items()
+        for name in ([architecture] if architecture else family if telltale in weights else ())
     ]
     if not matches:
         keys = some(parts[-1][1]) if parts else "none"
         raise RegraftError(
-            f"{path} holds no encoder that regraft can tell. Its weights are: {keys}. "
+            f"{path} holds no encoder that regraft recognises. Its weights are: {keys}. "
             "If they have timm's names, name the architecture as in resnet50=FILE."
         )
     _, name, prefix, weights = max(matches, key=lambda match: match[0])
@@ -77,14 +77,15 @@ def _load(path: Path) -> Any:
 
 
 def _parts(content: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Each set of weights that might be the encoder, with the prefix that it had."""
+    """Yield each set of weights that might be the encoder, with the prefix that it had."""
     if not isinstance(content, Mapping):
         return
     for name in _CONTAINERS:
         yield from _parts(content.get(name))
     tensors = {_WRAPPERS.sub("", str(key)): value for key, value in content.items() if isinstance(value, Tensor)}
     for prefix in _PREFIXES:
-        if weights := {_timm_key(key.removeprefix(prefix)): t for key, t in tensors.items() if key.startswith(prefix)}:
+        weights = {_timm_key(key.removeprefix(prefix)): t for key, t in tensors.items() if key.startswith(prefix)}
+        if weights:
             yield prefix, weights
 
 
@@ -94,7 +95,7 @@ def _timm_key(key: str) -> str:
 
 
 def _agreement(architecture: str, weights: Mapping[str, Tensor]) -> tuple[int, int]:
-    """How many weights fit, and then how few are left wanting."""
+    """Return a score to maximise: the number of weights that fit, then minus the number that are missing."""
     shapes = _shapes(architecture)
     fitting = sum(key in weights and weights[key].shape == shape for key, shape in shapes.items())
     return fitting, fitting - len(shapes)

@@ -1,4 +1,4 @@
-"""Adapting a transformer through low-rank changes to its attention, which are merged into its weights afterwards."""
+"""LoRA: adapting a transformer through low-rank updates to its attention, which are then merged into its weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 _RANK = 8
 
 
-class _Change(nn.Module):
+class _LowRankUpdate(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.down = nn.Parameter(torch.randn(_RANK, layer.in_features) / layer.in_features**0.5)
@@ -26,10 +26,10 @@ def attention_layers(network: nn.Module) -> list[nn.Linear]:
 
 @contextmanager
 def lora(network: nn.Module) -> Iterator[None]:
-    """Inside the block, the changes are the network's only parameters that train."""
+    """Inside the block, the low-rank updates are the network's only parameters that train."""
     layers = attention_layers(network.requires_grad_(False))
     for layer in layers:
-        parametrize.register_parametrization(layer, "weight", _Change(layer).to(layer.weight.device))
+        parametrize.register_parametrization(layer, "weight", _LowRankUpdate(layer).to(layer.weight.device))
     try:
         yield
     finally:

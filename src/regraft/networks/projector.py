@@ -37,16 +37,18 @@ class Projector(nn.Sequential):
         count: int = 1,
     ) -> None:
         super().__init__()
-        kinds, width = look_up("projector", layout, LAYOUTS), in_features
-        for place, kind in [*enumerate(kinds, start=1)] * count:
-            if kind == "fc":
-                is_last = place == len(kinds)
-                self.append(nn.Linear(width, out if is_last else hidden, bias=place == 1))
-                width = out if is_last else hidden
-            else:
-                self.append(
-                    nn.BatchNorm1d(width) if kind == "bn" else look_up("activation", activation, _ACTIVATIONS)()
-                )
+        kinds = look_up("projector", layout, LAYOUTS)
+        width = in_features
+        for _ in range(count):
+            for index, kind in enumerate(kinds):
+                if kind == "fc":
+                    next_width = out if index == len(kinds) - 1 else hidden
+                    self.append(nn.Linear(width, next_width, bias=index == 0))
+                    width = next_width
+                elif kind == "bn":
+                    self.append(nn.BatchNorm1d(width))
+                else:
+                    self.append(look_up("activation", activation, _ACTIVATIONS)())
         self.out_features = width
 
     def __getitem__(self, index: int | slice) -> Any:

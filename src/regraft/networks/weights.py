@@ -11,11 +11,12 @@ from regraft.networks.encoder import Encoder
 
 
 def needed_shapes(net: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Return the name and shape of every weight that a checkpoint must hold for this network."""
     return {key: tuple(t.shape) for key, t in net.state_dict().items() if not key.endswith("num_batches_tracked")}
 
 
 def load_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> Encoder:
-    """A transformer's positions are resampled to the encoder's size."""
+    """Load the weights and return the encoder. A transformer's position embeddings are resampled to its size."""
     net, weights = encoder.net, dict(weights)
     needed = needed_shapes(net)
     if "pos_embed" in weights and "pos_embed" in needed and weights["pos_embed"].ndim == 3:
@@ -31,7 +32,8 @@ def load_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> Encoder:
         "has other shapes for": [key for key in needed if key in weights and weights[key].shape != needed[key]],
         "has no place for": [key for key in weights.keys() - net.state_dict().keys() if key.partition(".")[0] in parts],
     }
-    if found := [f"{problem} {some(sorted(keys))}" for problem, keys in problems.items() if keys]:
+    found = [f"{problem} {some(sorted(keys))}" for problem, keys in problems.items() if keys]
+    if found:
         raise RegraftError(
             f"{encoder.spec.origin} does not fit {encoder.spec.architecture}: it {'; it '.join(found)}. "
             "Use a complete checkpoint, or name its architecture as in resnet50=FILE."

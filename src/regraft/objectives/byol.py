@@ -1,4 +1,4 @@
-"""BYOL: from one view, predict a slowly moving network's projection of another."""
+"""BYOL: from one view, predict the target network's projection of another view of the same image."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,8 @@ class BYOLLoss(nn.Module):
 
 
 class BYOL(Pretraining):
+    """Bootstrap Your Own Latent (Grill et al., 2020). The target's momentum rises to 1 on a cosine."""
+
     view_count = 2
     needs_labels = False
 
@@ -35,7 +37,8 @@ class BYOL(Pretraining):
         width = self.projector.out_features
         self.predictor = Projector(width, settings.projector_hidden, width, activation=settings.activation)
         self.target = Target(self.encoder, self.projector)
-        self.first_momentum, self.predictor_lr_factor = settings.target_momentum, settings.predictor_lr_factor
+        self.first_momentum = settings.target_momentum
+        self.predictor_lr_factor = settings.predictor_lr_factor
         self.loss = BYOLLoss()
 
     @classmethod

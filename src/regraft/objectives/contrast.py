@@ -1,4 +1,4 @@
-"""What MoCo and SupCon share: queries from the network, keys from its moving copy, and a queue of earlier keys."""
+"""What MoCo and SupCon share: queries from the network, keys from its momentum copy, and a queue of earlier keys."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,16 +14,18 @@ from regraft.objectives.objective import SHORT_RUNS, Pretraining
 from regraft.objectives.target import Target
 from regraft.runtime.processes import gather, process_count, rank
 
-_NO_CLASS = -2  # of the random keys that a queue starts with
+_NO_CLASS = -2  # the label of the random keys that a queue starts with
 
 
 def similarities(queries: Tensor, keys: Tensor) -> Tensor:
-    """Cosines of (queries, keys), in float32 under any precision."""
+    """Return the cosine similarities, (queries, keys), in float32 under any precision."""
     with torch.autocast(queries.device.type, enabled=False):
         return F.normalize(queries.float(), dim=1) @ F.normalize(keys.float(), dim=1).T
 
 
 class Queue(nn.Module):
+    """A ring buffer of the latest keys and their labels."""
+
     keys: Tensor
     labels: Tensor
     position: Tensor
@@ -37,9 +39,9 @@ class Queue(nn.Module):
     def push(self, keys: Tensor, labels: Tensor) -> None:
         """Replace the oldest keys with those of every process."""
         keys, labels = gather(keys.float()), gather(labels)
-        places = (self.position + torch.arange(len(keys), device=keys.device)) % len(self.keys)
-        self.keys.index_copy_(0, places, keys)
-        self.labels.index_copy_(0, places, labels)
+        slots = (self.position + torch.arange(len(keys), device=keys.device)) % len(self.keys)
+        self.keys.index_copy_(0, slots, keys)
+        self.labels.index_copy_(0, slots, labels)
         self.position.add_(len(keys)).remainder_(len(self.keys))
 
 
@@ -55,13 +57,14 @@ class SplitBatchNorm(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         batch, *statistics = args
         parts = batch.tensor_split(max(1, min(self.splits, len(batch) // 2)))
-        slower = kwargs | {"momentum": kwargs["momentum"] / len(parts)}  # the statistics move once for each part
-        return torch.cat([func(part, *statistics, **slower) for part in parts])
+        options = kwargs | {"momentum": kwargs["momentum"] / len(parts)}  # the statistics update once per part
+        return torch.cat([func(part, *statistics, **options) for part in parts])
 
 
 class Contrast(Pretraining):
-    """BatchNorm would give away which key belongs to a query, if both were normalised among the same images.
+    """The base of MoCo and SupCon, with MoCo's shuffled BatchNorm.
 
+    BatchNorm would give away which key belongs to a query, if both were normalised among the same images.
     So the batch is normalised in parts, and the keys are shuffled between the parts, and between the processes.
     """
 
@@ -80,11 +83,12 @@ class Contrast(Pretraining):
         return {**SHORT_RUNS, "augment": "crop-colour-blur"}
 
     def queries_and_keys(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        everyones = gather(views[1])
-        order = gather(torch.randperm(len(everyones), device=everyones.device))[: len(everyones)]  # the first one's
+        all_images = gather(views[1])
+        # Every process uses the first process's permutation.
+        order = gather(torch.randperm(len(all_images), device=all_images.device))[: len(all_images)]
         own = slice(rank() * len(views[1]), (rank() + 1) * len(views[1]))
         with SplitBatchNorm(self.splits):
-            shuffled_keys = self.target(everyones[order[own]])
+            shuffled_keys = self.target(all_images[order[own]])
             queries = self.projector(self.encoder(views[0]))
         return queries, gather(shuffled_keys)[order.argsort()[own]]
 

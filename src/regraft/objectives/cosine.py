@@ -21,7 +21,8 @@ class CosineClassifier(nn.Module):
 
     def __init__(self, in_features: int, classes: int, scale: float = 30.0) -> None:
         super().__init__()
-        self.scale, self.weight = scale, nn.Parameter(F.normalize(torch.randn(classes, in_features), dim=1))
+        self.scale = scale
+        self.weight = nn.Parameter(F.normalize(torch.randn(classes, in_features), dim=1))
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):

@@ -24,8 +24,8 @@ class InfoNCELoss(nn.Module):
         self.temperature = temperature
 
     def forward(self, queries: Tensor, keys: Tensor, negatives: Tensor) -> Tensor:
-        own = F.cosine_similarity(queries.float(), keys.float(), dim=1)
-        logits = torch.cat([own[:, None], similarities(queries, negatives)], dim=1) / self.temperature
+        positives = F.cosine_similarity(queries.float(), keys.float(), dim=1)
+        logits = torch.cat([positives[:, None], similarities(queries, negatives)], dim=1) / self.temperature
         return -logits.log_softmax(dim=1)[:, 0].mean()
 
 

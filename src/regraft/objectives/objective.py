@@ -10,7 +10,7 @@ from regraft.base.settings import PretrainSettings
 from regraft.networks.encoder import Encoder
 from regraft.networks.projector import Projector
 
-# For the objectives that compare views. Their papers' optimisers are made for large batches and hundreds of epochs.
+# Defaults for BYOL, MoCo and SupCon. Their papers' optimisers are made for large batches and hundreds of epochs.
 SHORT_RUNS = {"optimiser": "adamw", "lr": 2e-3, "lr_batch_size": 128, "weight_decay": 0.05, "warmup_epochs": 10}
 
 
@@ -24,18 +24,20 @@ class Group:
 
 
 class Objective(nn.Module):
+    """A module that turns a batch of views and labels into a loss."""
+
     view_count: ClassVar[int] = 1
-    shares_batch_norm: ClassVar[bool] = True  # between processes, on devices that can
+    shares_batch_norm: ClassVar[bool] = True  # whether BatchNorm is synchronised between GPUs
 
     def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
-        """The batch's mean loss, in float32."""
+        """Return the batch's mean loss, in float32."""
         raise NotImplementedError
 
     def groups(self) -> list[Group]:
         return [Group(self.parameters())]
 
     def after_step(self, progress: float) -> None:
-        """Called after each optimiser step, with the share of the run that lay before it."""
+        """Called after each optimiser step, with the fraction of the run that was done before that step."""
 
 
 class Pretraining(Objective):
@@ -61,5 +63,5 @@ class Pretraining(Objective):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that suit this objective, for those that the user leaves open."""
+        """Return this objective's default settings, which may depend on those that the user has `given`."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Supervised pretraining: SL without the projector, SL-MLP with it."""
+"""Supervised pretraining with cross-entropy. The paper calls it SL without the projector, and SL-MLP with it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Supervised contrast: draw each image towards the queued keys of its class."""
+"""Supervised contrastive learning: pull each image towards the queued keys of its class."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from regraft.objectives.contrast import Contrast, similarities
 
 
 class SupConLoss(nn.Module):
-    """For each query, the mean of −log softmax(q·k / τ) over the keys of its class. One that has none is left out.
+    """For each query, the mean of −log softmax(q·k / τ) over the keys of its class. A query with none is left out.
 
     >>> SupConLoss(1.0)(torch.eye(2), torch.tensor([0, 1]), torch.eye(2), torch.tensor([0, 1]))
     tensor(0.3133)
@@ -22,10 +22,10 @@ class SupConLoss(nn.Module):
         self.temperature = temperature
 
     def forward(self, queries: Tensor, labels: Tensor, keys: Tensor, key_labels: Tensor) -> Tensor:
-        log_chances = torch.log_softmax(similarities(queries, keys) / self.temperature, dim=1)
+        log_probabilities = torch.log_softmax(similarities(queries, keys) / self.temperature, dim=1)
         positive = labels[:, None] == key_labels
         counts = positive.sum(dim=1)
-        losses = -(log_chances * positive).sum(dim=1) / counts.clamp(min=1)
+        losses = -(log_probabilities * positive).sum(dim=1) / counts.clamp(min=1)
         return losses.sum() / (counts > 0).sum().clamp(min=1)
 
 

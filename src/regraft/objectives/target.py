@@ -1,4 +1,4 @@
-"""The slowly moving copy of a network that BYOL, MoCo and SupCon compare it with."""
+"""The target network of BYOL, MoCo and SupCon: an exponential moving average of the one that trains."""
 
 import copy
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Target(nn.Module):
-    """It trains by averaging parameters alone. Its BatchNorm runs on the batch, and keeps statistics of its own."""
+    """A copy that gets no gradients. Its BatchNorm uses each batch's statistics, and keeps its own running ones."""
 
     def __init__(self, encoder: nn.Module, projector: nn.Module) -> None:
         super().__init__()
@@ -24,5 +24,6 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def follow(self, encoder: nn.Module, projector: nn.Module, momentum: float) -> None:
+        """Move the parameters towards the online network's, by a fraction of 1 − `momentum`."""
         online: list[Tensor] = [*encoder.parameters(), *projector.parameters()]
         torch._foreach_lerp_(list(self.parameters()), online, 1 - momentum)
