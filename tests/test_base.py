@@ -1,5 +1,6 @@
 import errno
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from regraft.base import cache, progress
 from regraft.base.files import atomic
 from regraft.base.text import canonical, natural_order, shield_cell
 from regraft.data.image_set import ImageSet
+from regraft.runtime.threads import map_ahead
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
@@ -49,6 +51,15 @@ def test_a_log_gets_the_time_left(monkeypatch, capsys):
     with progress.progress("Training", 100, done=40) as advance:
         advance(5), advance(5)
     assert capsys.readouterr() == ("", "Training: 50 of 100, 0:02:30 left\n")
+
+
+def test_a_report_collects_its_own_workers_warnings_and_no_other_threads():
+    with progress.collected_warnings() as warnings:
+        list(map_ahead(progress.warn, ["ours"], threads=1))
+        other = threading.Thread(target=progress.warn, args=["theirs"])
+        other.start()
+        other.join()
+    assert warnings == ["ours"]
 
 
 def test_text():

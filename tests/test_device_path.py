@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_PROJECTOR, TINY, striped_set
+import torch.nn.functional as F
+from helpers import SMALL_PROJECTOR, TINY, opened, striped_set
 
 import regraft
 from regraft.augment.presets import preset_named
@@ -15,8 +16,11 @@ from regraft.base.settings import PretrainSettings
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store
 from regraft.models.encoders import open_encoder
+from regraft.networks.pooling import pool
 from regraft.objectives.table import OBJECTIVES
+from regraft.runtime.inference import Inference
 from regraft.runtime.processes import launch
+from regraft.runtime.seeds import seeded
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop
 
@@ -93,7 +97,8 @@ def test_compiling_changes_no_result(store, device, monkeypatch):
     if device == "cpu":  # the same tracing, without minutes in the compilers behind it
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     plain, compiled = (
-        loop_for(store, "byol", device, compile=on, precision="float32", lr=1e-4).train() for on in (False, True)
+        loop_for(store, "byol", device, compile=on, precision="float32", lr=1e-4, encoder="test_resnet").train()
+        for on in (False, True)
     )
     assert [row["loss"] for row in compiled] == pytest.approx([row["loss"] for row in plain], rel=0.02)
 
@@ -120,3 +125,64 @@ def test_pretraining_on_a_gpu(photos, tmp_path, objective, precision):
 def test_a_model_fitted_on_a_gpu_predicts_on_a_cpu(photos, tmp_path, head):
     assert regraft.fit(photos, out=tmp_path, device="cuda", head=head, **TINY).test.accuracy > 0.8
     assert regraft.evaluate(tmp_path, photos, device="cpu").accuracy > 0.8
+
+
+class OnMPS(torch.Tensor):
+    """A CPU tensor that claims to be on an Apple GPU, and refuses what is unsafe there."""
+
+    is_mps = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is F.adaptive_avg_pool2d and any(side % args[1] for side in args[0].shape[2:]):
+            raise RuntimeError("Adaptive pool MPS: input sizes must be divisible by output sizes.")
+        assert func is not F.conv2d or args[0].is_contiguous()
+        assert "roi_align" not in str(func)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (7, 7), (2, 2), (1, 1), (6, 6), (6, 7)])
+def test_pooling_to_a_grid_on_mps_gives_what_adaptive_pooling_does(shape):
+    maps = torch.randn(2, 5, *shape)
+    ours = pool(maps.as_subclass(OnMPS), "mean", "layer1:3x3").cpu()
+    torch.testing.assert_close(ours, F.adaptive_avg_pool2d(maps, 3).flatten(1))
+
+
+def test_an_encoder_on_mps_sees_no_channels_last_images():
+    encoder = opened("resnet10-narrow", scratch=True, size=32).eval()
+    images = torch.rand(2, 32, 32, 3).permute(0, 3, 1, 2)
+    torch.testing.assert_close(encoder(images.as_subclass(OnMPS)).cpu(), encoder(images))
+
+
+def test_roi_pooling_leaves_mps_and_keeps_its_gradients():
+    pytest.importorskip("torchvision")
+    from regraft.networks.detector import _RoIPooling
+
+    pooling = _RoIPooling(["layer1"], [4], cells=2)
+    maps, boxes = torch.randn(1, 3, 8, 8, requires_grad=True), torch.tensor([[2.0, 2, 20, 30]])
+    ours = pooling({"layer1": maps.as_subclass(OnMPS)}, [boxes.as_subclass(OnMPS)], [(32, 32)])
+    torch.testing.assert_close(ours, pooling({"layer1": maps}, [boxes], [(32, 32)]))
+    assert ours.requires_grad
+
+
+def test_the_generator_of_mps_is_seeded_and_restored(monkeypatch):
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: generator)
+    monkeypatch.setattr(torch._C, "_has_mps", True)
+    before, draws = generator.get_state(), []
+    for seed in (1, 1, 2):
+        with seeded(seed, device=torch.device("mps")):
+            draws.append(torch.rand(1, generator=generator))
+    assert draws[0] == draws[1] != draws[2]
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_a_full_device_at_inference_names_the_cure():
+    def work(batch):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9.06 GB)")
+
+    with pytest.raises(regraft.RegraftError, match="--device to cpu"):
+        list(Inference.on("cpu").run(torch.nn.Identity(), work, [0]))

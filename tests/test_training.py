@@ -1,14 +1,15 @@
+import io
 import json
 import os
 import signal
-import subprocess
-import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import REGRAFT, SMALL_PROJECTOR, TINY, TINY_FLAGS, assert_same_weights, striped_set, weights_of
+from helpers import SMALL_PROJECTOR, TINY, assert_same_weights, striped_set, weights_of
+from killer import KILLED, before_each_change, forks, in_another_process
 from torch import nn
 
 import regraft
@@ -17,14 +18,15 @@ from regraft.base.settings import TrainSettings
 from regraft.objectives.supervised import Supervised
 from regraft.runtime.kernels import fast_kernels
 from regraft.runtime.processes import launch
+from regraft.train import loop as loop_module
 from regraft.train.batches import CachedViews
-from regraft.train.checkpoints import load_checkpoint
+from regraft.train.checkpoints import load_checkpoint, save_checkpoint
 from regraft.train.loop import Loop
 from regraft.train.run_folder import RunFolder
 from regraft.train.schedules import Schedule
 
 FEATURES, LABELS = np.random.default_rng(0).normal(size=(33, 6)).astype("f"), np.arange(33) % 3
-SHORT = {**TINY, **SMALL_PROJECTOR, "epochs": 2, "batch_size": 12, "snapshots": 0}
+SHORT = {**TINY, **SMALL_PROJECTOR, "stem_stride": 4, "epochs": 2, "batch_size": 12, "snapshots": 0}
 
 
 def network():
@@ -109,10 +111,11 @@ def test_lasting_nan_stops_and_keeps_the_last_good_checkpoint(tmp_path):
     assert all(tensor.isfinite().all() for tensor in state["objective"].values())
 
 
-def test_out_of_memory_halves_an_automatic_batch_and_stops_a_pinned_one():
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated:")])
+def test_out_of_memory_halves_an_automatic_batch_and_stops_a_pinned_one(error):
     def limited(features, call):
         if len(features) > 4:
-            raise torch.OutOfMemoryError
+            raise error
         return features
 
     halved, whole = Hooked(limited), network()
@@ -120,6 +123,41 @@ def test_out_of_memory_halves_an_automatic_batch_and_stops_a_pinned_one():
     torch.testing.assert_close(halved.inner.state_dict(), whole.state_dict())
     with pytest.raises(RegraftError, match="--batch-size"):
         loop_of(Hooked(limited)).train()
+
+
+def test_ctrl_c_during_the_last_checkpoint_lets_it_finish(tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        save_checkpoint(*arguments)
+
+    monkeypatch.setattr(loop_module, "save_checkpoint", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        loop_of(network(), RunFolder(tmp_path)).train()
+    assert load_checkpoint(tmp_path / "checkpoints")["step"] == 6
+
+
+def test_a_second_ctrl_c_inside_torchs_writer_is_not_taken_for_a_full_disk(tmp_path, monkeypatch):
+    class Interrupted(io.BytesIO):
+        def write(self, content):
+            if len(content) == 4000:
+                raise KeyboardInterrupt
+            return super().write(content)
+
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda state, file: save(state, Interrupted()))
+    with pytest.raises(KeyboardInterrupt):
+        save_checkpoint(tmp_path, {"step": 1, "weights": torch.zeros(1000)})
+
+
+@pytest.mark.parametrize("has_one_shape", [True, False])
+def test_cudnn_tunes_its_kernels_only_while_batches_of_one_shape_train(has_one_shape):
+    seen = set()
+    loop = loop_of(Hooked(lambda features, call: seen.add(torch.backends.cudnn.benchmark) or features))
+    if not has_one_shape:  # another kind of batches, as a detector has
+        loop.batches = SimpleNamespace(labels=LABELS, prepare=loop.batches.prepare)
+    loop.train()
+    assert seen == {has_one_shape}
+    assert not torch.backends.cudnn.benchmark
 
 
 def interrupt_after(monkeypatch, steps):
@@ -159,25 +197,21 @@ def test_ctrl_c_mid_epoch_then_resume_gives_the_same_weights(photos, tmp_path, m
     assert losses_in(tmp_path / "unbroken") == losses_in(tmp_path / "broken")
 
 
+@forks
 def test_a_killed_run_with_a_damaged_checkpoint_resumes_to_the_same_weights(photos, tmp_path, caplog):
-    recipe = tmp_path / "recipe.toml"
-    recipe.write_text(
-        'objective = "byol"\nepochs = 3\nbatch_size = 4\ncheckpoint_seconds = 0\n'
-        'precision = "float32"\nprojector_hidden = 32\n'
-    )
+    settings = SHORT | {"objective": "byol"}
     killed = tmp_path / "killed"
-    process = subprocess.Popen(
-        [*REGRAFT, "pretrain", photos / "train", *TINY_FLAGS, "--recipe", recipe, "--device", "cpu", "--out", killed]
-    )
-    while process.poll() is None and not any(int(path.stem[5:]) >= 4 for path in killed.glob("checkpoints/step-*.pt")):
-        time.sleep(0.01)
-    process.kill()
-    process.wait()
+
+    def run_until_step_4():
+        has_saved = (killed / "checkpoints" / "step-000000004.pt").exists
+        before_each_change(killed, lambda: has_saved() and os.kill(os.getpid(), signal.SIGKILL))
+        regraft.pretrain(photos / "train", out=killed, checkpoint_seconds=0, **settings)
+
+    assert in_another_process(run_until_step_4) == KILLED
     assert not (killed / "config.json").exists()
     with max(killed.glob("checkpoints/step-*.pt")).open("rb+") as newest:
         newest.seek(-1_000_000, os.SEEK_END)
         newest.write(b"damage")
-    settings = {"recipe": recipe, "checkpoint_seconds": 600, **TINY}
     regraft.pretrain(photos / "train", out=killed, resume=True, **settings)
     regraft.pretrain(photos / "train", out=tmp_path / "unbroken", **settings)
     assert "is damaged" in caplog.text

@@ -1,4 +1,7 @@
-"""Which device to use, and the fastest number format that it really has."""
+"""Which device to use, and the fastest precision that its hardware supports."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -6,7 +9,7 @@ from regraft.base.errors import RegraftError
 
 
 def _device_counts() -> dict[str, int]:
-    """In order of preference."""
+    """Return how many devices of each type there are, the preferred type first."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
 
@@ -23,7 +26,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
-    """Emulated bfloat16 is slower than float32, so `auto` asks the hardware."""
+    """Return the dtype to compute in. Emulated bfloat16 is slower than float32, so `auto` asks the hardware."""
     if precision != "auto":
         return getattr(torch, precision)
     if device.type == "cuda":
@@ -31,3 +34,19 @@ def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA has an exception of its own for this. Apple's MPS raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
+@contextmanager
+def cudnn_benchmark(enabled: bool) -> Iterator[None]:
+    """Set whether cuDNN times its kernels for each new shape inside the block, which pays only if shapes repeat."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

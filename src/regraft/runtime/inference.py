@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from regraft.runtime.device import choose_device, choose_dtype
+from regraft.base.errors import RegraftError
+from regraft.runtime.device import choose_device, choose_dtype, is_out_of_memory
 from regraft.runtime.kernels import fast_kernels
 from regraft.runtime.threads import In, Out, map_ahead
 
-_MOST_WORKERS = 8  # more would queue for the interpreter's lock
+_MOST_WORKERS = 8  # more would only wait for the GIL
 _DEVICE_WORKERS = {"cuda": 2, "mps": 1}  # one prepares a batch while another waits; MPS is not safe for threads
 
 
 @dataclass(frozen=True)
 class Inference:
+    """A device and a precision to run networks in."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -28,7 +31,7 @@ class Inference:
         return cls(chosen, choose_dtype(chosen, precision))
 
     def batch_size(self, side: int) -> int:
-        """A GPU wants much work at once. A CPU wants maps that stay in its cache."""
+        """Return how many images of that side to run at once: many on a GPU, and on a CPU few enough for its cache."""
         images_at_224 = 4 if self.device.type == "cpu" else 64
         return max(1, min(1024, images_at_224 * 224**2 // side**2))
 
@@ -37,33 +40,42 @@ class Inference:
         return _DEVICE_WORKERS.get(self.device.type) or min(torch.get_num_threads(), _MOST_WORKERS)
 
     def batches(self, rows: np.ndarray, side: int) -> list[np.ndarray]:
-        """As many for each worker, so that none waits for another at the end."""
+        """Split rows into batches, equally many for each worker, so that none waits for another at the end."""
         count = min(len(rows), math.ceil(len(rows) / self.batch_size(side) / self.workers) * self.workers)
         return np.array_split(rows, count) if count else []
 
     def run(self, network: nn.Module, work: Callable[[In], Out], batches: Iterable[In]) -> Iterator[Out]:
-        """`work` on each batch, in order, with the network on the device and in evaluation mode.
+        """Yield `work` of each batch, in order, with the network on the device and in evaluation mode.
 
         A CPU runs several batches side by side, which is faster than sharing each operation between its cores.
         """
-        threads, workers, was_training = torch.get_num_threads(), self.workers, network.training
+        threads = torch.get_num_threads()
+        workers = self.workers
+        threads_per_worker = max(1, threads // workers)
+        was_training = network.training
 
         def compute(batch: In) -> Out:
-            if torch.get_num_threads() != max(1, threads // workers):
-                torch.set_num_threads(max(1, threads // workers))  # for this thread, and for new ones
+            if torch.get_num_threads() != threads_per_worker:
+                torch.set_num_threads(threads_per_worker)  # this also sets it for new threads, until it is restored
             mixed = torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
             with torch.no_grad(), mixed, fast_kernels(self.device, self.dtype):
                 return work(batch)
 
-        place(network, self.device).eval()
         try:
+            place(network, self.device).eval()
             yield from map_ahead(compute, batches, workers)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RegraftError(
+                f"The memory of {self.device} is full. Close other programs that use it, or set --device to cpu."
+            ) from None
         finally:
             torch.set_num_threads(threads)
             network.train(was_training)
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
-    """Move a network to a device, in the layout that convolutions are fastest in there."""
-    layout = torch.preserve_format if device.type == "mps" else torch.channels_last
+    """Move a network to a device, in the faster channels-last layout except on MPS, where that is unsafe."""
+    layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
     return network.to(device, memory_format=layout)  # type: ignore[call-overload]

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_MOST_TOKENS = 600  # above, the table of all pairs takes too much memory
+_MOST_TOKENS = 600  # with more, the attention matrix takes too much memory
 
 
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Return a context in which some of torch's CPU operations are replaced by faster equivalents."""
     if device.type != "cpu":
         return nullcontext()
     return _Float32Kernels() if dtype == torch.float32 else _HalfKernels()
@@ -34,6 +35,8 @@ class _HalfKernels(TorchFunctionMode):
 
 
 class _Float32Kernels(TorchFunctionMode):
+    """Sends 3 x 3 convolutions of tiny feature maps to `_SmallConvolution`."""
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.conv2d and len(args) == 7 and _is_small_convolution(*args):
             maps, weight, _, stride, padding, _, _ = args
@@ -63,14 +66,16 @@ class _SmallConvolution(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, maps: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
-        cells, taps = _cells_first(maps), weight.permute(2, 3, 0, 1)
-        (height, width), size = cells.shape[:2], len(taps)
-        rows, columns = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
-        context.links = [
-            ((row, column), (y, x), (i, j))
-            for row, column, i, j in product(range(rows), range(columns), range(size), range(size))
-            if 0 <= (y := row * stride + i - padding) < height and 0 <= (x := column * stride + j - padding) < width
-        ]
+        cells = _cells_first(maps)  # (height, width, images, channels)
+        taps = weight.permute(2, 3, 0, 1)  # (kernel row, kernel column, out channels, in channels)
+        height, width = cells.shape[:2]
+        kernel = len(taps)
+        rows, columns = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+        context.links = []  # each output cell, with an input cell that it reads and the tap between them
+        for row, column, i, j in product(range(rows), range(columns), range(kernel), range(kernel)):
+            y, x = row * stride + i - padding, column * stride + j - padding
+            if 0 <= y < height and 0 <= x < width:
+                context.links.append(((row, column), (y, x), (i, j)))
         context.save_for_backward(cells, taps)
         result = maps.new_zeros(rows, columns, len(maps), len(weight))
         for target, source, tap in context.links:
@@ -80,11 +85,12 @@ class _SmallConvolution(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         cells, taps = context.saved_tensors
-        gradient, for_cells, for_taps = _cells_first(gradient), torch.zeros_like(cells), torch.zeros_like(taps)
+        gradient = _cells_first(gradient)
+        cell_gradients, tap_gradients = torch.zeros_like(cells), torch.zeros_like(taps)
         for target, source, tap in context.links:
-            for_cells[source].addmm_(gradient[target], taps[tap])
-            for_taps[tap].addmm_(gradient[target].T, cells[source])
-        return _images_first(for_cells), for_taps.permute(2, 3, 0, 1), None, None
+            cell_gradients[source].addmm_(gradient[target], taps[tap])
+            tap_gradients[tap].addmm_(gradient[target].T, cells[source])
+        return _images_first(cell_gradients), tap_gradients.permute(2, 3, 0, 1), None, None
 
 
 def _cells_first(maps: Tensor) -> Tensor:

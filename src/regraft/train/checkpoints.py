@@ -15,11 +15,14 @@ FORMAT = 1
 
 
 def save_checkpoint(folder: Path, state: dict[str, Any], keep: int = 2) -> None:
+    """Write a checkpoint, and delete all but the newest `keep`."""
     path = folder / f"step-{state['step']:09d}.pt"
     with atomic(path) as partial, partial.open("wb") as file:
         try:
             torch.save({"format": FORMAT, **state}, file)
-        except RuntimeError as error:  # how torch reports a full disk
+        except RuntimeError as error:  # torch turns whatever stopped its writing into this
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
             raise OSError(str(error)) from error
     earlier = sorted(other for other in folder.glob("step-*.pt") if other < path)
     for old in earlier[: max(0, len(earlier) - keep + 1)]:
@@ -27,7 +30,7 @@ def save_checkpoint(folder: Path, state: dict[str, Any], keep: int = 2) -> None:
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any] | None:
-    """The newest one that is whole, or None if the run has not written any."""
+    """Return the newest undamaged checkpoint, or None if the run has not written any."""
     paths = sorted(folder.glob("step-*.pt"), reverse=True)
     for path in paths:
         try:
@@ -36,7 +39,7 @@ def load_checkpoint(folder: Path) -> dict[str, Any] | None:
                     raise zipfile.BadZipFile
             state = torch.load(path, map_location="cpu", weights_only=True)
         except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, EOFError, ValueError):
-            warn(f"{path} is damaged, and is passed over.")
+            warn(f"{path} is damaged, so it is skipped.")
             continue
         check_format(state.get("format"), FORMAT, path)
         return state

@@ -1,4 +1,4 @@
-"""Ctrl-C and a scheduler's SIGTERM, held back until the step in hand is done and saved."""
+"""Ctrl-C and a scheduler's SIGTERM, held back until the current step is done and saved."""
 
 import signal
 import threading

@@ -1,6 +1,7 @@
 """The one training loop. It knows no objective by name."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,13 +19,13 @@ from regraft.base.errors import RegraftError
 from regraft.base.progress import progress, say
 from regraft.base.settings import TrainSettings
 from regraft.objectives.objective import Objective
-from regraft.runtime.device import choose_dtype
+from regraft.runtime.device import choose_dtype, cudnn_benchmark, is_out_of_memory
 from regraft.runtime.inference import place
 from regraft.runtime.kernels import fast_kernels
 from regraft.runtime.processes import Fabric, broadcast, gather, on_first_process
 from regraft.runtime.seeds import seeded
 from regraft.runtime.threads import core_count, map_ahead
-from regraft.train.batches import Batches
+from regraft.train.batches import Batches, CachedViews, LiveViews
 from regraft.train.checkpoints import load_checkpoint, save_checkpoint
 from regraft.train.interrupts import deferred_interrupts
 from regraft.train.optimisers import build_optimiser
@@ -38,6 +39,8 @@ _PLAN_EVERY_STEPS = 4
 
 
 class Loop:
+    """Trains an objective. After an interruption, it resumes from the run's checkpoint with the same batches."""
+
     def __init__(
         self,
         objective: Objective,
@@ -49,18 +52,25 @@ class Loop:
         pinned_batch: bool = True,
         budget: Budget | None = None,
     ) -> None:
-        """With a `budget`, the schedule shrinks so that the rate has decayed by the time that it runs out."""
-        self.objective, self.batches, self.settings, self.fabric, self.run = objective, batches, settings, fabric, run
-        self.after_epoch, self.pinned_batch, self.budget = after_epoch, pinned_batch, budget
+        """With a `budget`, the schedule shrinks so that the learning rate has decayed when the time runs out.
+
+        `pinned_batch` means that the user chose the batch size, so it is not split up when memory runs out.
+        """
+        self.objective = objective
+        self.batches = batches
+        self.settings = settings
+        self.fabric = fabric
+        self.run = run
+        self.after_epoch = after_epoch
+        self.pinned_batch = pinned_batch
+        self.budget = budget
         self.schedule = Schedule(settings, len(batches.labels), fabric.world_size)
-        self.most_parts = self.schedule.batch_size // fabric.world_size // 2  # BatchNorm needs two images
-        self.parts = min(settings.accumulate, self.most_parts)
+        self.most_micro_batches = self.schedule.batch_size // fabric.world_size // 2  # BatchNorm needs two images
+        self.micro_batches = min(settings.accumulate, self.most_micro_batches)
         device = fabric.device
         self.dtype = choose_dtype(device, settings.precision)
-        if device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
-            if fabric.world_size > 1 and objective.shares_batch_norm:
-                convert_sync_batchnorm(objective)
+        if device.type == "cuda" and fabric.world_size > 1 and objective.shares_batch_norm:
+            convert_sync_batchnorm(objective)
         place(objective, device)
         # Fused optimisers unscale float16 gradients themselves, which rules out clipping them first.
         optimiser = build_optimiser(objective.groups(), settings, device.type != "mps" and self.dtype != torch.float16)
@@ -70,78 +80,89 @@ class Loop:
         self.step = 0
         self.history: History = []
         self.losses = torch.zeros(2, device=device)  # the sum and count of this epoch's finite losses
-        self.seconds = np.zeros(2)  # this epoch's in all, and those spent waiting for input
+        self.seconds = np.zeros(2)  # this epoch's total time, and the part spent waiting for input
+        self.step_end_times: deque[float] = deque(maxlen=50)
 
     def train(self) -> History:
         """Train from the newest checkpoint to the end, and return a row of figures for each epoch."""
         self._restore()
-        schedule, saved_at = self.schedule, time.monotonic()
-        threads = 1 if self.fabric.device.type == "cpu" else min(8, core_count())
-        ahead = map_ahead(self._prepare, schedule.batches(self.step, self.fabric.global_rank), threads)
         self.objective.train()
-        self.moments: deque[float] = deque(maxlen=50)  # at which the latest steps ended
-        with progress("Training", schedule.steps, self.step) as advance, deferred_interrupts() as stop, closing(ahead):
-            while self.step < schedule.steps:
+        has_one_shape = isinstance(self.batches, LiveViews | CachedViews)  # a detector's images differ in size
+        with cudnn_benchmark(has_one_shape), deferred_interrupts() as stop:
+            self._train_steps(stop)
+            if not stop.is_set():
+                for buffer in self.objective.buffers():  # each process has gathered its own BatchNorm statistics
+                    buffer.copy_(gather(buffer[None])[0])
+            self._save(keep=2 if stop.is_set() else 1)
+        if stop.is_set():
+            raise KeyboardInterrupt
+        self.objective.zero_grad()
+        return self.history
+
+    def _train_steps(self, stop: threading.Event) -> None:
+        """Take steps until the schedule ends or `stop` is set."""
+        schedule = self.schedule
+        threads = 1 if self.fabric.device.type == "cpu" else min(8, core_count())
+        prefetched = map_ahead(self._prepare, schedule.batches(self.step, self.fabric.global_rank), threads)
+        saved_at = time.monotonic()
+        with progress("Training", schedule.steps, self.step) as advance, closing(prefetched):
+            while self.step < schedule.steps and not stop.is_set():
                 started = time.monotonic()
-                views, labels = next(ahead)()
+                views, labels = next(prefetched)()
                 fetched = time.monotonic()
                 self._step_within_memory(views, labels)
                 self.seconds += (time.monotonic() - started, fetched - started)
-                self._plan()
+                self._fit_schedule_to_budget()
                 advance(1, schedule.steps)
                 if self.step % _CHECK_EVERY_STEPS == 0:
                     self._stop_if_diverged()
                 if self.step % schedule.steps_an_epoch == 0 or self.step == schedule.steps:
                     self._end_epoch()
-                if stop.is_set():
-                    self._save()
-                    raise KeyboardInterrupt
                 if time.monotonic() - saved_at >= self.settings.checkpoint_seconds:
                     self._save()
                     saved_at = time.monotonic()
-        for buffer in self.objective.buffers():  # each process has gathered its own BatchNorm statistics
-            buffer.copy_(gather(buffer[None])[0])
-        self._save(keep=1)
-        self.objective.zero_grad()
-        return self.history
 
-    def _plan(self) -> None:
-        """Fit the number of steps to the time that is left, at the latest pace."""
-        self.moments.append(time.monotonic())
-        schedule = self.schedule
-        if self.budget and len(self.moments) > 1 and (self.step % _PLAN_EVERY_STEPS == 0 or len(self.moments) == 2):
-            pace = (self.moments[-1] - self.moments[0]) / (len(self.moments) - 1)
-            affordable = max(0.0, self.budget.left) / max(pace, 1e-6)
-            schedule.steps = broadcast(int(min(schedule.most_steps, self.step + affordable)))
+    def _fit_schedule_to_budget(self) -> None:
+        """Set the number of steps to what the remaining time allows, at the pace of the latest steps."""
+        times = self.step_end_times
+        times.append(time.monotonic())
+        if self.budget and len(times) > 1 and (self.step % _PLAN_EVERY_STEPS == 0 or len(times) == 2):
+            seconds_per_step = (times[-1] - times[0]) / (len(times) - 1)
+            affordable = max(0.0, self.budget.left) / max(seconds_per_step, 1e-6)
+            self.schedule.steps = broadcast(int(min(self.schedule.most_steps, self.step + affordable)))
 
     def _prepare(self, batch: tuple[int, np.ndarray]) -> Callable[[], tuple[list[Tensor], Tensor]]:
         epoch, rows = batch
-        finish, labels = self.batches.prepare(rows, epoch), pinned(self.batches.labels[rows], self.fabric.device)
+        finish = self.batches.prepare(rows, epoch)
+        labels = pinned(self.batches.labels[rows], self.fabric.device)
         return lambda: (finish(), sent(labels, self.fabric.device))
 
     def _step_within_memory(self, views: list[Tensor], labels: Tensor) -> None:
         while True:
             try:
                 return self._step(views, labels)
-            except torch.OutOfMemoryError:
-                if self.pinned_batch or self.fabric.world_size > 1 or self.parts * 2 > self.most_parts:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if self.pinned_batch or self.fabric.world_size > 1 or self.micro_batches * 2 > self.most_micro_batches:
                     raise RegraftError(
-                        f"A batch of {len(labels) // self.parts} does not fit in the memory of {self.fabric.device}. "
-                        "Lower --batch-size or --size, or raise the setting accumulate."
+                        f"A batch of {len(labels) // self.micro_batches} does not fit in the memory of "
+                        f"{self.fabric.device}. Lower --batch-size or --size, or raise the setting accumulate."
                     ) from None
-            self.parts *= 2
-            say(f"Out of memory: going on with {len(labels) // self.parts} images at a time.")
+            self.micro_batches *= 2
+            say(f"Out of memory: going on with {len(labels) // self.micro_batches} images at a time.")
 
     def _step(self, views: list[Tensor], labels: Tensor) -> None:
-        fabric, rate = self.fabric, self.schedule.learning_rate(self.step)
+        fabric = self.fabric
+        rate = self.schedule.learning_rate(self.step)
         for group in self.optimiser.param_groups:
             group["lr"] = rate * group["lr_factor"]
         self.optimiser.zero_grad()
         total = torch.zeros((), device=fabric.device)
-        parts = zip(*(tensor.tensor_split(self.parts) for tensor in (labels, *views)), strict=True)
+        micro_batches = zip(*(tensor.tensor_split(self.micro_batches) for tensor in (labels, *views)), strict=True)
         with seeded(self.settings.seed, self.step, fabric.global_rank, device=fabric.device):
-            for number, (own_labels, *own_views) in enumerate(parts, start=1):
-                with fabric.no_backward_sync(self.model, enabled=number < self.parts):
+            for number, (own_labels, *own_views) in enumerate(micro_batches, start=1):
+                with fabric.no_backward_sync(self.model, enabled=number < self.micro_batches):
                     with fast_kernels(fabric.device, self.dtype):
                         loss = self.model(own_views, own_labels) * (len(own_labels) / len(labels))
                     fabric.backward(loss)
@@ -160,7 +181,8 @@ class Loop:
         loss_sum, count = gather(self.losses[None]).sum(dim=0).tolist()
         if not count:
             raise self._divergence()
-        epoch, (seconds, waiting) = math.ceil(self.step / self.schedule.steps_an_epoch), self.seconds.tolist()
+        epoch = math.ceil(self.step / self.schedule.steps_an_epoch)
+        seconds, waiting = self.seconds.tolist()
         row = {"epoch": epoch, "step": self.step, "loss": loss_sum / count}
         row |= {"lr": self.schedule.learning_rate(self.step - 1), "seconds": seconds, "input_seconds": waiting}
         row |= self.after_epoch(epoch)
@@ -202,7 +224,10 @@ class Loop:
 
     def _restore(self) -> None:
         run = self.run
-        if run is None or (state := on_first_process(lambda: load_checkpoint(run.path / CHECKPOINTS))) is None:
+        if run is None:
+            return
+        state = on_first_process(lambda: load_checkpoint(run.path / CHECKPOINTS))
+        if state is None:
             return
         if state["batch_size"] != self.schedule.batch_size:
             raise RegraftError(
@@ -213,7 +238,9 @@ class Loop:
         self.optimiser.load_state_dict(state["optimiser"])
         if state["scaler"]:
             self.fabric.strategy.precision.load_state_dict(state["scaler"])
-        self.step, self.history, self.seconds = state["step"], state["history"], np.array(state["seconds"])
+        self.step = state["step"]
+        self.history = state["history"]
+        self.seconds = np.array(state["seconds"])
         self.losses.copy_(state["losses"])
         if self.budget or self.step == state.get("steps"):
             self.schedule.steps = state.get("steps", self.schedule.steps)

@@ -10,30 +10,34 @@ from regraft.objectives.objective import Group
 
 
 def build_optimiser(groups: Iterable[Group], settings: TrainSettings, fused: bool = False) -> torch.optim.Optimizer:
-    parts: list[dict[str, Any]] = []
+    """Return the optimiser. Each group is split in two, as biases and norms usually get no weight decay."""
+    parameter_groups: list[dict[str, Any]] = []
     for group in groups:
         trained = [parameter for parameter in group.parameters if parameter.requires_grad]
         decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
         for are_weights in (True, False):
-            if chosen := [parameter for parameter in trained if (parameter.ndim > 1) == are_weights]:
+            chosen = [parameter for parameter in trained if (parameter.ndim > 1) == are_weights]
+            if chosen:
                 own_decay = decay if are_weights or settings.decay_norms_and_biases else 0.0
-                parts.append(
+                parameter_groups.append(
                     {"params": chosen, "lr_factor": group.lr_factor, "weight_decay": own_decay, "adapt": are_weights}
                 )
     if settings.optimiser == "lars":
-        return LARS(parts, settings.lr, settings.momentum)
+        return LARS(parameter_groups, settings.lr, settings.momentum)
     if settings.optimiser == "sgd":
         nesterov = settings.nesterov and settings.momentum > 0
-        return torch.optim.SGD(parts, settings.lr, settings.momentum, nesterov=nesterov, fused=fused)
+        return torch.optim.SGD(parameter_groups, settings.lr, settings.momentum, nesterov=nesterov, fused=fused)
     adam = torch.optim.AdamW if settings.optimiser == "adamw" else torch.optim.Adam
-    return adam(parts, settings.lr, fused=fused)
+    return adam(parameter_groups, settings.lr, fused=fused)
 
 
 class LARS(torch.optim.Optimizer):
     """SGD whose step for each weight tensor is scaled to a fixed share of that tensor's norm."""
 
-    def __init__(self, parts: list[dict[str, Any]], lr: float, momentum: float, trust: float = 1e-3) -> None:
-        super().__init__(parts, {"lr": lr, "momentum": momentum, "trust": trust, "weight_decay": 0.0, "adapt": True})
+    def __init__(self, parameter_groups: list[dict[str, Any]], lr: float, momentum: float, trust: float = 1e-3) -> None:
+        super().__init__(
+            parameter_groups, {"lr": lr, "momentum": momentum, "trust": trust, "weight_decay": 0.0, "adapt": True}
+        )
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -13,7 +13,9 @@ class Schedule:
     """Every batch is full: an epoch leaves out the few images that remain, and the next one shuffles them back in."""
 
     def __init__(self, settings: TrainSettings, images: int, processes: int = 1) -> None:
-        self.settings, self.images, self.processes = settings, images, processes
+        self.settings = settings
+        self.images = images
+        self.processes = processes
         self.batch_size = min(settings.batch_size, images) // processes * processes
         if self.batch_size < 2 * processes:
             raise RegraftError(
@@ -24,7 +26,7 @@ class Schedule:
         self.steps = self.most_steps = self.steps_an_epoch * settings.epochs  # a time limit lowers `steps`
 
     def batches(self, first_step: int, rank: int = 0) -> Iterator[tuple[int, np.ndarray]]:
-        """The epoch, and this process's rows, of each step from `first_step` on."""
+        """Yield the epoch, and this process's rows, of each step from `first_step` on."""
         first_epoch, skipped = divmod(first_step, self.steps_an_epoch)
         for epoch in range(first_epoch, self.settings.epochs):
             order = np.random.default_rng([self.settings.seed, epoch]).permutation(self.images)
