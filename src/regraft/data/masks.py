@@ -1,4 +1,4 @@
-"""Masks in COCO's three forms: polygons, and run lengths as numbers or as text."""
+"""Masks in COCO's three forms: polygons, and run-length encoding (RLE) as numbers or as text."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ _TARGET_OFFSET = 0.5  # torchvision cuts the masks that it trains on half a pixe
 
 
 def checked_outline(segmentation: Any, width: int, height: int) -> Outline:
-    """Without polygons of under three points. Raises ValueError for what the C library must not be given."""
+    """Return a COCO segmentation without its polygons of under three points.
+
+    Raise ValueError for a damaged one, which could crash the C code of pycocotools.
+    """
     if isinstance(segmentation, dict):
         runs = segmentation["counts"]
         runs = _runs_in(runs) if isinstance(runs, str) else [int(run) for run in runs]
@@ -33,38 +36,47 @@ def checked_outline(segmentation: Any, width: int, height: int) -> Outline:
 
 
 def _runs_in(text: str) -> list[int]:
-    """Five bits a character, low ones first; from the fourth on, a run is told relative to the last but one."""
+    """Return the run lengths in COCO's compressed text.
+
+    A character holds five bits of a signed number, low bits first, and a sixth that says whether more follow. From the
+    fourth run on, the number is the difference from the run two before.
+    """
     runs: list[int] = []
     value = shift = 0
     for character in text:
         bits = ord(character) - 48
-        value, shift = value | (bits & 31) << shift, shift + 5
+        value |= (bits & 31) << shift
+        shift += 5
         if not 0 <= bits < 64 or shift > 60:
             raise ValueError("its mask is damaged")
         if not bits & 32:
-            value -= (bits & 16) << shift - 4
+            value -= (bits & 16) << (shift - 4)  # the highest bit is the sign
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
     return runs
 
 
 def box_outline(x: float, y: float, width: float, height: float) -> Outline:
+    """Return a box as a polygon."""
     return [[x, y, x + width, y, x + width, y + height, x, y + height]]
 
 
 def as_rle(outline: Outline, width: int, height: int) -> RLE:
+    """Return polygons as one mask of an image of that size."""
     if isinstance(outline, dict):
         return outline
     return _as_text(coco_mask.merge(coco_mask.frPyObjects(outline, height, width)))
 
 
 def encoded(mask: np.ndarray) -> RLE:
+    """Return a (height, width) mask of 0 and 1 as compressed run lengths."""
     return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
 
 
 def pasted(chances: np.ndarray, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int]) -> RLE:
-    """A grid of probabilities between a box's two corners, as a mask of the image that is `zoom` times as large.
+    """Return the mask of an image of `size`, from a grid of probabilities between a box's two corners.
 
+    `corners` is (2, 2), in the pixels of the network's input. `zoom` takes those to the image's, for x and for y.
     torchvision's own pasting rounds the box outwards to whole pixels, which spoils the masks of small objects.
     """
     mask = np.zeros(size[::-1], np.uint8, order="F")
@@ -77,19 +89,26 @@ def pasted(chances: np.ndarray, corners: np.ndarray, zoom: np.ndarray, size: tup
 
 
 def _cell_weights(pixels: np.ndarray, start: float, end: float, cells: int) -> np.ndarray:
-    """(pixels, cells): linear interpolation along one side. Past the outer cells' centres, those cells hold."""
+    """Return (pixels, cells) weights for linear interpolation along one side. The outer cells extend outwards."""
     places = ((pixels + 0.5 - start) / (end - start) * cells - 0.5).clip(0, cells - 1)
     return np.maximum(0, 1 - abs(places[:, None] - np.arange(cells))).astype(np.float32)
 
 
 def decoded(rle: RLE) -> np.ndarray:
-    """(height, width) of 0 and 1."""
+    """Return the mask as a (height, width) array of 0 and 1."""
     runs = _runs_in(rle["counts"])
     return np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs).reshape(rle["size"][::-1]).T
 
 
 def area(rle: RLE) -> int:
+    """Return the number of pixels in a mask."""
     return int(coco_mask.area(rle))
+
+
+def bounding_box(rle: RLE) -> tuple[float, float, float, float]:
+    """Return the x, y, width and height of the smallest box around a mask."""
+    x, y, width, height = coco_mask.toBbox(rle).tolist()
+    return x, y, width, height
 
 
 def _as_text(rle: Any) -> RLE:
