@@ -1,1 +1,1 @@
-"""Random views of stored images: presets, their draws and the kernels that apply them."""
+"""Data augmentation: named presets, their random parameters, and the kernels that apply them on a CPU or a GPU."""

@@ -1,7 +1,7 @@
-"""The random choices behind each view, made apart from the pixels so that both kernels apply the same ones.
+"""The random parameters of each view. They are drawn here, so that the CPU and GPU kernels apply the same ones.
 
-A draw is a hash of the image, the seed and the round. So it does not depend on batches, threads or processes, and a
-resumed run sees what an unbroken one would.
+A draw holds the parameters for one image. It is a hash of the image and of a key, such as the seed and the epoch. So it
+does not depend on batches, threads or processes, and a resumed run sees the views that an unbroken one would.
 """
 
 import numpy as np
@@ -12,59 +12,64 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 GREY_WEIGHTS = (0.2989, 0.587, 0.114)
 DRAW = np.dtype(
     [
-        ("aspect", np.float32),
+        ("aspect", np.float32),  # width / height of the original
         ("turn_source", np.float32),  # radians, anticlockwise
-        ("hole", np.int32, 4),  # top, left, height, width, in the store's pixels
-        ("box", np.int32, 4),  # the same; what lies outside the image is black
+        ("hole", np.int32, 4),  # the cutout: top, left, height, width, in the store's pixels
+        ("box", np.int32, 4),  # the crop, in the same form; what lies outside the image is black
         ("flip", np.int32),
         ("turn_crop", np.float32),
         ("jitter", np.int32),
-        ("order", np.int32, 4),
-        ("amounts", np.float32, 4),
+        ("order", np.int32, 4),  # in which the four colour changes run
+        ("amounts", np.float32, 4),  # factors of brightness, contrast and saturation, and the shift of hue
         ("grey", np.int32),
         ("sigma", np.float32),  # 0 for no blur
         ("solarise", np.int32),
         ("turn_view", np.float32),
     ]
 )
-_CENTRE_SHARE, _SHIFT_PIXELS, _HOLE_PIXELS, _CROP_TRIES = 224 / 256, 4, 8, 10
-_WIDEST_CROP, _SIGMAS = 4 / 3, (0.1, 2.0)
-_MIDDLE = 0.5 - 1e-9  # of two middle places, the first
+_CENTRE_SHARE = 224 / 256  # of the shorter side, in a centre crop
+_SHIFT_PIXELS = 4  # the furthest that a shifted crop moves, in the view's pixels
+_HOLE_PIXELS = 8  # the side of a cutout, in the view's pixels
+_CROP_TRIES = 10
+_WIDEST_CROP = 4 / 3  # the aspect ratio of a random crop, either way round
+_SIGMAS = (0.1, 2.0)  # the range of the Gaussian blur, in pixels
+_MIDDLE = 0.5 - 1e-9  # just under a half, so that a crop which cannot be centred exactly lies a pixel earlier
 
 
 def blur_radius(size: int) -> int:
-    """The kernel spans a tenth of the image: 23 px at 224."""
+    """Return the radius of a blur filter that spans a tenth of the image: 23 px at 224."""
     return max(1, size // 20)
 
 
 def draw(view: View, ids: np.ndarray, aspects: np.ndarray, side: int, size: int, key: tuple[int, ...]) -> np.ndarray:
-    """A DRAW for each image, from a store of `side` to a view of `size`. `ids` are uint64."""
-    dice = _Dice(ids, key)
+    """Return a DRAW record for each image, for a store of `side` and a view of `size`. `ids` are uint64 hashes."""
+    random = _RandomStreams(ids, key)
     draws = np.zeros(len(ids), DRAW)
     draws["aspect"] = aspects
     for step in ("turn_source", "turn_crop", "turn_view"):
-        draws[step] = np.radians(getattr(view, step)) * dice.between(-1, 1)
+        draws[step] = np.radians(getattr(view, step)) * random.between(-1, 1)
     hole = round(_HOLE_PIXELS * side / size)
-    draws["hole"][:, :2] = np.floor(dice.uniform(2) * side) - hole // 2
-    draws["hole"][:, 2:] = hole * dice.chance(view.cutout_chance)[:, None]
-    draws["box"] = _boxes(view, dice, aspects, side, size)
-    draws["flip"] = dice.chance(view.flip_chance)
-    draws["jitter"] = dice.chance(view.jitter_chance)
-    draws["order"] = dice.uniform(4).argsort(axis=1)
-    draws["amounts"] = (2 * dice.uniform(4) - 1) * view.jitter + (1, 1, 1, 0)
-    draws["grey"] = dice.chance(view.grey_chance)
-    draws["sigma"] = dice.between(*_SIGMAS) * dice.chance(view.blur_chance)
-    draws["solarise"] = dice.chance(view.solarise_chance)
+    draws["hole"][:, :2] = np.floor(random.uniform(2) * side) - hole // 2
+    draws["hole"][:, 2:] = hole * random.chance(view.cutout_chance)[:, None]
+    draws["box"] = _crop_boxes(view, random, aspects, side, size)
+    draws["flip"] = random.chance(view.flip_chance)
+    draws["jitter"] = random.chance(view.jitter_chance)
+    draws["order"] = random.uniform(4).argsort(axis=1)
+    draws["amounts"] = (2 * random.uniform(4) - 1) * view.jitter + (1, 1, 1, 0)
+    draws["grey"] = random.chance(view.grey_chance)
+    draws["sigma"] = random.between(*_SIGMAS) * random.chance(view.blur_chance)
+    draws["solarise"] = random.chance(view.solarise_chance)
     return draws
 
 
-class _Dice:
-    """A SplitMix64 stream for each image."""
+class _RandomStreams:
+    """A SplitMix64 random number generator for each image."""
 
     def __init__(self, ids: np.ndarray, key: tuple[int, ...]) -> None:
         self.states = (ids ^ np.random.SeedSequence(key).generate_state(1, np.uint64))[:, None]
 
     def uniform(self, count: int) -> np.ndarray:
+        """Return (images, count) numbers from 0 to 1."""
         bits = self.states + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         self.states = bits[:, -1:]
         bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -78,33 +83,39 @@ class _Dice:
         return self.between(0, 1) < probability
 
 
-def _boxes(view: View, dice: _Dice, aspects: np.ndarray, side: int, size: int) -> np.ndarray:
+def _crop_boxes(view: View, random: _RandomStreams, aspects: np.ndarray, side: int, size: int) -> np.ndarray:
+    """Return the top, left, height and width of each image's crop, in the store's pixels."""
     whole = np.full((len(aspects), 2), side)
     if view.crop == "whole":
         return np.hstack([0 * whole, whole])
     if view.crop == "shifted":
         shift = round(_SHIFT_PIXELS * side / size)
-        return np.hstack([np.floor(dice.uniform(2) * (2 * shift + 1)) - shift, whole])
+        return np.hstack([np.floor(random.uniform(2) * (2 * shift + 1)) - shift, whole])
     if view.crop == "centre":
-        shares, places = _CENTRE_SHARE * _largest(aspects, np.ones(len(aspects))), np.full(whole.shape, _MIDDLE)
+        shares = _CENTRE_SHARE * _largest_crop(aspects, np.ones(len(aspects)))
+        places = np.full(whole.shape, _MIDDLE)
     else:
-        shares, places = _random_shares(view, dice, aspects)
+        shares, places = _random_crops(view, random, aspects)
     lengths = np.round(shares * side).clip(1, side)
     return np.hstack([np.floor(places * (side - lengths + 1)), lengths])
 
 
-def _largest(aspects: np.ndarray, ratios: np.ndarray) -> np.ndarray:
-    """Height and width of the largest box of each ratio, as shares of the image's."""
+def _largest_crop(aspects: np.ndarray, ratios: np.ndarray) -> np.ndarray:
+    """Return the height and width of the largest crop with each aspect ratio, as shares of the image's."""
     return np.stack([aspects / ratios, ratios / aspects], axis=1).clip(max=1)
 
 
-def _random_shares(view: View, dice: _Dice, aspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first of several random boxes that fits the true frame, or else the largest in its centre."""
+def _random_crops(view: View, random: _RandomStreams, aspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each crop's height and width as shares of the image's, and its place from 0 to 1 in the room left.
+
+    As in torchvision's RandomResizedCrop, the first of several tries that fits is taken, or else a centre crop.
+    """
     low, high = view.crop_area
-    areas = low + (high - low) * dice.uniform(_CROP_TRIES)
-    stretches = _WIDEST_CROP ** (2 * dice.uniform(_CROP_TRIES) - 1) / aspects[:, None]
+    areas = low + (high - low) * random.uniform(_CROP_TRIES)
+    stretches = _WIDEST_CROP ** (2 * random.uniform(_CROP_TRIES) - 1) / aspects[:, None]
     tries = np.sqrt(np.stack([areas / stretches, areas * stretches], axis=2))
     fits = (tries <= 1).all(axis=2)
-    found, first = fits.any(axis=1, keepdims=True), tries[np.arange(len(aspects)), fits.argmax(axis=1)]
-    fallback = _largest(aspects, aspects.clip(1 / _WIDEST_CROP, _WIDEST_CROP))
-    return np.where(found, first, fallback), np.where(found, dice.uniform(2), _MIDDLE)
+    found = fits.any(axis=1, keepdims=True)
+    first = tries[np.arange(len(aspects)), fits.argmax(axis=1)]
+    fallback = _largest_crop(aspects, aspects.clip(1 / _WIDEST_CROP, _WIDEST_CROP))
+    return np.where(found, first, fallback), np.where(found, random.uniform(2), _MIDDLE)

@@ -1,4 +1,4 @@
-"""Views without chance, which a model can average its features over."""
+"""Test-time augmentation: deterministic views of an image, over which a model can average its features."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def _zoomed(images: Tensor) -> Tensor:
-    """The middle three quarters."""
+    """Return the central three quarters of each side, enlarged to the full size."""
     side = images.shape[2]
     margin = side // 8
     return F.interpolate(images[..., margin : side - margin, margin : side - margin], (side, side), mode="bilinear")

@@ -1,4 +1,4 @@
-"""Views on the CPU: each image goes through all of its steps while it is in the processor's cache.
+"""Augmentation on the CPU, with numba: each image goes through all of its steps while it is in the processor's cache.
 
 Loops run from 0 over flat planes, and branch only outside their innermost level, so that they compile to vector code.
 """
@@ -17,7 +17,7 @@ _ZERO, _HALF, _ONE = _f32(0), _f32(0.5), _f32(1)
 
 
 def render(pixels: np.ndarray, draws: np.ndarray, size: int) -> np.ndarray:
-    """(images, side, side, 3) uint8 to (images, size, size, 3) float32 between 0 and 1."""
+    """Return (images, size, size, 3) float32 from 0 to 1, from (images, side, side, 3) uint8 and a draw for each."""
     views = np.empty((len(pixels), size, size, 3), np.float32)
     _render(np.ascontiguousarray(pixels), draws, blur_radius(size), views)
     return views
@@ -32,9 +32,9 @@ def _render(pixels: np.ndarray, draws: np.ndarray, radius: int, views: np.ndarra
         draw = draws[n]
         source = pixels[n]
         if draw.turn_source != 0 or draw.hole[2] > 0:
-            source = _turn_and_cut(source, draw.turn_source, draw.aspect, draw.hole)
+            source = _rotate_and_cut_out(source, draw.turn_source, draw.aspect, draw.hole)
         _resized_crop(source, draw.box, draw.flip, planes)
-        _turn_planes(planes, draw.turn_crop)
+        _rotate_planes(planes, draw.turn_crop)
         for step in draw.order[: 4 * draw.jitter]:
             _jitter(red, green, blue, step, draw.amounts[step])
         if draw.grey:
@@ -43,15 +43,18 @@ def _render(pixels: np.ndarray, draws: np.ndarray, radius: int, views: np.ndarra
             _blur(planes, draw.sigma, radius)
         if draw.solarise:
             _solarise(planes.ravel())
-        _turn_planes(planes, draw.turn_view)
+        _rotate_planes(planes, draw.turn_view)
         view = views[n].ravel()
         for i in range(size * size):
             view[3 * i], view[3 * i + 1], view[3 * i + 2] = red[i], green[i], blue[i]
 
 
 @_compiled
-def _turn(source: np.ndarray, angle: float, aspect: float, target: np.ndarray) -> None:
-    """Rotate a (side, side, channels) square that stands for a frame of `aspect`: nearest pixel, black corners."""
+def _rotate(source: np.ndarray, angle: float, aspect: float, target: np.ndarray) -> None:
+    """Rotate a (side, side, channels) image into `target`, by nearest neighbour and with black corners.
+
+    The square was squeezed from a frame of ratio `aspect`, and is rotated as that frame would be.
+    """
     side = len(source)
     cos, sin, centre = math.cos(angle), math.sin(angle), (side - 1) / 2
     for y in range(side):
@@ -64,22 +67,22 @@ def _turn(source: np.ndarray, angle: float, aspect: float, target: np.ndarray) -
 
 
 @_compiled
-def _turn_and_cut(source: np.ndarray, angle: float, aspect: float, hole: np.ndarray) -> np.ndarray:
+def _rotate_and_cut_out(source: np.ndarray, angle: float, aspect: float, hole: np.ndarray) -> np.ndarray:
     target = np.empty_like(source)
-    _turn(source, angle, aspect, target)
+    _rotate(source, angle, aspect, target)
     target[max(0, hole[0]) : max(0, hole[0] + hole[2]), max(0, hole[1]) : max(0, hole[1] + hole[3])] = 0
     return target
 
 
 @_compiled
-def _turn_planes(planes: np.ndarray, angle: float) -> None:
+def _rotate_planes(planes: np.ndarray, angle: float) -> None:
     if angle != 0:
-        _turn(planes.copy().transpose(1, 2, 0), angle, 1.0, planes.transpose(1, 2, 0))
+        _rotate(planes.copy().transpose(1, 2, 0), angle, 1.0, planes.transpose(1, 2, 0))
 
 
 @_compiled
-def _taps(start: int, length: int, side: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each output pixel, the source pixels and weights of an antialiased linear resize."""
+def _resize_weights(start: int, length: int, side: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for each output pixel along one axis, the source pixels and weights of an antialiased linear resize."""
     scale = length / size
     reach = max(scale, 1.0)
     count = math.ceil(2 * reach)
@@ -100,13 +103,14 @@ def _taps(start: int, length: int, side: int, size: int) -> tuple[np.ndarray, np
 
 @_compiled
 def _resized_crop(source: np.ndarray, box: np.ndarray, flip: int, planes: np.ndarray) -> None:
+    """Write a crop into (3, size, size) `planes`, from 0 to 1. Each line is resized vertically, then across."""
     side, size = len(source), planes.shape[1]
-    rows, row_weights = _taps(box[0], box[2], side, size)
-    columns, column_weights = _taps(box[1], box[3], side, size)
+    rows, row_weights = _resize_weights(box[0], box[2], side, size)
+    columns, column_weights = _resize_weights(box[1], box[3], side, size)
     left, right = 3 * max(box[1], 0), 3 * min(box[1] + box[3], side)
     line = np.zeros(3 * side, np.float32)
     used, lines = line[left:right], source.reshape(side, 3 * side)
-    three = np.uint64(3)
+    three = np.uint64(3)  # unsigned indices spare numba its check for negative ones
     for y in range(size):
         used[:] = 0
         for k in range(rows.shape[1]):
@@ -126,6 +130,7 @@ def _resized_crop(source: np.ndarray, box: np.ndarray, flip: int, planes: np.nda
 
 @_compiled
 def _jitter(red: np.ndarray, green: np.ndarray, blue: np.ndarray, step: int, amount: np.float32) -> None:
+    """Change the brightness, contrast, saturation or hue in place."""
     if step == BRIGHTNESS:
         _blend(red, green, blue, amount, _ZERO, _ZERO)
     elif step == CONTRAST:
@@ -149,6 +154,7 @@ def _clamp(value: np.float32) -> np.float32:
 def _blend(
     red: np.ndarray, green: np.ndarray, blue: np.ndarray, own: np.float32, grey: np.float32, offset: np.float32
 ) -> None:
+    """Replace each value by `own` times itself, plus `grey` times its pixel's greyscale, plus `offset`."""
     for i in range(len(red)):
         r, g, b = red[i], green[i], blue[i]
         shared = grey * (_RED * r + _GREEN * g + _BLUE * b) + offset
@@ -156,8 +162,8 @@ def _blend(
 
 
 @_compiled
-def _away(sector: np.float32, centre: np.float32) -> np.float32:
-    """0 where a hue, in sixths of the circle, is within 1 of a channel's own; 1 where it is 2 or more away."""
+def _hue_distance(sector: np.float32, centre: np.float32) -> np.float32:
+    """Return 0 for a hue within a sixth of the circle from a channel's own, rising to 1 at two sixths."""
     distance = sector - centre
     return _clamp(abs(distance - _f32(6) * np.floor(distance * _f32(1 / 6) + _HALF)) - _ONE)
 
@@ -171,14 +177,14 @@ def _shift_hue(red: np.ndarray, green: np.ndarray, blue: np.ndarray, shift: np.f
         chroma = high - low
         lead = g - b if high == r else b - r + _f32(2) * chroma if high == g else r - g + _f32(4) * chroma
         sector = lead / (chroma + _f32(1e-12)) + _f32(6) * shift
-        red[i] = high - chroma * _away(sector, _ZERO)
-        green[i] = high - chroma * _away(sector, _f32(2))
-        blue[i] = high - chroma * _away(sector, _f32(4))
+        red[i] = high - chroma * _hue_distance(sector, _ZERO)
+        green[i] = high - chroma * _hue_distance(sector, _f32(2))
+        blue[i] = high - chroma * _hue_distance(sector, _f32(4))
 
 
 @_compiled
 def _blur(planes: np.ndarray, sigma: float, radius: int) -> None:
-    """A separable Gaussian with mirrored edges. Taps past four sigmas weigh too little to matter."""
+    """Apply a separable Gaussian blur with mirrored edges, in place. The filter is cut off at four sigmas."""
     size, radius = planes.shape[1], min(radius, math.ceil(4 * sigma))
     weights = np.exp(-0.5 * (np.arange(radius + 1) / sigma) ** 2)
     weights = (weights / (2 * weights.sum() - 1)).astype(np.float32)
@@ -202,7 +208,7 @@ def _blur(planes: np.ndarray, sigma: float, radius: int) -> None:
 
 @_compiled
 def _convolve(source: np.ndarray, weights: np.ndarray, stride: int, target: np.ndarray) -> None:
-    """A symmetric filter whose taps lie `stride` apart, in blocks that stay in the fastest cache."""
+    """Write to `target` a symmetric filter of values `stride` apart, in blocks that stay in the fastest cache."""
     radius = len(weights) - 1
     for start in range(0, len(target), 2048):
         block, centre = target[start : start + 2048], source[start + radius * stride :]

@@ -1,4 +1,4 @@
-"""The ways of viewing an image, by name. The papers' names are aliases."""
+"""The named augmentations. The names that the papers use are aliases."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -8,33 +8,38 @@ from regraft.base.errors import look_up
 
 @dataclass(frozen=True)
 class View:
-    """The steps of one view, in the order in which they run. A `_chance` is a probability."""
+    """The augmentation steps that make one view, in the order in which they run. Each `_chance` is a probability."""
 
-    turn_source: float = 0  # the largest angle, in degrees
+    turn_source: float = 0  # each `turn_` is the largest angle of a rotation, in degrees; this one precedes the crop
     cutout_chance: float = 0
     crop: Literal["whole", "centre", "shifted", "random"] = "whole"
-    crop_area: tuple[float, float] = (0.08, 1.0)
+    crop_area: tuple[float, float] = (0.08, 1.0)  # the least and greatest share of the image in a random crop
     flip_chance: float = 0
-    turn_crop: float = 0
+    turn_crop: float = 0  # a rotation before the colour changes
     jitter: tuple[float, float, float, float] = (0, 0, 0, 0)  # brightness, contrast, saturation, hue
     jitter_chance: float = 0
     grey_chance: float = 0
     blur_chance: float = 0
     solarise_chance: float = 0
-    turn_view: float = 0
+    turn_view: float = 0  # a rotation after them
 
 
 @dataclass(frozen=True)
 class Preset:
+    """An augmentation, for objectives that take one view of an image or two."""
+
     first: View
-    second: View | None = None  # where an objective's second view differs
-    normalise: bool = True  # for an encoder without weights; any other keeps its own way
+    second: View | None = None  # only if the second view differs from the first
+    normalise: bool = True  # applies to an untrained encoder; a pretrained one keeps its own normalisation
 
     def view(self, number: int) -> View:
+        """Return the steps of a view, counting from 0."""
         return self.second if number and self.second else self.first
 
     def changed(self, **steps: Any) -> "Preset":
-        return Preset(replace(self.first, **steps), self.second and replace(self.second, **steps), self.normalise)
+        """Return the preset with the given steps changed in both views."""
+        second = replace(self.second, **steps) if self.second else None
+        return replace(self, first=replace(self.first, **steps), second=second)
 
 
 PLAIN = View()
@@ -89,7 +94,7 @@ _REMOVALS = {f"no-{step}": f"{step}_chance" for step in ("flip", "jitter", "grey
 
 
 def preset_named(text: str) -> Preset:
-    """A preset, less any steps that follow it, as in `byol,no-blur,no-grey`."""
+    """Return the named preset, without the steps that the text turns off, as in `byol,no-blur,no-grey`."""
     name, *removals = (part.strip() for part in text.split(","))
     preset = look_up("augmentation", name, PRESETS | {alias: PRESETS[full] for alias, full in ALIASES.items()})
     return preset.changed(**{look_up("change to an augmentation", removal, _REMOVALS): 0 for removal in removals})

@@ -1,4 +1,4 @@
-"""Views of a store's images as tensors on a device, by whichever kernel suits it."""
+"""Augmented batches of a pixel store's images, as tensors on a device."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,11 +15,12 @@ _RESIDENT_SHARE = 0.25  # of a GPU's free memory; the rest is for the network
 
 
 def as_images(pixels: Tensor) -> Tensor:
-    """(images, side, side, 3) uint8 as (images, 3, side, side) between 0 and 1."""
+    """Return (images, side, side, 3) uint8 pixels as (images, 3, side, side) floats from 0 to 1."""
     return pixels.permute(0, 3, 1, 2) / 255
 
 
 def pinned(array: np.ndarray, device: torch.device) -> Tensor:
+    """Return the array as a tensor on the host: in pinned memory if it is bound for a CUDA device."""
     if device.type != "cuda":
         return torch.from_numpy(array)
     with torch.cuda.device(device):  # a new thread would otherwise open the first GPU, whichever one is ours
@@ -27,11 +28,16 @@ def pinned(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on the device. A copy to a CUDA device does not block."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 class Viewer:
-    """With `on_device`, whole batches are augmented where the network runs. With `resident`, the store lies there."""
+    """Makes augmented views of a store's images, `size` pixels a side.
+
+    With `on_device`, the default for CUDA, batches are augmented on the device and not by the CPU kernel.
+    With `resident`, the whole store is copied there once, if it fits.
+    """
 
     def __init__(
         self,
@@ -45,21 +51,25 @@ class Viewer:
         self.store, self.size, self.device = store, size, device
         self.on_device = device.type == "cuda" if on_device is None else on_device
         self.resident: Tensor | None = None
-        if resident and self.on_device and self._fits():
+        if resident and self.on_device and self._store_fits_on_device():
             self.resident = torch.empty(len(store), store.side, store.side, 3, dtype=torch.uint8, device=device)
             for start in range(0, len(store), 1024):
                 rows = np.arange(start, min(start + 1024, len(store)))
                 self.resident[start : start + 1024] = torch.from_numpy(store.take(rows))
 
-    def _fits(self) -> bool:
+    def _store_fits_on_device(self) -> bool:
         needed = len(self.store) * self.store.side**2 * 3
         return self.device.type != "cuda" or needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]
 
     def draws(self, rows: np.ndarray, view: View, key: tuple[int, ...]) -> np.ndarray:
+        """Return the random parameters of one view of these images. The same key gives the same ones."""
         return draw(view, self.store.digests[rows, 0], self.store.aspects[rows], self.store.side, self.size, key)
 
     def prepare(self, rows: np.ndarray, views: Sequence[View], key: tuple[int, ...]) -> Callable[[], list[Tensor]]:
-        """Do the host's part of the work, in any thread. The function that this returns does the device's part."""
+        """Do the host's part of the work, in any thread, and return a function that does the device's part.
+
+        That function returns (rows, 3, size, size) floats from 0 to 1 for each view.
+        """
         device, resident = self.device, self.resident
         if resident is None and all(view == PLAIN for view in views) and self.store.side == self.size:
             plain = pinned(self.store.take(rows), device)
