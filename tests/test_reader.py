@@ -330,11 +330,14 @@ def test_deep_colour_gives_the_pixels_of_its_8_bit_twin(tmp_path, kind, bits):
     assert np.array_equal(stored_pixels(tmp_path, [DEEP_COLOUR[kind](each) for each in deep]), PHOTOS[:3])
 
 
-def test_deep_transparency_lies_on_white(tmp_path):
-    alpha = np.where(np.arange(32) < 16, 65535, 0)
+@pytest.mark.parametrize("opaque", [65535, 63421])
+def test_deep_transparency_lies_on_white(tmp_path, opaque):
+    alpha = np.where(np.arange(32) < 16, opaque, 0)
     files = [png_of(with_band(values.astype(np.uint16), alpha)) for values in (PHOTOS[0], GREYS[0])]
     colour, grey = stored_pixels(tmp_path, files)
-    assert np.array_equal(colour[:, :16], PHOTOS[0, :, :16]) and np.array_equal(grey[:, :16, 1], GREYS[0, :, :16])
+    expected = 255 - (255 - PHOTOS[0, :, :16]) * (opaque / 65535)
+    assert colour[:, :16] == pytest.approx(expected, abs=0.9)
+    assert grey[:, :16, 0] == pytest.approx(expected[..., 0], abs=0.9)
     assert (colour[:, 16:] == 255).all() and (grey[:, 16:] == 255).all()
 
 

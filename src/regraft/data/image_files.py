@@ -22,6 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PP
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GDAL_NO_DATA = 42113
+_NEARLY_OPAQUE = 240  # of 255: a soft 16-bit gradient seldom reaches the very top
 _IS_RAW = "a camera RAW file; export it as JPEG or TIFF"
 _IS_MULTISPECTRAL = "multispectral, with {} bands; save three of them as RGB"
 
@@ -41,6 +42,7 @@ class Samples(NamedTuple):
     no_data: float | None = None  # the value that marks pixels without a measurement
     transparent: Any = None  # the grey value or colour that marks transparent pixels
     is_premultiplied: bool = False  # the colours are already multiplied by alpha
+    has_true_alpha: bool = False  # the last band is 16-bit alpha, even if no pixel is quite opaque
 
 
 class _PixelLimit:
@@ -147,12 +149,13 @@ def deep_colour(image: ImageFile.ImageFile, content: Encoded) -> Samples | None:
     if depth not in ("16B", "16L", "16N") or image.format not in ("PNG", "TIFF"):
         return None
     if bands == "LA":  # its four bytes a pixel pass for 8-bit RGBA
-        return Samples(decoded_as(content, "RGBA").view(">u2"))
+        return Samples(decoded_as(content, "RGBA").view(">u2"), has_true_alpha=True)
     is_big_endian = depth == "16B" or (depth == "16N" and sys.byteorder == "big")
     first, second = (decoded_as(content, f"{bands.upper()};16{order}") for order in "BL")
     high, low = (first, second) if is_big_endian else (second, first)
     return Samples(
         values=high.astype(np.uint16) << 8 | low,
+        has_true_alpha=image.format == "PNG" and bands == "RGBA" and high[..., 3].max() >= _NEARLY_OPAQUE,
         no_data=stated_no_data(image),
         transparent=image.info.get("transparency"),
         is_premultiplied=bands == "RGBa",

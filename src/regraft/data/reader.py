@@ -196,7 +196,9 @@ def _scaled(samples: Samples, scale: DepthScale, in_memory: bool = False) -> _Pi
         if scale.version > 1:
             if samples.no_data is not None:
                 pixels[is_missing(values, samples.no_data)] = 0
-            if has_alpha:
+            if samples.has_true_alpha:
+                pixels[..., -1] = to_bytes(values[..., -1], 0, 65535)
+            elif has_alpha:
                 pixels[..., -1] = _alpha_bytes(values[..., -1], white)
         if samples.transparent is not None:
             is_transparent = values == samples.transparent
@@ -204,6 +206,8 @@ def _scaled(samples: Samples, scale: DepthScale, in_memory: bool = False) -> _Pi
     image = Image.fromarray(np.ascontiguousarray(pixels))
     if samples.is_premultiplied:
         image = Image.frombytes("RGBa", image.size, image.tobytes()).convert("RGBA")
+    if samples.has_true_alpha:
+        image = _on_white(image)
     return _Picture(image=image, size=image.size, extent=extent)
 
 
@@ -218,8 +222,12 @@ def _alpha_bytes(band: np.ndarray, white: float) -> np.ndarray:
 def _as_rgb(image: Image.Image, scale: DepthScale) -> Image.Image:
     """Return the image in RGB, with whatever is transparent laid on white."""
     if image.has_transparency_data and not (scale.version > 1 and _has_false_alpha(image)):
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _on_white(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
 def _has_false_alpha(image: Image.Image) -> bool:
