@@ -326,6 +326,12 @@ def test_data_yaml_gives_the_splits_and_the_names(yolo, places):
         assert_reads_back({"train": SCENES["validation"]}, yolo / "images" / "july", labels)
 
 
+def test_folders_that_data_yaml_leaves_out_are_named(yolo):
+    write_images(yolo / "test", 1)
+    skipped = read(write(yolo / "data.yaml", f"train: images/june\nnames: {NAMES}"))["train"].images.skipped
+    assert sorted(Path(skip.file).name for skip in skipped) == ["july", "test"]
+
+
 def test_darknets_lists_keep_the_splits_apart(tmp_path):
     for split, scenes in SCENES.items():
         write_yolo(tmp_path / "obj", tmp_path / "obj", scenes, prefix=split)

@@ -454,6 +454,7 @@ def test_a_deep_model_takes_its_own_units_in_any_type():
         (NORMALISED, PHOTOS * 1.0, "in the units of the training images"),
         (TWELVE_BITS, PHOTOS / 255, "in the units of the training images"),
         (TWELVE_BITS, TWELVE_BITS * 16, "in the units of the training images"),
+        (TWELVE_BITS * 16, TWELVE_BITS // 4, "in the units of the training images"),
     ],
 )
 def test_values_without_a_single_reading_are_refused(fitted_on, given, cure):
@@ -461,6 +462,13 @@ def test_values_without_a_single_reading_are_refused(fitted_on, given, cure):
     with pytest.raises(UnreadableError, match=cure):
         read_image(given[0], 32, scale)
     assert read_image(fitted_on[0], 32, scale).pixels.std() > 30
+
+
+def test_dark_frames_are_read_where_the_training_images_had_some():
+    with_dark_frames = TWELVE_BITS.copy()
+    with_dark_frames[:4] //= 100
+    dark = read_image(TWELVE_BITS[0] // 200, 32, scale_after(with_dark_frames))
+    assert dark.pixels.max() == 1
 
 
 def test_a_saved_model_predicts_arrays_as_it_does_8_bit_images(tmp_path):

@@ -98,6 +98,11 @@ def _yolo_in(root: Path, labels: Path | None = None) -> dict[str, CocoFile]:
         images = split.sources[0] if split.sources[0].is_dir() else split.root
         path = split.names_file or next(iter(split.label_folders()), split.sources[0])
         files[name] = CocoFile(path=path, images=images, yolo=split)
+    sources = [source for split in splits.values() for source in split.sources]
+    if splits and all(source.is_dir() for source in sources):  # a list may lead into any folder
+        label_folders = [folder for split in splits.values() for folder in split.label_folders()]
+        known = [*sources, *label_folders, *(Path(skip.file) for skip in unused)]
+        unused += _unused_folders(root.parent if root.is_file() else root, known)
     return _in_order(files, unused)
 
 
@@ -120,7 +125,7 @@ def _coco_in(root: Path) -> dict[str, CocoFile]:
     image_folders = [file.images for file in files.values()]
     files = {name: replace(file, shares_images=image_folders.count(file.images) > 1) for name, file in files.items()}
     unused = [Skipped(canonical(str(path)), "other annotations are used") for path in found if path not in chosen]
-    return _in_order(files, [*unused, *_unused_folders(root, list(files.values()))])
+    return _in_order(files, [*unused, *_unused_folders(root, [*found, *image_folders])])
 
 
 def _in_order(files: dict[str, CocoFile], unused: Sequence[Skipped]) -> dict[str, CocoFile]:
@@ -129,16 +134,14 @@ def _in_order(files: dict[str, CocoFile], unused: Sequence[Skipped]) -> dict[str
     return {name: replace(files[name], unused=tuple(unused) if name == names[0] else ()) for name in names}
 
 
-def _unused_folders(root: Path, files: Sequence[CocoFile]) -> list[Skipped]:
-    if any(file.images == root for file in files):  # file names may then lead into any of them
-        return []
+def _unused_folders(root: Path, used: Sequence[Path]) -> list[Skipped]:
+    """Return the folders in `root` and in its `images` that neither hold nor lie in any of the used paths."""
     images = child_folder(root, "images")
-    folders = subfolders(root) + (subfolders(images) if images and all(f.images != images for f in files) else [])
-    used = [path for file in files for path in (file.path, file.images)]
+    real = [path.resolve() for path in used]
     return [
         Skipped(canonical(str(folder)), "no annotations refer to it")
-        for folder in folders
-        if not any(path.is_relative_to(folder) for path in used)
+        for folder in subfolders(root) + (subfolders(images) if images else [])
+        if not any(path.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(path) for path in real)
     ]
 
 
@@ -210,8 +213,9 @@ def _images_of(path: Path) -> Path:
         return path.parent
     folder = Path(os.path.abspath(path.parent)) if path.parent.name in ("", "..") else path.parent
     root = folder.parent if folder.name.casefold() == "annotations" else path.parent
-    general = [own for name in ("images", "data") if (own := child_folder(root, name))]
-    subset, split = path.stem.removeprefix("instances_"), split_in(path.stem)
+    general = [own for own in (child_folder(root, "images"), child_folder(root, "data")) if own]
+    subset = path.stem.removeprefix("instances_")
+    split = split_in(path.stem)
     for parent in (root, *general):
         if os.path.isdir(parent / subset) and parent / subset != folder:
             return parent / subset

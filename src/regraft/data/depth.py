@@ -117,7 +117,10 @@ class Seen(NamedTuple):
     highest: float
 
     def includes(self, extent: Extent) -> bool:
-        return self.lowest <= extent.low and self.dimmest_peak <= extent.high <= self.highest
+        """Return whether an image is like the training images, with some room for being darker or brighter."""
+        room = _OVERSHOOT * (self.highest - self.lowest)
+        lowest_peak = self.dimmest_peak / 4 if self.dimmest_peak > 0 else self.dimmest_peak - room
+        return self.lowest - room <= extent.low and lowest_peak <= extent.high <= self.highest + room
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ class DepthScale:
         if expected is None or (extent.is_array and expected in (_UNIT, _EIGHT_BITS)):
             if found := _usual_range(extent):
                 return found
-        elif not is_far_outside(extent, expected):
+        elif not is_far_outside(extent, expected) and not (self.version > 1 and _turns_black(extent, expected)):
             return expected
         raise RegraftError(_refusal(extent, expected))
 
@@ -198,6 +201,12 @@ def is_far_outside(extent: Extent, expected: Range) -> bool:
     is_much_wider = extent.high - extent.low > 20 * span
     is_much_narrower = extent.is_array and 0 <= extent.low < extent.high <= min(255, span / 100)
     return is_elsewhere or is_much_wider or is_much_narrower
+
+
+def _turns_black(extent: Extent, expected: Range) -> bool:
+    """Return whether only the darkest few levels would be left, as of 10 bits that are read as 16."""
+    black, white = expected
+    return black == 0 and extent.low < extent.high < white / 50
 
 
 def _range_holding(extents: Sequence[Extent]) -> Range:

@@ -48,10 +48,10 @@ class YoloSplit:
         """Return an image's label file, or None for an image without objects."""
         if self.labels:
             below = [image.relative_to(source) for source in self.sources if image.is_relative_to(source)]
-            places = [self.labels / path for path in (*below, image.name)]
+            places = [self.labels / path for path in (*below, Path(image.name))]
         else:
             places = [folder / image.name for folder in (_labels_folder(image.parent), image.parent) if folder]
-        return next((file for place in places if os.path.isfile(file := place.with_suffix(".txt"))), None)
+        return next(filter(os.path.isfile, (place.with_suffix(".txt") for place in places)), None)
 
     def label_folders(self) -> list[Path]:
         """Return the folders in which every label file should belong to an image of this split."""
@@ -169,7 +169,8 @@ def _names_file_near(split: YoloSplit) -> Path | None:
     above = list(split.root.resolve().parents)[:2]
     for folder in (split.root, *split.label_folders(), *above):
         lists = (folder / name for name in NAME_LISTS if os.path.isfile(folder / name))
-        if found := _settings_file_in(folder) or next(lists, None):
+        found = _settings_file_in(folder) or next(lists, None)
+        if found:
             return found
     return None
 
@@ -187,7 +188,7 @@ def _stated_sources(settings_file: Path, found: dict[str, list[Path]]) -> tuple[
     sources: dict[str, list[Path]] = {}
     missing = []
     for split in ("train", "validation", "test"):
-        stated = next((value for key, value in settings.items() if split_named(str(key)) == split and value), [])
+        stated: Any = next((value for key, value in settings.items() if split_named(str(key)) == split and value), [])
         for text in stated if isinstance(stated, list) else [stated]:
             path = _located(text, bases) if isinstance(text, str) else None
             if path is None:
