@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import save, write_classes, write_scenes
+from helpers import save, striped_set, write_classes, write_scenes
 from typer.testing import CliRunner
 
 import regraft
@@ -73,3 +73,34 @@ def test_the_cache_is_shown_and_cleared(tmp_path, monkeypatch):
     assert f"{tmp_path / 'regraft'} holds 0.02 GB" in run("cache").stdout
     assert "holds 0.00 GB" in run("cache", "--clear").stdout
     assert list(tmp_path.rglob("*")) == [tmp_path / "regraft"]
+
+
+def test_what_was_understood_and_what_was_not_used(tmp_path):
+    rows = [f"{path},{path.parent.name},{n % 6},x" for n, path in enumerate(write_classes(tmp_path, 6).glob("*/*"))]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,patient,note", *rows]))
+    shown = run("check", tmp_path / "labels.csv", "--group-column", "patient").stdout
+    assert "labels in 'label', groups in 'patient'): 18 training images." in shown
+    assert "Not used:\n  column 'note'\n" in shown
+
+
+def test_data_that_draws_a_warning_is_not_without_faults(tmp_path):
+    shown = run("check", write_classes(tmp_path, 5, classes=("a", "b", "a;b"))).stdout
+    assert ("--task multilabel" in shown, "No faults" in shown) == (True, False)
+    checked = regraft.check(tmp_path, task="multilabel")
+    assert (checked.findings, checked.error, checked.splits["train"].classes) == ([], None, {"a": 10, "b": 10})
+
+
+def test_lists_and_fractions_are_checked_as_tags_and_numbers():
+    images = striped_set(2)[0]
+    assert regraft.check(images, [["a", "b"], ["a"], []] * 2).splits["train"].classes == {"a": 4, "b": 2}
+    numbers = regraft.check(images, np.arange(6) / 7)
+    assert (numbers.findings, numbers.error, numbers.splits["train"].classes) == ([], None, {})
+
+
+def test_a_split_without_labels_and_a_patient_in_two_splits_are_faults(tmp_path):
+    for number in range(4):
+        save(tmp_path / f"{number}.png")
+    rows = ["file,label,split,patient", "0,a,train,p", "1,b,train,q", "2,a,test,q", "3,,val,r"]
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    found = {(f.kind, f.split): f.items for f in regraft.check(tmp_path, group_column="patient").findings}
+    assert (found["overlap", "train and test"], found["unscored", "validation"]) == (("q",), ())

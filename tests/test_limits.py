@@ -5,8 +5,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import FILE, png_claiming, save
+
+from regraft import RegraftError
+from regraft.data.sources import open_images, open_splits
 
 CAPPED = """
 import json, resource, sys, time
@@ -59,3 +63,10 @@ def test_every_limit_is_refused_under_a_cap(tmp_path, monkeypatch):
     assert result.returncode == 0, result.stderr
     for error, limit in zip(errors, refusals.values(), strict=True):
         assert f"the limit is {limit}" in error
+
+
+def test_too_long_an_array_is_refused_before_any_image_is_touched():
+    images = np.broadcast_to(np.zeros((8, 8, 3), np.uint8), (50_000_001, 8, 8, 3))
+    for read in (open_splits, open_images):
+        with pytest.raises(RegraftError, match="50,000,001 images; the limit is 50,000,000"):
+            read(images)

@@ -1,4 +1,9 @@
+"""Label tables as people and programs save them."""
+
 import csv
+import json
+import os
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -9,7 +14,7 @@ from hypothesis import strategies as st
 
 from regraft import RegraftError
 from regraft.base.text import shield_cell
-from regraft.data.sources import open_splits
+from regraft.data.sources import open_images, open_splits
 from regraft.data.table_files import read_table_file
 from regraft.data.tables import Columns
 
@@ -130,3 +135,116 @@ def test_what_regraft_writes_it_reads_back(tmp_path_factory, rows, separator):
         csv.writer(file, delimiter=separator).writerows([("file", "label"), *(map(shield_cell, row) for row in rows)])
     (table,) = read_table_file(path, Columns())
     assert list(zip(table.texts(0), table.texts(1), strict=True)) == rows
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "/home/anna/old/{}",
+        "s3://bucket/2024/{}",
+        "https://example.com/media/{}?signature=a/b",
+        "/data/local-files/?d=shots/{}",
+    ],
+)
+def test_paths_as_another_machine_knew_them(labelled, form):
+    names = ["a.png", "sub/b.v2.png", "é.png" if form.startswith("/home") else "%C3%A9.png"]
+    rows = [f"{form.format(name)},{label}" for name, label in zip(names, EXPECTED.values(), strict=True)]
+    assert labelled("\n".join(["file,label", *rows])) == EXPECTED
+
+
+def test_a_missing_file_is_not_taken_for_its_namesake_in_another_folder(tmp_path):
+    save(tmp_path / "cat" / "1.png"), save(tmp_path / "dog" / "2.png")
+    (tmp_path / "labels.csv").write_text("file,label\n/old/dog/1.png,dog\n/old/dog/2.png,dog\nfox/2.png,dog\n")
+    names = [item.name for item in open_splits(tmp_path / "labels.csv")["train"].items]
+    assert names == [str(tmp_path / "dog" / "2.png"), "/old/dog/1.png"]
+
+
+def test_a_table_of_other_images_stops_and_naming_their_folder_works(tmp_path):
+    save(tmp_path / "photos" / "1.png"), (tmp_path / "tables").mkdir()
+    (table := tmp_path / "tables" / "mine.csv").write_text("file,label\n1.png,x\n")
+    with pytest.raises(RegraftError, match=r"None of the images.*'1\.png'.*--labels"):
+        open_splits(table)
+    assert open_splits(tmp_path / "photos", table)["train"].classes == ("x",)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_not_utf_8_is_found_as_predict_spells_it(tmp_path):
+    path = save(tmp_path / os.fsdecode(b"f\xfcr") / os.fsdecode(b"caf\xe9.png"))
+    (tmp_path / "out.csv").write_text(f"file,label\n{open_images(path).items[0].name},x\n")
+    assert [item.content() for item in open_splits(path.parent, tmp_path / "out.csv")["train"].items] == [str(path)]
+
+
+@pytest.fixture
+def split_sizes(tmp_path):
+    def read(column, values, **columns):
+        rows = [f"{save(tmp_path / f'{n}.png').name},x,{value}" for n, value in enumerate(values.split("/"))]
+        (tmp_path / "labels.csv").write_text("\n".join([f"file,label,{column}", *rows]))
+        splits = open_splits(tmp_path / "labels.csv", None, Columns(**columns))
+        return {name: len(images) for name, images in splits.items()}
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "expected"),
+    [
+        ("Usage", "Training/PublicTest/PrivateTest", {"train": 1, "test": 2}),
+        ("whatever", "TRAIN/dev/train", {"train": 2, "validation": 1}),
+        ("split", "//test", {"train": 2, "test": 1}),
+        ("is_training_image", "1/1/0", {"train": 2, "test": 1}),
+        ("test", "no/no/yes", {"train": 2, "test": 1}),
+        ("vehicle", "train/bus/car", {"train": 3}),
+        ("status", "valid/valid/valid", {"train": 3}),
+        ("is_valid", "1/1/1", {"train": 3}),
+    ],
+)
+def test_splits_in_a_column(split_sizes, column, values, expected):
+    assert split_sizes(column, values) == expected
+
+
+def test_columns_of_folds_or_unknown_splits_stop_and_their_cures_work(split_sizes):
+    with pytest.raises(RegraftError, match=r"'split'.*holds '0', '1'.*Write train, val or test"):
+        split_sizes("split", "0/0/1")
+    assert split_sizes("split", "train/train/test") == {"train": 2, "test": 1}
+    with pytest.raises(RegraftError, match=r"'kfold'.*holds folds.*add a column 'split'"):
+        split_sizes("kfold", "0/1/2")
+    assert split_sizes("kfold,split", "0,/1,/2,test") == {"train": 2, "test": 1}
+    assert split_sizes("kfold", "0/1/2", group="kfold") == {"train": 3}
+
+
+def test_an_image_in_two_splits_stops(labelled):
+    with pytest.raises(RegraftError, match="both the train and the test split, on line 2 and line 3"):
+        labelled("file,label,split\na.png,x,train\na.png,x,test\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"file": "a.png"}\n{"file"\n', "Line 2 .* not valid JSON"),
+        ("a.jsonl", "[1]", "Line 1 .* is not like"),
+        ("a.json", "7", "unclear"),
+        ("a.json", '{"classes": ["x"], "labels": {"a": 3}}', "label 3, but names only 1"),
+        ("a.json", '{"labels": {"a": [{"label": "x", "bounding_box": [0, 0, 1, 1]}]}}', "export it as COCO"),
+        ("a.xml", '<annotations><image name="a.png"><box label="x"/></image></annotations>', "export it as COCO"),
+        ("a.xml", "<annotations>", "not valid XML"),
+        ("a.xls", "", "save as CSV UTF-8"),
+    ],
+)
+def test_faulty_exports_stop(labelled, name, content, message):
+    with pytest.raises(RegraftError, match=message):
+        labelled(content, name=name)
+
+
+def test_label_studio_skips_cancelled_work_and_predictions(labelled):
+    def answer(*choices, **details):
+        return {"result": [{"type": "choices", "from_name": "kind", "value": {"choices": choices}}], **details}
+
+    tasks = [
+        {"data": {"image": "a.png"}, "annotations": [answer("z", was_cancelled=True), answer("y", "x")]},
+        {"data": {"image": "é.png"}, "annotations": [], "predictions": [answer("x")]},
+    ]
+    assert labelled(json.dumps(tasks), name="export.json") == {"a.png": '["x", "y"]', "é.png": None}
+    export = (
+        "annotation_id,annotator,created_at,id,image,lead_time,kind\n1,1,2024,1,/data/upload/1/0a1b2c3d-a.png,2,x\n"
+    )
+    assert labelled(export) == {"a.png": "x"}

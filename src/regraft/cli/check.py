@@ -1,46 +1,73 @@
+"""`regraft check`: its flags, and its result as text."""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 import regraft
 from regraft.base.errors import RegraftError
 from regraft.cli import options
 from regraft.cli.output import show, show_json, show_table
 
-_LISTED_CLASSES, _LISTED_ITEMS = 50, 10
+if TYPE_CHECKING:
+    from regraft.data.inventory import Contents
+
+_LISTED_CLASSES = 50
+_LISTED_ITEMS = 10
 
 
 def check(
     data: options.Data,
     labels: options.Labels = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="What the labels are, as for `fit`.")] = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    group_column: Annotated[str | None, Option(metavar="NAME", help="The table's column of patients or parts.")] = None,
     json: options.Json = False,
 ) -> None:
-    """List what is in the data, and what is wrong with it.
+    """Say how the data is read, what is in it, and what is wrong with it.
 
     Fails if `fit` would stop. --json lists every file.
     """
-    checked = regraft.check(data, labels, image_column=image_column, label_column=label_column)
-    splits = checked.splits
+    checked = regraft.check(
+        data, labels, task=task, image_column=image_column, label_column=label_column, group_column=group_column
+    )
     if json:
         show_json(asdict(checked))
     else:
-        sizes = {name: ["{}×{}".format(*size) for size in own.sizes.values()] or "–––" for name, own in splits.items()}
-        rows = [(name, own.images, own.unlabelled, len(own.classes), *sizes[name]) for name, own in splits.items()]
-        show_table(("split", "images", "unlabelled", "classes", "smallest", "median", "largest"), rows)
-        if classes := list(dict.fromkeys(name for own in splits.values() for name in own.classes)):
-            show("")
-            counts = [(name, *(own.classes.get(name, 0) for own in splits.values())) for name in classes]
-            show_table(("class", *splits), counts[:_LISTED_CLASSES])
-            _show_rest(len(classes) - _LISTED_CLASSES)
+        show(f"{checked.understood}\n")
+        _show_contents(checked.splits)
+        if checked.unused:
+            _show_list("Not used:", checked.unused)
         for finding in checked.findings:
-            show(f"\n{finding.split}: {finding.problem} {finding.cure}")
-            for item in finding.items[:_LISTED_ITEMS]:
-                show(f"  {item}")
-            _show_rest(len(finding.items) - _LISTED_ITEMS)
+            _show_list(f"{finding.split}: {finding.problem} {finding.cure}".rstrip(), finding.items)
         if not (checked.findings or checked.error):
             show("\nNo faults found.")
     if checked.error:
         raise RegraftError(checked.error)
+
+
+def _show_contents(splits: Mapping[str, "Contents"]) -> None:
+    rows = []
+    for name, contents in splits.items():
+        sizes = [f"{width}×{height}" for width, height in contents.sizes.values()] or ["–"] * 3
+        rows.append((name, contents.images, contents.unlabelled, len(contents.classes), *sizes))
+    show_table(("split", "images", "unlabelled", "classes", "smallest", "median", "largest"), rows)
+    classes = list(dict.fromkeys(name for contents in splits.values() for name in contents.classes))
+    if classes:
+        show("")
+        counts = [(name, *(contents.classes.get(name, 0) for contents in splits.values())) for name in classes]
+        show_table(("class", *splits), counts[:_LISTED_CLASSES])
+        _show_rest(len(classes) - _LISTED_CLASSES)
+
+
+def _show_list(title: str, items: Sequence[str]) -> None:
+    show(f"\n{title}")
+    for item in items[:_LISTED_ITEMS]:
+        show(f"  {item}")
+    _show_rest(len(items) - _LISTED_ITEMS)
 
 
 def _show_rest(count: int) -> None:

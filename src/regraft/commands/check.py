@@ -1,53 +1,171 @@
 """`check`: what is in the data and what is wrong with it, before any training."""
 
+import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from regraft.base.errors import RegraftError
+from regraft.base.errors import RegraftError, look_up
+from regraft.base.progress import collected_warnings
+from regraft.base.text import natural_order
 from regraft.data import inventory
 from regraft.data.coco_layout import CocoFile, coco_files
+from regraft.data.image_set import ImageSet
 from regraft.data.inventory import Contents, Finding
-from regraft.data.sources import Data, Splits, open_splits, training_split
+from regraft.data.label_cells import listed_tags
+from regraft.data.sources import Data, Splits, describe, open_splits, training_split
 from regraft.data.tables import Columns
+
+_SCORED_SPLITS = ("validation", "test")
 
 
 @dataclass(frozen=True)
 class Checked:
+    """What `check` found."""
+
     splits: dict[str, Contents]
     findings: list[Finding]
     error: str | None  # why `fit` would stop
+    understood: str = ""  # the layout, the columns that were used, and the size of each split
+    unused: tuple[str, ...] = ()  # every column and side file that was passed over
 
 
 def check(
-    data: Data, labels: Any = None, *, image_column: str | None = None, label_column: str | None = None
+    data: Data,
+    labels: Any = None,
+    *,
+    task: str | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
 ) -> Checked:
-    """Count and measure the images of each split, and list the faults, each with its cure. It needs no model."""
-    objects: dict[str, dict[str, int]] = {}
+    """Say how the data is read, count and measure its images, and list its faults, each with a cure. It needs no model.
+
+    Args:
+        data: A folder, a table, Parquet files, COCO annotations, a DataFrame or images in memory, as for `fit`.
+        labels: A table for a folder, or a label for each image in memory.
+        task: What the labels are, as for `fit`.
+        image_column: The table's column of images, where that is unclear.
+        label_column: The table's column of labels, where that is unclear.
+        group_column: The table's column of patients, parts or scenes.
+
+    Returns:
+        What was understood, the contents of each split, the faults, and in `error` why `fit` would stop, if it would.
+
+    Raises:
+        RegraftError: If the data cannot be opened at all.
+
+    >>> import numpy as np
+    >>> photos = np.random.default_rng(0).integers(0, 256, (10, 16, 16, 3), np.uint8)
+    >>> check(photos, ["cat", "dog"] * 5).splits["train"].classes
+    {'cat': 5, 'dog': 5}
+    """
+    if task is not None:
+        look_up("task", task, _LABEL_KINDS)
     files = coco_files(data, labels)
-    splits = _coco_splits(files, objects) if files else open_splits(data, labels, Columns(image_column, label_column))
-    stores, contents, failures, findings = {}, {}, {}, list[Finding]()
-    for name, images in splits.items():
-        stores[name], contents[name], failures[name] = inventory.surveyed(images)
-        findings += inventory.faults_of_files(name, images, failures[name])
+    with collected_warnings() as warnings:
         if files:
-            contents[name] = replace(contents[name], unlabelled=0, classes=objects[name])
-    findings += [*inventory.copies(stores), *inventory.faults_of_classes(contents)]
-    try:
-        train = training_split(splits) if files else training_split(splits).for_classification()
+            splits, objects = _read_objects(files)
+        elif task == "detection":
+            raise RegraftError("--task detection needs annotated objects, and this data has none. Leave --task out.")
+        else:
+            columns = Columns(image_column, label_column, group_column, several_labels=task == "multilabel")
+            splits, objects = open_splits(data, labels, columns), {}
+        kind = _LABEL_KINDS["detection" if files else task or _evident_task(splits)]
+
+        surveys: dict[str, inventory.Survey] = {}
+        contents, findings = {}, list[Finding]()
         for name, images in splits.items():
-            images.without_unreadable(failures[name])
-            if name in ("validation", "test") and images.classes:
-                images.labels_among(train.classes)
+            surveys[name] = inventory.survey(images, surveys["train"].store.scale if "train" in surveys else None)
+            own = surveys[name].contents
+            if files:
+                contents[name] = replace(own, unlabelled=0, classes=objects[name])
+            else:
+                contents[name] = replace(own, classes=kind.count(own.classes))
+            findings += inventory.faults_of_files(name, images, surveys[name].unreadable)
+            if name in _SCORED_SPLITS and not (files or images.classes):
+                cure = "To score it, label its images as the training images are."
+                findings.append(Finding("unscored", name, "No image has a label, so it is not scored.", cure))
+        findings += inventory.copies({name: own.store for name, own in surveys.items()})
+        findings += inventory.faults_of_groups(splits)
+        findings += inventory.faults_of_classes(contents)
+        error = _why_fit_would_stop(splits, surveys, kind)
+    return Checked(
+        splits=contents,
+        findings=findings + [Finding("warning", "data", warning, "") for warning in warnings],
+        error=error,
+        understood=describe(splits, with_labels=not files).partition("\n")[0],
+        unused=tuple(dict.fromkeys(name for images in splits.values() for name in images.unused)),
+    )
+
+
+class _LabelKind(NamedTuple):
+    """What `check` needs to know of a task. The tasks themselves import torch, which takes seconds."""
+
+    count: Callable[[dict[str, int]], dict[str, int]]  # from the images of each label text, to those of each class
+    validate: Callable[[Splits], object]  # stops where `fit` would
+
+
+def _count_tags(cells: dict[str, int]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    has_separators = any(re.search("[;|]", cell) for cell in cells)
+    for cell, count in cells.items():
+        tags = listed_tags(cell)
+        if tags is None:
+            tags = re.split("[;|]", cell) if has_separators else cell.split()
+        counts.update({tag.strip(): count for tag in tags if tag.strip()})
+    return {tag: counts[tag] for tag in sorted(counts, key=natural_order)}
+
+
+def _validate_classes(splits: Splits) -> None:
+    train = training_split(splits).for_classification()
+    for name in _SCORED_SPLITS:
+        if name in splits and splits[name].classes:
+            splits[name].labelled().labels_among(train.classes)
+
+
+def _validate_labels(splits: Splits) -> ImageSet:
+    return training_split(splits).labelled()
+
+
+_LABEL_KINDS = {
+    "classification": _LabelKind(count=dict, validate=_validate_classes),
+    "multilabel": _LabelKind(count=_count_tags, validate=_validate_labels),
+    "regression": _LabelKind(count=lambda cells: {}, validate=_validate_labels),
+    "detection": _LabelKind(count=dict, validate=training_split),
+}
+
+
+def _evident_task(splits: Splits) -> str:
+    """Return the task that `fit` takes unasked: tags for lists, and numbers if they have fractions and rarely recur."""
+    counts = Counter(filter(None, splits["train"].class_names())) if "train" in splits else Counter()
+    if any(listed_tags(cell) is not None for cell in counts):
+        return "multilabel"
+    has_fractions = any(re.fullmatch(r"[+-]?\d*[.,]\d*[1-9]\d*", cell) for cell in counts)
+    single_numbers = [cell for cell, count in counts.items() if count == 1 and re.fullmatch(r"[\d.,eE+-]+", cell)]
+    return "regression" if has_fractions and len(single_numbers) > len(counts) / 2 else "classification"
+
+
+def _why_fit_would_stop(splits: Splits, surveys: dict[str, inventory.Survey], kind: _LabelKind) -> str | None:
+    try:
+        kind.validate(splits)
+        for name, images in splits.items():
+            if len(images):
+                images.without_unreadable(surveys[name].unreadable)
     except RegraftError as error:
-        return Checked(contents, findings, str(error))
-    return Checked(contents, findings, None)
+        return str(error)
+    return None
 
 
-def _coco_splits(files: dict[str, CocoFile], objects: dict[str, dict[str, int]]) -> Splits:
+def _read_objects(files: dict[str, CocoFile]) -> tuple[Splits, dict[str, dict[str, int]]]:
+    """Return the images of each split of a detector's data, and how many objects of each class they show."""
     from regraft.data.coco import read_coco
 
-    read = {name: read_coco(file) for name, file in files.items()}
-    for name, own in read.items():
-        objects[name] = dict(sorted(Counter(thing.label for scene in own.scenes for thing in scene.targets).items()))
-    return {name: own.images for name, own in read.items()}
+    splits, objects = {}, {}
+    for name, file in files.items():
+        annotated = read_coco(file)
+        counts = Counter(target.label for scene in annotated.scenes for target in scene.targets)
+        objects[name] = dict(sorted(counts.items()))
+        splits[name] = replace(annotated.images, layout=f"objects to detect ({file.path.name})")
+    return splits, objects

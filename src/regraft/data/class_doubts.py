@@ -1,11 +1,12 @@
 """Signs that a set's labels are not the classes that they seem to be: misspellings, combinations and numbers."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from decimal import Decimal
 
 from regraft.base.errors import some
+from regraft.data.label_cells import listed_tags
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
 _FEWEST_NUMBERS = 5  # fewer distinct numbers are classes, however rare each is
@@ -36,6 +37,16 @@ def class_doubts(counts: Mapping[str, int]) -> Iterator[str]:
             f"The labels are numbers, of which {occurring_once:,} occur only once, and each is taken as a class. "
             "To predict a number, add --task regression."
         )
+
+
+def are_values(labels: Collection[str]) -> bool:
+    """Return whether the labels are unlikely to be classes: tags, or numbers that do not simply count the classes."""
+    if any(listed_tags(label) is not None for label in labels) or _combinations(labels):
+        return True
+    numbers = {Decimal(label.replace(",", ".")) for label in labels if _NUMBER.fullmatch(label)}
+    if len(numbers) < max(_FEWEST_NUMBERS, len(labels) / 2):
+        return False
+    return numbers not in (set(range(len(numbers))), set(range(1, len(numbers) + 1)))
 
 
 def _spelling_key(name: str) -> object:
@@ -72,18 +83,15 @@ def _rare_beside_common(counts: Mapping[str, int]) -> list[str]:
     return pairs
 
 
-def _combinations(counts: Mapping[str, int]) -> list[str]:
+def _combinations(labels: Collection[str]) -> list[str]:
     """Return the labels that are made of other labels. Names such as "polar bear" and "brown bear" are not."""
-    found = [name for name in counts if re.search(r"\S\s*[;|]\s*\S", name)]
+    known = set(labels)
+    found = [label for label in labels if re.search(r"\S\s*[;|]\s*\S", label)]
     for separator in (",", " ", "+"):
-        parts = {name: {part.strip() for part in name.split(separator)} for name in counts}
-        joined = {name: own for name, own in parts.items() if len(own) > 1 and not _NUMBER.fullmatch(name)}
-        uses: defaultdict[str, int] = defaultdict(int)
-        for own in joined.values():
-            for part in own:
-                uses[part] += 1
-        for name, own in joined.items():
-            alone = [part in counts for part in own]
-            if any(alone) and all(part in counts or uses[part] > 1 for part in own):
-                found.append(name)
-    return [f"'{name}'" for name in dict.fromkeys(found)]
+        candidates = [label for label in labels if separator in label and not _NUMBER.fullmatch(label)]
+        parts = {label: {part.strip() for part in label.split(separator)} for label in candidates}
+        uses = Counter(part for own in parts.values() for part in own)
+        for label, own in parts.items():
+            if len(own) > 1 and all(part in known or uses[part] > 1 for part in own) and own & known:
+                found.append(label)
+    return [f"'{label}'" for label in dict.fromkeys(found)]

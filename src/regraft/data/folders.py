@@ -9,7 +9,7 @@ from regraft.base import limits
 from regraft.base.errors import RegraftError, some
 from regraft.base.files import read_text
 from regraft.base.text import canonical, natural_order
-from regraft.data.split_names import SPLIT_NAMES, split_in, splits_among
+from regraft.data.split_names import SPLIT_NAMES, SPLITS, split_in, splits_among
 
 __all__ = ["SPLIT_NAMES", "entries", "files_in", "is_folder", "named_splits", "split_folders", "subfolders", "walk"]
 
@@ -85,7 +85,7 @@ def named_splits(root: Path) -> dict[str, Path]:
             f"{root} has two folders for one split among {some(splits)}. "
             f"Merge them, or name one, such as {root / next(iter(splits))}."
         )
-    return {split: named[split] for split in dict.fromkeys(SPLIT_NAMES.values()) if split in named}
+    return {split: named[split] for split in SPLITS if split in named}
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:

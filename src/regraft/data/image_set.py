@@ -11,9 +11,10 @@ from regraft.base import limits
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import warn
 from regraft.base.text import canonical, counted, natural_order
-from regraft.data.class_doubts import class_doubts
+from regraft.data.class_doubts import are_values, class_doubts
 from regraft.data.items import Item
 from regraft.data.label_cells import cell_text, label_text, listed_tags
+from regraft.data.split_names import SPLITS
 
 UNLABELLED = -1
 
@@ -38,6 +39,7 @@ class ImageSet:
     unused: tuple[str, ...] = ()  # columns and side files that were passed over: named, but without a warning
     unlabelled_expected: bool = False  # if so, images without a label are not reported as skipped
     unclear: str = ""  # why the labels cannot be trusted; work that needs no labels can still go on
+    is_for_classification: bool = False  # if so, the labels are classes, however much they look like numbers or tags
 
     @classmethod
     def of(
@@ -126,7 +128,7 @@ class ImageSet:
         counts = np.bincount(labelled.labels, minlength=len(self.classes)).tolist()
         for doubt in class_doubts({name: count for name, count in zip(self.classes, counts, strict=True) if count}):
             warn(doubt)
-        return labelled
+        return replace(labelled, is_for_classification=True)
 
     def labels_among(self, classes: Sequence[str]) -> np.ndarray:
         """Return the labels as indices into another class list, matched by name; UNLABELLED where it lacks a class."""
@@ -149,8 +151,9 @@ class ImageSet:
                 f"{len(failures):,} of the {counted(len(self), 'image')} in {self.origin} cannot be read: {examples}. "
                 "Replace or remove them."
             )
+        # A number or a combination of tags often has one image, and is no class that could be lost.
         emptied = [self.classes[i] for i in np.setdiff1d(self.labels, kept.labels) if i != UNLABELLED]
-        if emptied:
+        if emptied and (self.is_for_classification or not are_values(self.classes)):
             raise RegraftError(
                 f"No image of the class {some(emptied)} in {self.origin} can be read: {examples}. "
                 "Replace them, or remove the class."
@@ -180,7 +183,7 @@ def divided(images: ImageSet, row_splits: Sequence[str]) -> Splits:
     """Return the images by split, given each one's split. What was skipped is listed once, with the first split."""
     names = images.class_names()
     splits: Splits = {}
-    for split in ("train", "validation", "test", "unlabelled"):
+    for split in SPLITS:
         rows = [row for row, own in enumerate(row_splits) if own == split]
         if rows:
             part = ImageSet.of(images.origin, [images.items[row] for row in rows], [names[row] for row in rows])

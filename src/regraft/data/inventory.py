@@ -1,26 +1,38 @@
 """What is in a split, and what is wrong with it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from regraft.base.errors import some
 from regraft.base.progress import progress
 from regraft.base.text import counted
-from regraft.data.depth import DepthScale
+from regraft.data.depth import DepthScale, is_far_outside
 from regraft.data.duplicates import duplicate_groups
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.reader import digest, read_all
 from regraft.data.store import PixelStore
 
 _SIDE = 64
-_IMBALANCE, _FEW = 5, 5
+_MOST_IMAGES_IN_MEMORY = 10_000  # 120 MB; the images of a larger split are decoded again to look for copies
+_IMBALANCE = 5  # a class is rare if the largest has this many times its images
+_FEW = 5  # images of a class
+
+# For each kind of copy: the problem, after "N sets", and its cure.
+_COPIES = {
+    "duplicates": ("of copies.", "Nothing is needed: fit holds each set out together."),
+    "overlap": ("of copies across splits, which makes the scores too high.", "Keep each in one split."),
+    "conflict": ("of copies with different labels.", "Keep the right copy of each."),
+}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault of the data, and its cure."""
+
     kind: str
     split: str
     problem: str
@@ -30,15 +42,26 @@ class Finding:
 
 @dataclass(frozen=True)
 class Contents:
+    """What a split holds."""
+
     images: int  # that can be read
     unlabelled: int
-    classes: dict[str, int]  # images of each; for COCO data, objects
+    classes: dict[str, int]  # the number of images of each class or tag; for a detector's data, of objects
     sizes: dict[str, tuple[int, int]]  # width and height of the smallest, median and largest image
 
 
-def surveyed(images: ImageSet, scale: DepthScale | None = None) -> tuple[PixelStore, Contents, dict[int, str]]:
-    """The readable images without their pixels, what they hold, and why each other one is unreadable."""
-    sizes, digests, extents, unreadable = [], bytearray(), [], {}
+class Survey(NamedTuple):
+    """What decoding every image of a split has shown."""
+
+    store: PixelStore  # of the readable images
+    contents: Contents
+    unreadable: dict[int, str]  # the reason, by row
+
+
+def survey(images: ImageSet, scale: DepthScale | None = None) -> Survey:
+    """Decode every image, and return what was found. Without a `scale`, one is fitted as `fit` would fit it."""
+    sizes, extents, thumbnails, unreadable = [], [], [], {}
+    digests = bytearray()
     with progress("Reading images", len(images)) as advance:
         for row, result in enumerate(read_all(images.items, _SIDE, scale or DepthScale())):
             if isinstance(result, str):
@@ -46,78 +69,107 @@ def surveyed(images: ImageSet, scale: DepthScale | None = None) -> tuple[PixelSt
             else:
                 sizes.append(result.size)
                 digests += digest(result.pixels)
-                extents += [result.extent] if result.extent else []
+                if result.extent:
+                    extents.append(result.extent)
+                if len(images) <= _MOST_IMAGES_IN_MEMORY:
+                    thumbnails.append(result.pixels)
             advance(1)
-    if scale is None and (fitted := DepthScale.holding(extents)) != DepthScale():
-        return surveyed(images, fitted)
+    if scale is None:
+        scale = DepthScale.holding(extents)
+        if scale != DepthScale() or any(is_far_outside(extent, scale.range_for(extent)) for extent in extents):
+            return survey(images, scale)
+
     readable = images.subset(np.setdiff1d(np.arange(len(images)), list(unreadable)))
-    aspects, marks = np.array([w / h for w, h in sizes]), np.frombuffer(digests, np.uint64).reshape(-1, 2)
-    store = PixelStore(readable, _SIDE, scale or DepthScale(), aspects, marks, None, np.arange(len(readable)))
-    sizes.sort(key=lambda size: size[0] * size[1])
-    typical = {"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]} if sizes else {}
-    unlabelled, *counts = np.bincount(readable.labels - UNLABELLED, minlength=len(images.classes) + 1).tolist()
-    return (
-        store,
-        Contents(len(readable), unlabelled, dict(zip(images.classes, counts, strict=True)), typical),
-        unreadable,
+    store = PixelStore(
+        images=readable,
+        side=_SIDE,
+        scale=scale,
+        aspects=np.array([width / height for width, height in sizes]),
+        digests=np.frombuffer(digests, np.uint64).reshape(-1, 2),
+        pixels=np.stack(thumbnails) if thumbnails else None,
+        rows=np.arange(len(readable)),
     )
+    sizes.sort(key=lambda size: size[0] * size[1])
+    counts = Counter(readable.class_names())
+    contents = Contents(
+        images=len(readable),
+        unlabelled=counts[None],
+        classes={name: counts[name] for name in images.classes},
+        sizes={"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]} if sizes else {},
+    )
+    return Survey(store, contents, unreadable)
 
 
 def faults_of_files(split: str, images: ImageSet, unreadable: Mapping[int, str]) -> Iterator[Finding]:
-    if named := tuple(f"{images.items[row].name} ({reason})" for row, reason in unreadable.items()):
-        yield Finding(
-            "unreadable", split, f"{counted(len(named), 'image')} cannot be read.", "Replace or remove them.", named
-        )
-    if named := tuple(f"{file} ({reason})" for file, reason in images.skipped):
-        yield Finding("skipped", split, f"{len(named):,} skipped.", "Mend those that you meant to use.", named)
-    loose = np.flatnonzero(images.labels == UNLABELLED).tolist() if images.classes else []
-    if named := tuple(images.items[row].name for row in loose):
-        cure = "Label them, or pass them as --unlabelled."
-        yield Finding("unlabelled", split, f"{counted(len(named), 'image')} without a label.", cure, named)
+    """Yield the files of a split that are unreadable, skipped or without a label."""
+    damaged = tuple(f"{images.items[row].name} ({reason})" for row, reason in unreadable.items())
+    if damaged:
+        problem = f"{counted(len(damaged), 'image')} cannot be read."
+        yield Finding("unreadable", split, problem, "Replace or remove them.", damaged)
+    skipped = tuple(f"{file} ({reason})" for file, reason in images.skipped)
+    if skipped:
+        yield Finding("skipped", split, f"{len(skipped):,} skipped.", "Mend those that you meant to use.", skipped)
+    loose = tuple(images.items[row].name for row in np.flatnonzero(images.labels == UNLABELLED).tolist())
+    if loose and images.classes:
+        problem = f"{counted(len(loose), 'image')} without a label."
+        yield Finding("unlabelled", split, problem, "Label them, or pass them as --unlabelled.", loose)
 
 
 def faults_of_classes(contents: Mapping[str, Contents]) -> Iterator[Finding]:
-    if "train" not in contents or not (counts := contents["train"].classes):
+    """Yield the classes that have few training images, or none."""
+    counts = contents["train"].classes if "train" in contents else {}
+    if not counts:
         return
-    if few := tuple(f"{name} ({count})" for name, count in counts.items() if count < _FEW):
+    few = tuple(f"{name} ({count})" for name, count in counts.items() if count < _FEW)
+    if few:
         problem = f"Fewer than {_FEW} examples of {counted(len(few), 'class')}, too few to judge by."
         yield Finding("few", "train", problem, "Label more: regraft suggest picks them.", few)
     most = max(counts.values())
-    if rare := tuple(f"{name} ({count})" for name, count in counts.items() if count * _IMBALANCE < most):
+    rare = tuple(f"{name} ({count})" for name, count in counts.items() if count * _IMBALANCE < most)
+    if rare:
         problem = (
             f"The largest class, with {most:,}, is over {_IMBALANCE} times as large as {counted(len(rare), 'class')}."
         )
         yield Finding("imbalance", "train", problem, "Add examples of these, and read the figures of each class.", rare)
     for split, own in contents.items():
-        if unknown := tuple(name for name in own.classes if name not in counts):
+        unknown = tuple(name for name in own.classes if name not in counts)
+        if unknown:
             problem = f"{counted(len(unknown), 'class')} that the training split lacks."
             yield Finding("unknown", split, problem, "Spell them as there, or add training images.", unknown)
 
 
+def faults_of_groups(splits: Mapping[str, ImageSet]) -> Iterator[Finding]:
+    """Yield the stated groups, such as patients, that have images both in training and in a split that is scored."""
+    groups = {split: {item.group for item in images.items} - {""} for split, images in splits.items()}
+    for split in ("validation", "test"):
+        shared = tuple(sorted(groups.get("train", set()) & groups.get(split, set())))
+        if shared:
+            problem = f"{counted(len(shared), 'group')} in both splits, which makes the scores too high."
+            yield Finding("overlap", f"train and {split}", problem, "Keep each in one split.", shared)
+
+
 def copies(stores: Mapping[str, PixelStore]) -> Iterator[Finding]:
+    """Yield the sets of images that are copies of one photo: within a split, across splits, or with other labels."""
     stores = {split: store for split, store in stores.items() if len(store)}
     entries = [
         (split, item.name, label)
-        for split, s in stores.items()
-        for item, label in zip(s.images.items, s.images.class_names(), strict=True)
+        for split, store in stores.items()
+        for item, label in zip(store.images.items, store.images.class_names(), strict=True)
     ]
-    by_group, found = defaultdict(list), defaultdict(list)
-    for group, entry in zip(duplicate_groups(*stores.values()) if stores else (), entries, strict=True):
+    by_group = defaultdict(list)
+    for group, entry in zip(duplicate_groups(*stores.values()), entries, strict=True):
         by_group[group].append(entry)
-    for members in (each for each in by_group.values() if len(each) > 1):
+
+    found = defaultdict(list)
+    for members in by_group.values():
+        if len(members) == 1:
+            continue
         splits, names, labels = zip(*members, strict=True)
-        kinds = ["overlap" if len(set(splits) - {"unlabelled"}) > 1 else "duplicates"]
-        for kind in kinds + ["conflict"] * (len(set(labels) - {None}) > 1):
-            found[kind, " and ".join(dict.fromkeys(splits))].append(some(names, 100))
-    for (kind, split), sets in found.items():
-        template = _COPIES[kind]
-        yield replace(
-            template, split=split, problem=f"{counted(len(sets), 'set')} {template.problem}", items=tuple(sets)
-        )
-
-
-_COPIES = {
-    "duplicates": Finding("duplicates", "", "of copies.", "Nothing is needed: fit holds each set out together."),
-    "overlap": Finding("overlap", "", "of copies across splits, which flatters the scores.", "Keep each in one split."),
-    "conflict": Finding("conflict", "", "of copies with different labels.", "Keep the right copy of each."),
-}
+        where = " and ".join(dict.fromkeys(splits))
+        kind = "overlap" if len(set(splits) - {"unlabelled"}) > 1 else "duplicates"
+        found[kind, where].append(some(names, 100))
+        if len(set(labels) - {None}) > 1:
+            found["conflict", where].append(some(names, 100))
+    for (kind, where), sets in found.items():
+        problem, cure = _COPIES[kind]
+        yield Finding(kind, where, f"{counted(len(sets), 'set')} {problem}", cure, tuple(sets))

@@ -15,7 +15,7 @@ from regraft.data.items import FileItem
 from regraft.data.layouts import read_path, read_unlabelled
 from regraft.data.layouts.label_tables import NO_ROW, read_tables
 from regraft.data.memory import is_data_frame, is_hugging_face_dataset, read_data_frame, read_hugging_face, read_memory
-from regraft.data.split_names import split_in
+from regraft.data.split_names import SPLITS, split_in
 from regraft.data.table_files import read_table_file
 from regraft.data.tables import Columns, Table
 
@@ -50,6 +50,7 @@ def open_splits(
     else:
         folder = _existing(data)
         splits = read_tables(_label_tables(folder, labels, columns), folder, columns)
+    splits = {split: splits[split] for split in SPLITS if split in splits}
     if not unlabelled_too:
         return splits
     return {
@@ -62,14 +63,17 @@ def open_splits(
     }
 
 
-def describe(splits: Splits) -> str:
-    """Return a line on how the data was read and how large each split is, and a second on what was not used."""
+def describe(splits: Splits, with_labels: bool = True) -> str:
+    """Return a line on how the data was read and how large each split is, and a second on what was not used.
+
+    `with_labels` is False for work that needs no label of each image, so that missing ones go unmentioned.
+    """
     layout = next((images.layout for images in splits.values() if images.layout), "images")
     sizes = []
     for split, images in splits.items():
         size = counted(len(images), f"{'training' if split == 'train' else split} image")
         without = int((images.labels == UNLABELLED).sum())
-        if without and split != "unlabelled":
+        if with_labels and without and split != "unlabelled":
             size += " without labels" if without == len(images) else f" ({without:,} of them without a label)"
         sizes.append(size)
     text = f"Read as {layout}: {', '.join(sizes)}."

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+SPLITS = ("train", "validation", "test", "unlabelled")
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",

@@ -3,6 +3,7 @@
 Every kind of table becomes a `Table` first, so files, DataFrames and Hugging Face datasets all follow these rules.
 """
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,11 +27,14 @@ _LABEL_NAMES = (
     {"value", "choice", "choices", "tag", "tags", "classes", "categories", "groundtruth", "labelname"},
 )
 _SPLIT_COLUMNS = {"split", "splits", "datasplit", "splitname", "traintest", "traintestsplit", "partition"}
+_LIKELY_SPLIT_COLUMNS = {"set", "subset", "dataset", "phase", "usage", "use", "mode", "fold"}
+_MOST_SPLIT_VALUES = 10
 _NO_SPLIT = {"", "unassigned", "default"}
 _FOLD_COLUMN = re.compile(r"(k|cv)?folds?(id|number)?")
-# Columns that are never taken for the label unasked: row numbers, captions and Label Studio's bookkeeping.
-_NOT_LABELS = {"", "unnamed:0", "index", "id", "imageid", "caption", "prompt"}
+# Columns that give way to any other as the label: row numbers and Label Studio's bookkeeping.
+_NOT_LABELS = {"unnamed:0", "index", "id", "imageid"}
 _NOT_LABELS |= {"annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement"}
+_CAPTIONS = {"text", "caption", "prompt"}  # in Hugging Face's metadata files
 
 
 @dataclass(frozen=True)
@@ -170,7 +174,7 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
     if group:
         used.append(f"groups in {_quoted(table, group)}")
     rest = [i for i in range(len(header)) if i not in (image, *label, *group, *split_columns)]
-    unused = [f"the column '{header[i]}'" for i in rest if header[i]]
+    unused = [f"column '{header[i]}'" for i in rest if header[i]]
     unused += [f"column {i + 1}, which has no name" for i in rest if not header[i] and any(table.texts(i))]
     return Labelling(
         labels=labels,
@@ -202,7 +206,10 @@ def _is_yes_or_no(table: Table, position: int) -> bool:
 
 def _unnamed_labels(table: Table, others: list[int], labels_optional: bool) -> list[int]:
     """Return the label's columns in a table without a usual name for it: several one-hot ones, or the only one left."""
-    left = [i for i in others if column_key(table.header[i]) not in _NOT_LABELS]
+    if os.path.basename(table.origin).startswith("metadata."):
+        others = [i for i in others if column_key(table.header[i]) not in _CAPTIONS]
+    left = others if len(others) == 1 else [i for i in others if column_key(table.header[i]) not in _NOT_LABELS]
+    left = [i for i in left if table.header[i]]
     if len(left) > 1:
         is_one_hot = all(_is_yes_or_no(table, i) or not any(table.texts(i)) for i in left)
         filled = [i for i in left if any(table.texts(i))]
@@ -236,13 +243,15 @@ def _empty_as_no_tags(table: Table, labels: list[str], splits: list[str]) -> lis
 
 def _stated_splits(table: Table, others: list[int], has_label: bool) -> tuple[list[int], list[str]]:
     """Return the columns that state the splits, and each row's split."""
-    stated = {i: splits for i in others if (splits := _splits_by_name(table, i))}
+    by_name = {i: _splits_by_name(table, i) for i in others}
+    stated = {i: splits for i, splits in by_name.items() if splits}
     if len({tuple(splits) for splits in stated.values()}) > 1:
         raise RegraftError(f"The columns {_quoted(table, list(stated))} of {table.origin} all state splits. Keep one.")
     if stated:
         return list(stated), next(iter(stated.values()))
 
-    flags = {i: split for i in others if (split := _flagged_split(table, i, has_label))}
+    flagged = {i: _flagged_split(table, i, has_label) for i in others}
+    flags = {i: split for i, split in flagged.items() if split}
     if flags:
         splits = ["test" if "train" in flags.values() else "train"] * len(table.row_numbers)
         for i in sorted(flags, key=lambda i: flags[i] != "train"):  # a row with two marks is not trained on
@@ -267,10 +276,11 @@ def _splits_by_name(table: Table, position: int) -> list[str] | None:
         cells = table.texts(position)
     values = {cell for cell in cells if cell.casefold() not in _NO_SPLIT}
     is_called_split = column_key(name) in _SPLIT_COLUMNS
-    if not values or (len(values) > 10 and not is_called_split):
+    if not values or (len(values) > _MOST_SPLIT_VALUES and not is_called_split):
         return None
     clear = {split_named(value) for value in values} - {None}
-    if not is_called_split and ("invalid" in map(str.casefold, values) or not clear):
+    is_called_split |= bool(clear) and column_key(name) in _LIKELY_SPLIT_COLUMNS
+    if not is_called_split and clear <= {"validation"}:  # a status column may well say "valid"
         return None
     splits = {value: split_named(value) or split_in(value) for value in values}
     strange = sorted(value for value, split in splits.items() if split is None)
@@ -291,4 +301,7 @@ def _flagged_split(table: Table, position: int, has_label: bool) -> str | None:
     if not (has_prefix or has_label):
         return None
     split = split_named(" ".join(words[1:] if has_prefix else words))
-    return split if split and _is_yes_or_no(table, position) else None
+    if not (split and _is_yes_or_no(table, position)):
+        return None
+    says_only_valid = words[-1] == "valid" and all(map(yes_or_no, table.texts(position)))
+    return None if says_only_valid else split

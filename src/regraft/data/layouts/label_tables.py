@@ -61,12 +61,13 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
     finder = FileFinder(folder or Path(), images)
     folder_splits = _splits_by_folder(folder or Path(), images)
 
-    rows, layouts, skipped = [], [], []
+    rows, skipped = [], []
+    layouts = defaultdict(list)
     unused: list[str] = []
     for table in tables:
         image = image_column(table, columns)
         labelling = read_labelling(table, image, columns) if labelled else without_labels(table)
-        layouts.append(f"{table.kind} ({_short_name(table)}: {labelling.columns_used})")
+        layouts[table.kind, labelling.columns_used].append(_short_name(table))
         unused += labelling.unused
         for number, written in enumerate(table.texts(image)):
             split = labelling.splits[number] or table.split
@@ -119,12 +120,12 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
     read = {os.path.abspath(table.origin) for table in tables}
     read |= {os.path.abspath(Path(t.origin).with_name(CLASS_LIST)) for t in tables if CLASS_LIST in t.kind}
     unused += [canonical(str(Path(path))) for path in documents if os.path.abspath(path) not in read]
-    if any(listed_tags(label) is not None for label in set(labels)):
+    if any(map(listed_tags, set(labels))):
         labels = [label and tags_cell(_tags_of(label)) for label in labels]
     items = [FileItem(path, group) for path, group in zip(paths, groups, strict=True)]
     whole = replace(
         ImageSet.of(folder or tables[0].origin, items, labels, skipped),
-        layout=some(dict.fromkeys(layouts), 3),
+        layout=some(f"{kind} ({some(dict.fromkeys(names), 3)}: {used})" for (kind, used), names in layouts.items()),
         unused=tuple(dict.fromkeys(unused)),
         unlabelled_expected=True,
     )

@@ -15,7 +15,14 @@ from regraft.data.layouts.label_tables import NO_ROW, TABLE_FOLDERS, NoSuchImage
 from regraft.data.layouts.request import Request
 from regraft.data.split_names import is_fold, split_in
 from regraft.data.table_files import CLASS_LIST, is_table_file, read_table_file
-from regraft.data.tables import ONE_HOT_TABLE, Table, UnclearColumnsError, image_column, is_prediction_table
+from regraft.data.tables import (
+    ONE_HOT_TABLE,
+    Table,
+    UnclearColumnsError,
+    image_column,
+    is_prediction_table,
+    read_labelling,
+)
 
 # Roboflow's and Hugging Face's names. Such a table labels its folder, whatever folders that holds.
 STANDARD_TABLES = (ONE_HOT_TABLE, "metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -99,14 +106,19 @@ def _side_tables(request: Request) -> tuple[dict[Path, list[Table]], dict[Path, 
                 continue
             try:
                 read = read_table_file(path, columns)
-                image_column(read[0], columns)
+                image = image_column(read[0], columns)
+                if len(read[0].header) == 1 or is_prediction_table(read[0].header):  # neither has true labels
+                    continue
+                read_labelling(read[0], image, columns)
             except RegraftError as error:
                 if path.suffix.lower() in _ONLY_TABLES or isinstance(error, RegionsOnlyError):
                     faults[path] = error
                 continue
-            is_bare_list = len(read[0].header) == 1  # such as a competition's list of test images
-            if not is_prediction_table(read[0].header) and not is_bare_list:
-                tables[path] = read
+            tables[path] = read
+    # A competition's test.csv has the columns of train.csv, less the label.
+    with_named_label = {path: read for path, read in tables.items() if columns.label_candidates(read[0].header)}
+    if any(split_in(path.stem) == "train" for path in with_named_label):
+        return with_named_label, {path: error for path, error in faults.items() if not split_in(path.stem)}
     return tables, faults
 
 
@@ -127,13 +139,13 @@ def _as_splits(root: Path, files: dict[Path, list[Table]]) -> list[Table]:
 
 def _with_rowless_images(by_tables: Splits, by_folders: Splits) -> Splits:
     """Return the splits with the images that have no row as unlabelled ones, so that pretraining still sees them."""
-    rowless = {file for images in by_tables.values() for file, reason in images.skipped if reason.startswith(NO_ROW)}
+    listed = {item.name for images in by_tables.values() for item in images.items}
     splits = {
-        split: replace(images, skipped=tuple(skip for skip in images.skipped if skip.file not in rowless))
+        split: replace(images, skipped=tuple(skip for skip in images.skipped if not skip.reason.startswith(NO_ROW)))
         for split, images in by_tables.items()
     }
     for split, images in by_folders.items():
-        items = [item for item in images.items if item.name in rowless]
+        items = [item for item in images.items if item.name not in listed]
         if items:
             loose = ImageSet.of(images.origin, items, [None] * len(items))
             splits[split] = ImageSet.joined([splits[split], loose], images.origin) if split in splits else loose
