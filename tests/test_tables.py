@@ -248,3 +248,14 @@ def test_label_studio_skips_cancelled_work_and_predictions(labelled):
         "annotation_id,annotator,created_at,id,image,lead_time,kind\n1,1,2024,1,/data/upload/1/0a1b2c3d-a.png,2,x\n"
     )
     assert labelled(export) == {"a.png": "x"}
+
+
+def test_one_hot_tables_with_stray_cells_and_other_columns(labelled):
+    rows = ["a.png,1e0,0", "b.v2.png,0,1.00", "é.png,1,"]
+    expected = {"a.png": "x", "b.v2.png": "y", "é.png": "x"}
+    assert labelled("\n".join(["image,x,y,notes", rows[0] + ",blurred", *rows[1:]])) == expected
+    with pytest.raises(RegraftError, match=r"Line 8 .* holds '4' where 0 or 1 belongs"):
+        labelled("\n".join(["image,x,y", *rows, *rows, "Total,4,2"]))
+    with pytest.raises(RegraftError, match=r"--label-column.*If 'x', 'y' mark the classes.*delete 'site'"):
+        labelled("\n".join(["image,x,y,site", *(f"{row},{site}" for row, site in zip(rows, "ppq", strict=True))]))
+    assert labelled("\n".join(["image,x,y", *rows])) == expected

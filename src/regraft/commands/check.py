@@ -82,7 +82,7 @@ def check(
             if files:
                 contents[name] = replace(own, unlabelled=0, classes=objects[name])
             else:
-                contents[name] = replace(own, classes=kind.count(own.classes))
+                contents[name] = replace(own, classes=kind.tally(own.classes))
             findings += inventory.faults_of_files(name, images, surveys[name].unreadable)
             if name in _SCORED_SPLITS and not (files or images.classes):
                 cure = "To score it, label its images as the training images are."
@@ -103,7 +103,7 @@ def check(
 class _LabelKind(NamedTuple):
     """What `check` needs to know of a task. The tasks themselves import torch, which takes seconds."""
 
-    count: Callable[[dict[str, int]], dict[str, int]]  # from the images of each label text, to those of each class
+    tally: Callable[[dict[str, int]], dict[str, int]]  # from the images of each label text, to those of each class
     validate: Callable[[Splits], object]  # stops where `fit` would
 
 
@@ -130,10 +130,10 @@ def _validate_labels(splits: Splits) -> ImageSet:
 
 
 _LABEL_KINDS = {
-    "classification": _LabelKind(count=dict, validate=_validate_classes),
-    "multilabel": _LabelKind(count=_count_tags, validate=_validate_labels),
-    "regression": _LabelKind(count=lambda cells: {}, validate=_validate_labels),
-    "detection": _LabelKind(count=dict, validate=training_split),
+    "classification": _LabelKind(tally=dict, validate=_validate_classes),
+    "multilabel": _LabelKind(tally=_count_tags, validate=_validate_labels),
+    "regression": _LabelKind(tally=lambda cells: {}, validate=_validate_labels),
+    "detection": _LabelKind(tally=dict, validate=training_split),
 }
 
 

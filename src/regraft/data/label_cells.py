@@ -13,12 +13,12 @@ from regraft.base.errors import RegraftError
 from regraft.base.text import canonical, natural_order, plain_spaces
 
 NO_TAGS = "[]"
-_YES, _NO = {"1", "1.0", "1,0", "true", "yes"}, {"0", "0.0", "0,0", "false", "no", ""}
+_WORDS = {"true": True, "yes": True, "false": False, "no": False, "": False}
 
 
 def label_text(text: str) -> str:
     """Return the one spelling under which a label is kept: accents composed, and every kind of space a space."""
-    return plain_spaces(canonical(text))
+    return plain_spaces(canonical(text).strip("\0"))
 
 
 def tags_cell(tags: Iterable[str]) -> str:
@@ -77,10 +77,11 @@ def cell_text(value: Any) -> str:
 
 def yes_or_no(value: Any) -> bool | None:
     """Return what a cell such as 1, 0, TRUE or an empty one says, or None if it says neither."""
-    text = cell_text(value).casefold()
-    if text in _YES:
-        return True
-    return False if text in _NO else None
+    text = cell_text(value).strip().casefold()
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return _WORDS.get(text)
 
 
 def one_hot_cells(rows: Iterable[Iterable[Any]], names: Sequence[str], several_labels: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Telling from a name, of a folder, a file or in a cell, which split it stands for."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 SPLITS = ("train", "validation", "test", "unlabelled")
@@ -35,7 +36,7 @@ _FOLD = re.compile(r"(.*[\W_])?(k?fold|split|cv)[\W_]*\d+([\W_].*)?", re.IGNOREC
 
 def words_of(name: str) -> list[str]:
     """Return the words of a name in lower case, without digits: `TrainSet_2017` gives train and set."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).casefold()
     text = " ".join(re.findall(r"[^\W\d_]+", spaced))
     text = _PHRASES.sub(lambda found: found[0].replace(" ", ""), text)
     return _GLUED.sub(r"\1 \2", text).split()

@@ -5,6 +5,7 @@ Every kind of table becomes a `Table` first, so files, DataFrames and Hugging Fa
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ _FOLD_COLUMN = re.compile(r"(k|cv)?folds?(id|number)?")
 # Columns that give way to any other as the label: row numbers and Label Studio's bookkeeping.
 _NOT_LABELS = {"unnamed:0", "index", "id", "imageid"}
 _NOT_LABELS |= {"annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement"}
+_REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks", "width", "height", "date"}
 _CAPTIONS = {"text", "caption", "prompt"}  # in Hugging Face's metadata files
 
 
@@ -100,11 +102,12 @@ class Labelling:
 class UnclearColumnsError(RegraftError):
     """A table has no columns that are clearly the image and its label, so it may not be a label table at all."""
 
-    def __init__(self, origin: object, header: Sequence[str]) -> None:
+    def __init__(self, origin: object, header: Sequence[str], advice: str = "") -> None:
         shown = some((f"'{name[:40]}'" for name in header), 20) or "none"
         super().__init__(
             f"It is unclear which columns of {origin} hold the image and its label. Its columns are: {shown}. "
             "Choose with --image-column and --label-column, or make its first row a header such as file,label."
+            + (advice and f" {advice}")
         )
 
 
@@ -210,13 +213,38 @@ def _unnamed_labels(table: Table, others: list[int], labels_optional: bool) -> l
         others = [i for i in others if column_key(table.header[i]) not in _CAPTIONS]
     left = others if len(others) == 1 else [i for i in others if column_key(table.header[i]) not in _NOT_LABELS]
     left = [i for i in left if table.header[i]]
-    if len(left) > 1:
-        is_one_hot = all(_is_yes_or_no(table, i) or not any(table.texts(i)) for i in left)
-        filled = [i for i in left if any(table.texts(i))]
-        if is_one_hot and len(filled) > 1:
-            return left
-        left = filled
-    return left if len(left) == 1 and not labels_optional else []
+    filled = [i for i in left if any(table.texts(i))]
+    if len(filled) < 2:
+        left = filled or left
+        return left if len(left) == 1 and not labels_optional else []
+    # One stray cell does not hide a one-hot column: reading it then names that cell.
+    marks = [i for i in left if _share_of_yes_or_no(table, i) > 0.7]
+    rivals = [i for i in filled if i not in marks and _may_be_labels(table, i)]
+    if len(set(marks) & set(filled)) < 2:
+        return []
+    if rivals and not labels_optional:
+        raise UnclearColumnsError(
+            table.origin,
+            table.header,
+            f"If {_quoted(table, marks)} mark the classes with 1 and 0, delete {_quoted(table, rivals)}.",
+        )
+    return [] if rivals else marks
+
+
+def _share_of_yes_or_no(table: Table, position: int) -> float:
+    """Return the share of a column's filled cells that say yes or no, which is 1 for an empty column."""
+    counts = Counter(filter(None, table.texts(position)))
+    strays = sum(count for text, count in counts.items() if yes_or_no(text) is None)
+    return 1 - strays / max(1, counts.total())
+
+
+def _may_be_labels(table: Table, position: int) -> bool:
+    """Return whether a column could hold the labels, as remarks, a constant or a text of its own in each row cannot."""
+    if column_key(table.header[position]) in _REMARKS:
+        return False
+    distinct = set(table.texts(position))
+    has_fractions = any(re.fullmatch(r"-?\d+[.,]\d+", text) for text in distinct)
+    return has_fractions or 1 < len(distinct) < len(table.row_numbers)
 
 
 def _one_hot_labels(table: Table, positions: list[int], several_labels: bool) -> list[str]:
