@@ -1,7 +1,9 @@
 import pytest
 import torch
+from helpers import TINY
 from torch import nn
 
+import regraft
 from regraft import RegraftError
 from regraft.networks.head_table import HeadSpec, build_head
 from regraft.nn import JoinedHead, Projector, TransformerHead
@@ -60,6 +62,13 @@ def test_transformers_have_the_papers_sizes(name, channels, side, image_size, co
 @pytest.mark.parametrize("name", ["vit-1/1", "vit-1/7", "vit-1/40", "cvt-1/1", "cvt-1/29", "cct-1/7x2", "cct-1/2x1"])
 def test_any_patch_fits_any_map(name):
     assert TransformerHead(name, 4, 26, 3)(torch.randn(2, 4, 26, 26)).shape == (2, 3)
+
+
+def test_a_patch_larger_than_its_map_is_refused_with_one_that_fits(photos):
+    settings = TINY | {"cut": "layer4", "epochs": 1}
+    with pytest.raises(RegraftError, match=r"only 2 x 2\. Use --head cvt-1/2,"):
+        regraft.fit(photos / "train", head="cvt-1/3", **settings)
+    assert regraft.fit(photos / "train", head="cvt-1/2", **settings).head == "cvt-1/2"
 
 
 def test_a_patch_that_does_not_divide_the_map_drops_the_remainder():

@@ -1,6 +1,6 @@
 """`pretrain`: images in, an encoder out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -23,11 +23,11 @@ from regraft.networks.projector import LAYOUTS
 from regraft.objectives.table import OBJECTIVES
 from regraft.report.pretrain_page import write_pretrain_page
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import launch, on_first_process
+from regraft.runtime.processes import Fabric, launch, on_first_process
 from regraft.runtime.seeds import seeded
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop
-from regraft.train.run_folder import REPORT, RunFolder
+from regraft.train.run_folder import REPORT, RunFolder, claimed_run
 
 
 def pretrain(
@@ -65,65 +65,92 @@ def pretrain(
     """
     pinned = pinned_settings("pretrain", PretrainSettings, recipe, settings)
     chosen = resolved_settings(pinned)
-    kind, preset = OBJECTIVES[chosen.objective], preset_named(chosen.augment)
     fabric = launch(chosen.device, chosen.precision)
-    run = RunFolder(out, resume, overwrite)
-    run.protect(chosen.encoder)
-
-    with collected_warnings() as warnings:
+    inputs = [data, labels, chosen.encoder, recipe]
+    with claimed_run(out, resume=resume, overwrite=overwrite, inputs=inputs) as run, collected_warnings() as warnings:
+        if run is None:
+            raise RegraftError("Pretraining needs `out`. Name a folder to write the encoder to.")
         splits = open_splits(data, labels, Columns(image_column, label_column))
-        images = _training_images(splits, kind.needs_labels)
-        encoder = open_encoder(chosen, lambda: typical_side(images), preset.normalise)
-        size = encoder.spec.size
-        store = build_store(images, side_for_crops(images, size))
-        if len(store) < 2:
-            raise RegraftError(f"{images.origin} holds one image, and pretraining needs more. Add some.")
-        watched = (
-            build_store(splits["validation"], store.side, store.scale) if len(splits.get("validation", ())) else store
-        )
-        with seeded(chosen.seed, 1):
-            objective = kind(encoder, chosen, len(images.classes), len(store))
-        run.begin("pretrain", chosen, data=store.fingerprint())  # a checkpoint holds all of the encoder
-        say(f"Pretraining with {chosen.objective} on {counted(len(store), 'image')} at {size} px.")
+        _train_and_report(splits, chosen, fabric, run, warnings, pinned_batch="batch_size" in pinned)
+    return run.out
 
-        watch = PretrainingMonitor(
-            encoder, watched, Inference.on(fabric.device, chosen.precision), chosen.epochs, len(store)
-        )
 
-        def keep(folder: Path, epoch: int) -> None:
-            on_first_process(lambda: save_encoder(folder, objective, chosen, images.classes, epoch))
+def _train_and_report(
+    splits: Splits,
+    settings: PretrainSettings,
+    fabric: Fabric,
+    run: RunFolder,
+    warnings: Sequence[str],
+    *,
+    pinned_batch: bool,
+) -> None:
+    """Train an encoder, and write it, its snapshots and its report to the run's folder."""
+    objective_class = OBJECTIVES[settings.objective]
+    preset = preset_named(settings.augment)
+    images = _training_images(splits, objective_class.needs_labels)
+    encoder = open_encoder(settings, lambda: typical_side(images), preset.normalise)
+    size = encoder.spec.size
+    store = build_store(images, side_for_crops(images, size))
+    if len(store) < 2:
+        raise RegraftError(f"{images.origin} holds one image, and pretraining needs more. Add some.")
+    is_validated = len(splits.get("validation", ())) > 0
+    monitored = build_store(splits["validation"], store.side, store.scale) if is_validated else store
+    with seeded(settings.seed, 1):
+        objective = objective_class(encoder, settings, len(images.classes), len(store))
+    run.begin("pretrain", settings, data=store.fingerprint())  # not the encoder's: a checkpoint holds all its weights
+    say(f"Pretraining with {settings.objective} on {counted(len(store), 'image')} at {size} px.")
 
-        def after_epoch(epoch: int) -> dict[str, float]:
-            kept_by_now, kept_before = (done * chosen.snapshots // chosen.epochs for done in (epoch, epoch - 1))
-            if kept_by_now > kept_before and epoch < chosen.epochs:
-                keep(snapshot_folder(run.path, epoch), epoch)
-            if figures := watch(epoch):
-                probe = f"probe {figures['probe_accuracy']:.1%}, " if "probe_accuracy" in figures else ""
-                say(f"Epoch {epoch} of {chosen.epochs}: {probe}RankMe {figures['rankme']:.1f}")
-            return figures
+    inference = Inference.on(fabric.device, settings.precision)
+    monitor = PretrainingMonitor(encoder, monitored, inference, settings.epochs, len(store))
 
-        batches = LiveViews(Viewer(store, size, fabric.device, resident=True), preset, kind.view_count, chosen.seed)
-        history = Loop(objective, batches, chosen, fabric, run, after_epoch, "batch_size" in pinned).train()
-        keep(run.path, chosen.epochs)
-    is_validated = watched is not store
+    def save(folder: Path, epoch: int) -> None:
+        on_first_process(lambda: save_encoder(folder, objective, settings, images.classes, epoch))
+
+    def after_epoch(epoch: int) -> dict[str, float]:
+        if _has_snapshot(epoch, settings):
+            save(snapshot_folder(run.path, epoch), epoch)
+        figures = monitor(epoch)
+        if figures:
+            probe = f"probe {figures['probe_accuracy']:.1%}, " if "probe_accuracy" in figures else ""
+            say(f"Epoch {epoch} of {settings.epochs}: {probe}RankMe {figures['rankme']:.1f}")
+        return figures
+
+    viewer = Viewer(store, size, fabric.device, resident=True)
+    batches = LiveViews(viewer, preset, objective_class.view_count, settings.seed)
+    history = Loop(objective, batches, settings, fabric, run, after_epoch, pinned_batch).train()
+    save(run.path, settings.epochs)
     on_first_process(
         lambda: write_pretrain_page(
-            run.path / REPORT, chosen, encoder.spec, store.images, history, is_validated, warnings
+            run.path / REPORT,
+            encoder_folder=run.out,
+            settings=settings,
+            spec=encoder.spec,
+            images=store.images,
+            history=history,
+            is_validated=is_validated,
+            warnings=warnings,
         )
     )
-    return run.path
+
+
+def _has_snapshot(epoch: int, settings: PretrainSettings) -> bool:
+    """Snapshots divide the run evenly. The last one is the finished encoder itself."""
+    due_now = epoch * settings.snapshots // settings.epochs
+    due_before = (epoch - 1) * settings.snapshots // settings.epochs
+    return due_now > due_before and epoch < settings.epochs
 
 
 def resolved_settings(pinned: Mapping[str, Any]) -> PretrainSettings:
-    """What is not pinned follows the objective."""
-    kind = look_up("objective", pinned.get("objective", PretrainSettings.objective), OBJECTIVES)
-    chosen = PretrainSettings.from_layers(kind.defaults(pinned), pinned)
-    preset_named(chosen.augment)
-    look_up("projector", chosen.projector, LAYOUTS)
-    return chosen
+    """Return the user's settings, completed with the objective's defaults and checked."""
+    objective_class = look_up("objective", pinned.get("objective", PretrainSettings.objective), OBJECTIVES)
+    settings = PretrainSettings.from_layers(objective_class.defaults(pinned), pinned)
+    preset_named(settings.augment)
+    look_up("projector", settings.projector, LAYOUTS)
+    return settings
 
 
 def _training_images(splits: Splits, needs_labels: bool) -> ImageSet:
+    """Return the training split, joined by the unlabelled one if the objective needs no labels."""
     if needs_labels:
         return training_split(splits).for_classification()
     parts = [splits[name] for name in ("train", "unlabelled") if name in splits] or [training_split(splits)]

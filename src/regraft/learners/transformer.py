@@ -9,7 +9,7 @@ from regraft.features.extraction import tensors
 from regraft.learners.context import FitContext, FitResult
 from regraft.learners.trained import HeadTraining
 from regraft.networks.encoder import PIXELS, POOLED
-from regraft.networks.hybrid import TransformerHead
+from regraft.networks.hybrid import TransformerHead, check_patch_fits
 from regraft.runtime.processes import broadcast
 from regraft.train.batches import CachedViews
 
@@ -31,6 +31,7 @@ def fit_transformer(context: FitContext) -> FitResult:
     training, encoder, settings = HeadTraining(context), context.encoder, context.settings
     stages = [stage for stage in encoder.stages if stage != POOLED]
     cut = training.cut([stage for stage in stages if encoder.shapes[stage][1] <= _LARGEST_MAP] or stages[-1:])
+    check_patch_fits(settings.head, encoder.shapes[cut][1])
     branch = Branch(encoder.requires_grad_(False), [cut], "map")
     head, store = training.new_head(branch), training.store
     assert isinstance(head, TransformerHead)
