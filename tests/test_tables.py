@@ -259,3 +259,11 @@ def test_one_hot_tables_with_stray_cells_and_other_columns(labelled):
     with pytest.raises(RegraftError, match=r"--label-column.*If 'x', 'y' mark the classes.*delete 'site'"):
         labelled("\n".join(["image,x,y,site", *(f"{row},{site}" for row, site in zip(rows, "ppq", strict=True))]))
     assert labelled("\n".join(["image,x,y", *rows])) == expected
+
+
+def test_a_table_in_a_folder_of_labels_looks_above_it_only_for_a_folder_of_images(tmp_path):
+    save(tmp_path / "labels" / "1.png"), save(tmp_path / "holiday" / "1.png")
+    (table := tmp_path / "labels" / "all.csv").write_text("file,label\n1.png,x\n")
+    assert open_splits(table)["train"].skipped == ()
+    table.write_text(f"file,label\n{save(tmp_path / 'images' / '2.png').name},x\n")
+    assert open_splits(table)["train"].items[0].content() == str(tmp_path / "images" / "2.png")

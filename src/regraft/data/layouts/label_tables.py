@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from regraft.data.matching import FileFinder
 from regraft.data.reader import is_image
 from regraft.data.split_names import split_in, splits_among
 from regraft.data.table_files import CLASS_LIST, is_table_file, read_table_file
-from regraft.data.tables import Columns, Table, image_column, read_labelling, without_labels
+from regraft.data.tables import Columns, Labelling, Table, image_column, read_labelling, without_labels
 
 NO_ROW = "has no row in"
 TABLE_FOLDERS = ("annotations", "labels", "meta", "splits")  # tables in these describe the folder above
@@ -48,7 +48,9 @@ def read_table_alone(request: Request, labelled: bool = True) -> Splits | None:
     path = request.path
     if not (path.is_file() and is_table_file(path)):
         return None
-    folder = path.parent.parent if path.parent.name.casefold() in TABLE_FOLDERS else path.parent
+    folder = path.parent
+    if folder.name.casefold() in TABLE_FOLDERS and (folder.parent / "images").is_dir():
+        folder = folder.parent
     return read_tables(read_table_file(path, request.columns), folder, request.columns, labelled)
 
 
@@ -69,14 +71,7 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         labelling = read_labelling(table, image, columns) if labelled else without_labels(table)
         layouts[table.kind, labelling.columns_used].append(_short_name(table))
         unused += labelling.unused
-        for number, written in enumerate(table.texts(image)):
-            split = labelling.splits[number] or table.split
-            row = _Row(table, number, written.strip(), labelling.labels[number], labelling.groups[number], split)
-            if "\n" in row.written + row.label:
-                raise RegraftError(
-                    f"A cell that ends on {row.place} of {table.origin} spans several lines. "
-                    "Close its quote, or remove the line break."
-                )
+        for row in _rows(table, image, labelling):
             if row.written.strip("./\\"):
                 rows.append(row)
             else:
@@ -105,9 +100,8 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
     if rowless and folder:
         photos, masks = without_masks(folder, images)
         skipped += [mask for mask in masks if os.path.abspath(mask.file) not in by_file]
-        rowless = sorted(
-            set(rowless) & set(photos) - _named_by_other_splits(tables, finder, columns), key=order.__getitem__
-        )
+        unlisted_photos = set(photos) - _named_by_other_splits(tables, finder, columns)
+        rowless = [path for path in rowless if path in unlisted_photos]
     for path in rowless:
         if folder_splits.get(os.path.dirname(path), ("", ""))[1] == "unlabelled":
             paths.append(path)
@@ -132,13 +126,31 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
     return divided(whole, splits)
 
 
+def _rows(table: Table, image: int, labelling: Labelling) -> Iterator[_Row]:
+    for number, written in enumerate(table.texts(image)):
+        row = _Row(
+            table=table,
+            number=number,
+            written=written.strip(),
+            label=labelling.labels[number],
+            group=labelling.groups[number],
+            split=labelling.splits[number] or table.split,
+        )
+        if "\n" in row.written + row.label:
+            raise RegraftError(
+                f"A cell that ends on {row.place} of {table.origin} spans several lines. "
+                "Close its quote, or remove the line break."
+            )
+        yield row
+
+
 def _short_name(table: Table) -> str:
     return os.path.basename(table.origin)
 
 
-def _bases(table: Table) -> list[Path]:
+def _bases(table_file: str) -> list[Path]:
     """Return the folders from which a table's paths may start: its own, and the one in which `predict` was run."""
-    return [Path(table.origin).parent, Path()]
+    return [Path(table_file).parent, Path()]
 
 
 def _splits_by_folder(root: Path, images: Sequence[str]) -> dict[str, tuple[str, str]]:
@@ -162,9 +174,8 @@ def _files_of(
     rows: Sequence[_Row], finder: FileFinder, folder: Path | None, folder_splits: dict[str, tuple[str, str]]
 ) -> list[str]:
     """Return the file that each row means. A row whose file is not there gets the path at which it is missing."""
-    bases = {id(row.table): row.table for row in rows}
-    starts = {key: _bases(table) for key, table in bases.items()}
-    matches = [finder.find(row.written, starts[id(row.table)]) for row in rows]
+    bases = {origin: _bases(origin) for origin in {row.table.origin for row in rows}}
+    matches = [finder.find(row.written, bases[row.table.origin]) for row in rows]
     if rows and not any(match.files for match in matches):
         raise NoSuchImagesError(
             f"None of the images in {rows[0].table.origin}, such as '{rows[0].written}', is in "
