@@ -43,6 +43,9 @@ class FitKeywords(_TrainingKeywords, total=False):
     time: str | float | None
     holdout: float | None
     cached_views: int | None
+    drop_path: float | None
+    standardise: bool | None
+    score_each_epoch: bool | None
     # The rest are for a detector.
     short_side: int | None
     pyramid_width: int | None

@@ -111,6 +111,9 @@ class FitSettings(EncoderSettings, TrainSettings):
     time: float | None = field(default=None, metadata={"read": seconds_in})
     holdout: float = within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
     cached_views: int = within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
+    drop_path: float = within(0.1, 0, 0.9)  # the rate of stochastic depth in a transformer head's last block
+    standardise: bool = True  # whether a transformer head scales each channel of its input to mean 0 and spread 1
+    score_each_epoch: bool = False  # whether a trained head's metrics are recorded after every epoch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ class HeadTraining:
     def new_head(self, branch: Branch) -> Head:
         settings = self.context.settings
         with seeded(settings.seed, 1):
-            return head_on([branch], settings.head, self.context.task.output_count)
+            return head_on([branch], settings.head, self.context.task.output_count, settings.drop_path)
 
     def objective(self, below: nn.Module, head: Head, lr_factor_below: float = 1.0) -> Supervised:
         task, images = self.context.task, self.store.images
@@ -66,6 +66,8 @@ class HeadTraining:
         loop = Loop(
             objective, batches, context.settings, context.fabric, context.run, pinned_batch=is_pinned, budget=budget
         )
+        if context.settings.score_each_epoch:
+            loop.after_epoch = lambda epoch: self._current_metrics(branch, head)
         history = loop.train()
         head.eval().requires_grad_(False)
 
@@ -88,6 +90,24 @@ class HeadTraining:
             frozen_features=self._frozen_features,
             history=history,
         )
+
+    @torch.no_grad()
+    def _current_metrics(self, branch: Branch, head: Head) -> dict[str, float]:
+        """Return the uncalibrated metrics on the plain training and held-out images. They are only recorded."""
+        context = self.context
+        recorded: dict[str, float] = {}
+        head.eval()
+        for prefix, rows in (("training", self.rows), ("held_out", self.held_out_rows)):
+            if len(rows):
+                embeddings = self._embedded(branch, head, rows).embeddings
+                scores = head.classifier(embeddings.to(context.fabric.device)).cpu()
+                outputs = {name: values.numpy() for name, values in context.task.new_calibration()(scores).items()}
+                metrics = context.task.metrics(context.train.images.subset(rows), outputs, context.folds.groups[rows])
+                recorded |= {
+                    f"{prefix}_{name}": each for name, each in vars(metrics).items() if isinstance(each, float)
+                }
+        head.train()
+        return recorded
 
     def _embedded(self, branch: Branch, head: Head, rows: np.ndarray) -> Embedded:
         if not len(rows):

@@ -23,11 +23,12 @@ DEFAULTS = {
     "batch_size": 64,
     "augment": "gentle-crop",
 }
-_LARGEST_MAP = 32  # the side of a cut that is chosen for the user: attention costs its fourth power
-_STATISTICS_IMAGES = 128
+_LARGEST_MAP = 32  # no larger map is chosen as the cut, as attention's cost grows with the fourth power of its side
+_STATISTICS_IMAGES = 128  # how many images the channels' means and spreads are estimated from
 
 
 def fit_transformer(context: FitContext) -> FitResult:
+    """Return a model whose transformer head has been trained on the frozen feature map at the cut."""
     training, encoder, settings = HeadTraining(context), context.encoder, context.settings
     stages = [stage for stage in encoder.stages if stage != POOLED]
     cut = training.cut([stage for stage in stages if encoder.shapes[stage][1] <= _LARGEST_MAP] or stages[-1:])
@@ -35,13 +36,14 @@ def fit_transformer(context: FitContext) -> FitResult:
     branch = Branch(encoder.requires_grad_(False), [cut], "map")
     head, store = training.new_head(branch), training.store
     assert isinstance(head, TransformerHead)
-    few = store.subset(np.arange(0, len(store), len(store) // _STATISTICS_IMAGES + 1))
-    head.standardise.fit(*tensors(training.extractor([branch], few)))
+    if settings.standardise:
+        sample = store.subset(np.arange(0, len(store), len(store) // _STATISTICS_IMAGES + 1))
+        head.standardise.fit(*tensors(training.extractor([branch], sample)))
 
     if cut == PIXELS or not settings.cached_views:
         return training.train(branch, head, training.objective(branch, head), training.live_views(), cut)
 
-    # The encoder runs once for each of a few views of an image, and not once an epoch.
+    # The features of a few augmented views are computed once and reused, so the encoder need not run in every epoch.
     view = preset_named(settings.augment).first
     count = 1 if view == PLAIN else min(settings.cached_views, settings.epochs)
     if context.budget:  # half of the time is left for training

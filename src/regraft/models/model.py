@@ -194,10 +194,10 @@ class Model(FittedModel[RowT, ScoresT]):
         return cls(task, network, head=head_name, cut=config["cut"], scale=scale, inference=inference)
 
 
-def head_on(branches: Sequence[Branch], name: str, outputs: int) -> Head:
-    """Return a new head of that name that reads every stage of the branches."""
+def head_on(branches: Sequence[Branch], name: str, outputs: int, drop_path: float = 0.0) -> Head:
+    """Return a new head of that name that reads every stage of the branches. `drop_path` acts only in training."""
     shapes = [shape for branch in branches for shape in branch.shapes]
-    return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches)))
+    return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches), drop_path))
 
 
 def _stored_name(name: str) -> str:
