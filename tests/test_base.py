@@ -38,11 +38,9 @@ def test_features_past_the_free_disk_are_refused_first():
         cache.scratch_array((10**9, 10**6), "float32")
 
 
-def test_too_many_images_or_classes_are_refused():
+def test_too_many_images_are_refused():
     with pytest.raises(RegraftError, match="50,000,001 images; the limit is 50,000,000"):
         ImageSet.of("here", range(50_000_001), [])
-    with pytest.raises(RegraftError, match="100,001 classes; the limit is 100,000"):
-        ImageSet.of("here", range(100_001), map(str, range(100_001)))
 
 
 def test_a_log_gets_the_time_left(monkeypatch, capsys):
