@@ -1,6 +1,5 @@
 import json
 import math
-import shutil
 import tomllib
 from dataclasses import fields
 
@@ -16,22 +15,38 @@ from regraft import RegraftError
 from regraft.base.recipes import pinned_settings, shipped_recipes
 from regraft.base.settings import FitSettings
 
+WRITERS = (
+    "regraft.train.loop.save_checkpoint",
+    "regraft.commands.pretrain.save_encoder",
+    "regraft.commands.pretrain.write_pretrain_page",
+    "regraft.commands.fit_whole_images.write_report",
+    "regraft.models.model.Model._write",
+)
+
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "rcnn" not in name])  # see test_detection
-def test_every_shipped_recipe_takes_real_steps(name, tmp_path):
-    """With its own network, optimiser and views. Only the images are fewer, and for pretraining smaller."""
+def test_every_shipped_recipe_takes_real_steps(name, tmp_path, monkeypatch):
+    """With its own network, optimiser and views, on fewer and smaller images.
+
+    Saving a ResNet-50 and its report takes longer than the steps do, and other tests cover both.
+    """
+    for writer in WRITERS:
+        monkeypatch.setattr(writer, lambda *arguments, **keywords: None)
     recipe = tomllib.loads(shipped_recipes()[name].read_text())
     assert recipe["about"].keys() == {"run", "cost", "result"}
     if recipe["command"] == "pretrain":
-        regraft.pretrain(*striped_set(2), out=tmp_path, recipe=name, epochs=2, size=64, snapshots=0)
+        # MoCo and SupCon normalise two images at a time, which takes a last map of more than one cell.
+        size = 64 if recipe["objective"] in ("moco", "supcon") else 32
+        regraft.pretrain(*striped_set(2), out=tmp_path, recipe=name, epochs=2, size=size, stem_stride=4)
     else:
-        regraft.fit(*striped_set(2, classes=2), out=tmp_path, recipe=name, epochs=2, encoder="resnet18", scratch=True)
+        size = 64 if name == "hybrid-cvt" else 32  # its patch needs a map of 4 x 4 at layer3
+        encoder = {"encoder": "resnet18", "scratch": True, "size": size, "stem_stride": 4}
+        regraft.fit(*striped_set(2, classes=2), out=tmp_path, recipe=name, epochs=2, **encoder)
     first, second = (json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").open())
     assert math.isfinite(second)
     assert second != first
     used = json.loads((tmp_path / "run.json").read_text())["settings"]
     assert (used["lr"], used["augment"], used["epochs"]) == (recipe["lr"], recipe["augment"], 2)
-    shutil.rmtree(tmp_path)  # a ResNet-50's checkpoint is large
 
 
 def read(tmp_path, content, **flags):

@@ -12,11 +12,11 @@ from regraft.measure.moments import Classes
 from regraft.measure.spectrum import rankme
 from regraft.objectives.softmax import Softmax
 
-_MAPPED_A_CLASS = 40
+_MAPPED_A_CLASS = 40  # images of each class in a t-SNE map
 
 
 class LabelledFeatures(NamedTuple):
-    features: np.ndarray  # pooled
+    features: np.ndarray  # the pooled ones, (images, channels)
     images: ImageSet
 
 
@@ -31,6 +31,7 @@ class FeatureMap:
 def measures(
     target: LabelledFeatures, seen: LabelledFeatures | None, classifier: Softmax | None, k: int | None
 ) -> dict[str, float]:
+    """Return the measures that can be had, by name. Those without `seen_` in front are of the target's features."""
     features, labels = target.features, target.images.labels
     found = {
         "rankme": rankme(features),
@@ -42,10 +43,13 @@ def measures(
             probabilities = classifier.cpu().logits(torch.from_numpy(np.asarray(features))).softmax(dim=1)
         found["semantic_overlap"] = transfer.semantic_overlap(probabilities, labels)
     if seen is not None:
-        # Both measures read class centres alone, so the two sets' features need not be joined.
-        own, theirs = (Classes.of(each.features, each.images.labels).means for each in (target, seen))
-        centres, unseen = np.concatenate([own, theirs]), np.arange(len(own))
-        classes, k = np.arange(len(centres)), k or transfer.default_neighbours(len(centres))
+        # Mixtureness and ψ need only the class centres, so the two sets' features need not be joined.
+        target_centres = Classes.of(features, labels).means
+        seen_centres = Classes.of(seen.features, seen.images.labels).means
+        centres = np.concatenate([target_centres, seen_centres])
+        classes = np.arange(len(centres))
+        unseen = classes[: len(target_centres)]
+        k = k or transfer.default_neighbours(len(centres))
         found |= {
             "seen_discriminative_ratio": transfer.discriminative_ratio(seen.features, seen.images.labels),
             "seen_redundancy": transfer.feature_redundancy(seen.features),
@@ -59,9 +63,8 @@ def measures(
 def threshold(history: list[dict[str, float]]) -> dict[str, float]:
     """Return ψ(0) and t for a run's last encoder, or nothing if its history does not support them."""
     usable = [row for row in history if {"seen_discriminative_ratio", "psi", "semantic_overlap"} <= row.keys()]
-    limit = transfer.extrapolated_psi_limit(
-        *([row[name] for row in usable] for name in ("seen_discriminative_ratio", "psi"))
-    )
+    ratios = [row["seen_discriminative_ratio"] for row in usable]
+    limit = transfer.extrapolated_psi_limit(ratios, [row["psi"] for row in usable])
     if limit is None or usable[-1]["semantic_overlap"] >= 1:
         return {}
     return {
@@ -95,6 +98,5 @@ def _tsne(seen: list[tuple[str, np.ndarray]], unseen: list[tuple[str, np.ndarray
     features = np.concatenate(parts)
     perplexity = max(1, min(30, (len(features) - 1) / 4))
     points = TSNE(perplexity=perplexity, init="random", max_iter=500, random_state=seed).fit_transform(features)
-    return FeatureMap(
-        list(zip(names, np.split(points, np.cumsum([len(part) for part in parts])), strict=False)), len(seen)
-    )
+    points_by_class = np.split(points, np.cumsum([len(part) for part in parts[:-1]]))
+    return FeatureMap(list(zip(names, points_by_class, strict=True)), len(seen))

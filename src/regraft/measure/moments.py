@@ -1,4 +1,4 @@
-"""Sums over features, a batch of rows at a time, so that a memory-mapped file is never held whole."""
+"""Class means and second moments of features. They are summed in batches, so a memory map is never read whole."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _BATCH_VALUES = 8_000_000
 
 
 def batches(features: Array) -> Iterator[tuple[slice, np.ndarray]]:
-    """Rows of (images, channels) features, in float64."""
+    """Yield each batch of (images, channels) features in float64, with the slice of rows that it covers."""
     features = features if hasattr(features, "shape") else np.asarray(features)
     if len(features.shape) != 2 or 0 in features.shape:
         raise RegraftError(f"The features have the shape {tuple(features.shape)}. Pass (images, channels).")
@@ -28,12 +28,17 @@ def batches(features: Array) -> Iterator[tuple[slice, np.ndarray]]:
 
 
 def as_labels(labels: Array) -> np.ndarray:
-    return np.asarray(labels.cpu() if hasattr(labels, "cpu") else list(labels) if isinstance(labels, set) else labels)
+    """Return labels as a NumPy array, from a tensor, a set or any sequence."""
+    if hasattr(labels, "cpu"):
+        return np.asarray(labels.cpu())
+    return np.asarray(list(labels) if isinstance(labels, set) else labels)
 
 
 class Classes(NamedTuple):
+    """The classes among some labelled features, with each one's number of images and mean feature."""
+
     names: np.ndarray
-    of_image: np.ndarray  # each image's place in `names`
+    of_image: np.ndarray  # the index in `names` of each image's class
     counts: np.ndarray
     means: np.ndarray  # (classes, channels)
 
@@ -45,18 +50,20 @@ class Classes(NamedTuple):
         names, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
         sums: Any = 0
         for rows, batch in batches(features):
-            places = (index[rows], np.arange(len(batch)))
-            sums += csr_array((np.ones(len(batch)), places), shape=(len(names), len(batch))) @ batch
-        return cls(names, index, counts, sums / counts[:, None])
+            cells = (index[rows], np.arange(len(batch)))
+            one_hot = csr_array((np.ones(len(batch)), cells), shape=(len(names), len(batch)))
+            sums += one_hot @ batch
+        return cls(names=names, of_image=index, counts=counts, means=sums / counts[:, None])
 
 
 def gram(features: Array, centred: bool = False) -> np.ndarray:
-    """XᵀX, (channels, channels)."""
+    """Return XᵀX, (channels, channels). With `centred`, each channel's mean is first taken from X."""
     products: Any = 0
     sums: Any = 0
     origin = None
     for _, batch in batches(features):
-        if centred:  # measured from the first image, a constant channel is exactly zero, and a large mean harmless
+        if centred:
+            # Subtracting the first image makes a constant channel exactly zero, and keeps large means from rounding.
             origin = batch[0].copy() if origin is None else origin
             batch = batch - origin
             sums += batch.sum(axis=0)
