@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import pickle
 import shutil
 import threading
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from filelock import FileLock
-from helpers import striped_set, write_classes
+from helpers import TINY, striped_set, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import TOML_VALUES
@@ -24,7 +25,7 @@ from regraft.report.study_table import FIGURES
 from regraft.studies import schedule
 from regraft.studies.config import SCALES, read_study, shipped_studies
 from regraft.studies.data_sets import DataSets
-from regraft.studies.jobs import jobs_of
+from regraft.studies.trials import trials_of
 
 OWN = """
 title = "Mine <b>|$x$"
@@ -58,7 +59,9 @@ def written(folder, text=OWN):
 
 @pytest.fixture(scope="module")
 def shared_out(tmp_path_factory):
-    return tmp_path_factory.mktemp("studies")
+    """One folder for all of pytest's workers, so that an encoder which several studies need is trained once."""
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "studies"
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +106,7 @@ def test_a_users_study_gives_what_the_commands_give(own, photos, tmp_path):
     for seed in (0, 1):
         shape = {"encoder": "resnet10-narrow", "scratch": True, "size": 32, "projector": "none"}
         images = next(
-            jobs_of(read_study(written(tmp_path), "small").trials[0], DataSets(photos, None, tmp_path, False), None)
+            trials_of(read_study(written(tmp_path), "small").trials[0], DataSets(photos, None, tmp_path, False), None)
         )
         encoder = regraft.pretrain(images.source.images, out=tmp_path / str(seed), epochs=1, seed=seed, **shape)
         model = regraft.fit(photos / "train", encoder=encoder, head="linear", cut="layer3", holdout=0, seed=seed)
@@ -158,10 +161,12 @@ def test_work_that_another_process_holds_is_waited_for(copied, photos, tmp_path,
 def test_unseen_classes_and_scored_images_are_kept_from_training(tmp_path, validate):
     for split, seed in (("train", 0), ("test", 1)):
         write_classes(tmp_path / "data" / split, 5, seed, classes=tuple("abcdef"))
-    trial = read_study(written(tmp_path, 'extends = "unseen-classes"\nunseen = ["b", "e"]'), "small").trials[0]
-    (job,) = jobs_of(trial, DataSets(tmp_path / "data", None, tmp_path, validate), None)
-    source, train, scored = ({item.name for item in each.images.items} for each in (job.source, job.train, job.scored))
-    assert (job.source.images.classes, job.train.images.classes) == (tuple("acdf"), ("b", "e"))
+    grid_point = read_study(written(tmp_path, 'extends = "unseen-classes"\nunseen = ["b", "e"]'), "small").trials[0]
+    (trial,) = trials_of(grid_point, DataSets(tmp_path / "data", None, tmp_path, validate), None)
+    source, train, scored = (
+        {item.name for item in each.images.items} for each in (trial.source, trial.train, trial.scored)
+    )
+    assert (trial.source.images.classes, trial.train.images.classes) == (tuple("acdf"), ("b", "e"))
     assert not train & scored
     assert {Path(name).parent.parent.name for name in source | train} == {"train"}
     assert {Path(name).parent.parent.name for name in scored} == {"train" if validate else "test"}
@@ -173,7 +178,7 @@ def test_torchvisions_files_are_read_and_a_failed_download_names_the_home(tmp_pa
 
     monkeypatch.setattr(datasets.CIFAR10, "download", offline)
     with pytest.raises(RegraftError, match=r"no connection.*toronto.*--data"):
-        DataSets(None, None, tmp_path, False).collection("cifar10", True)
+        DataSets(None, None, tmp_path, False).open("cifar10", True)
 
     (folder := tmp_path / "cifar-10-batches-py").mkdir()
     images, labels = striped_set(2)
@@ -183,9 +188,9 @@ def test_torchvisions_files_are_read_and_a_failed_download_names_the_home(tmp_pa
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["x", "y", "z"]}))
     monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
     study = read_study(written(tmp_path, 'source.data = "cifar10"'), "small")
-    (job,) = jobs_of(study.trials[0], DataSets(tmp_path, None, tmp_path, False), None)
-    assert (len(job.train.images), job.scored.images.class_names()) == (30, list("xxyyzz"))
-    assert np.array_equal(job.scored.images.items[3].content(), images[3])
+    (trial,) = trials_of(study.trials[0], DataSets(tmp_path, None, tmp_path, False), None)
+    assert (len(trial.train.images), trial.scored.images.class_names()) == (30, list("xxyyzz"))
+    assert np.array_equal(trial.scored.images.items[3].content(), images[3])
 
 
 @pytest.mark.parametrize(
@@ -198,6 +203,9 @@ def test_torchvisions_files_are_read_and_a_failed_download_names_the_home(tmp_pa
         ("extends = 'mine.toml'", "extends itself"),
         ("report = ['acuracy']", "Did you mean 'accuracy'"),
         ("format = 2", "Upgrade regraft"),
+        ("sweep.fit.lr = [0.1]", "Set judge"),
+        ("judge = 'fit'\nsweep.fit.lr = [-1]", "at least 0"),
+        ("judge = 'fit'\nsweep.fit.lr = [1]\ngrid.fit.lr = [2]", "both list"),
         ("source.data = 'imagenet'", "--data"),
         ("[grid]\n" + "".join(f"{name} = {list(range(1, 200))}\n" for name in ("seed", "longer", "patch")), "limit"),
     ],
@@ -210,6 +218,7 @@ def test_faulty_studies(tmp_path, text, message):
 
 NAMES = "extends grid options published smoke small report seed judge unseen patch longer source pretrain fit"
 NAMES += " pretrain.epochs pretrain.recipe fit.head source.share grid.seed grid.a options.a small.options format"
+NAMES += " sweep sweep.fit.lr"
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -227,3 +236,65 @@ def test_the_command_lists_and_runs(own, copied, photos, tmp_path):
     assert [row["name"] for row in listed if row["title"] and row["reproduces"]] == list(shipped_studies())
     words = ["study", written(tmp_path), "--data", photos, "--out", copied, "--json"]
     assert json.loads(CliRunner().invoke(app, list(map(str, words))).stdout)["rows"] == own.rows
+
+
+SWEPT = """
+judge = "fit"
+encoder = "random"
+report = ["accuracy", "loss"]
+pretrain = { encoder = "resnet10-narrow", size = 32 }
+fit = { head = "linear", holdout = 0 }
+grid.fit.seed = [0, 1]
+sweep.fit.cut = ["stem", "layer1", "layer2"]
+"""
+
+
+def test_a_sweep_is_decided_on_validation_images_alone(photos, tmp_path, monkeypatch):
+    """The test images favour `stem`. On the validation images, `layer1` ties with `layer2`, and has the lower loss."""
+    on_validation, calls = {"stem": (0.5, 0.1), "layer1": (0.9, 0.2), "layer2": (0.9, 0.3)}, []
+
+    def scripted(trial, device):
+        cut = trial.settings.evaluation["cut"]
+        train, scored = ({item.name for item in each.images.items} for each in (trial.train, trial.scored))
+        (split,) = {Path(name).parent.parent.name for name in scored}
+        assert not train & scored
+        calls.append((cut, split, len(train)))
+        accuracy, loss = on_validation[cut] if split == "train" else (1.0 if cut == "stem" else 0.25, 1.0)
+        return {"rows": [{"accuracy": accuracy, "loss": loss}]}
+
+    monkeypatch.setitem(schedule.EVALUATORS, "fit", scripted)
+    result = regraft.study(written(tmp_path, SWEPT), data=photos, out=tmp_path)
+    assert calls == [(cut, "train", 30) for cut in on_validation] + [("layer1", "test", 36)] * 2
+    assert [(row["chosen"], row["accuracy"], row["runs"]) for row in result.rows] == [("cut layer1", 0.25, 2)]
+    assert "cut layer1" in result.table and "cut layer1" in (result.folder / "table.csv").read_text()
+
+
+def test_a_sweep_gives_what_its_best_point_gives(photos, tmp_path):
+    (swept,) = regraft.study(written(tmp_path, SWEPT.replace("[0, 1]", "[0]")), data=photos, out=tmp_path).rows
+    model = regraft.fit(photos / "train", head="linear", holdout=0, cut=swept["chosen"].removeprefix("cut "), **TINY)
+    assert swept["loss"] == pytest.approx(regraft.evaluate(model, photos / "test").loss, abs=1e-4)
+
+
+def test_under_validate_a_sweep_keeps_clear_of_the_scored_images(photos, tmp_path):
+    grid_point = read_study(written(tmp_path, SWEPT), "small").trials[0]
+    (trial,) = trials_of(grid_point, DataSets(photos, None, tmp_path, validate=True), None)
+    swept = {item.name for each in trial.candidates for item in (*each.train.images.items, *each.scored.images.items)}
+    assert swept == {item.name for item in trial.train.images.items}
+
+
+def test_held_out_images_keep_the_fingerprints_of_the_first_release(photos, tmp_path):
+    """Stored encoders and results are named after them."""
+    grid_point = read_study(written(tmp_path), "small").trials[0]
+    (trial,) = trials_of(grid_point, DataSets(photos / "train", None, tmp_path, validate=True), None)
+    assert (trial.encoder_folder.name, trial.result_file.stem) == ("7031bfe7ec612c92", "a87e09ec6880252d")
+
+
+def test_figure_b1_has_a_point_for_every_epoch(shared_out):
+    folder = regraft.study("head-augmentation", scale="smoke", out=shared_out).folder
+    with (folder / "curves.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["epoch"] for row in rows] == ["1", "2"]
+    assert all(
+        row[f"{split}_{name}"] for row in rows for split in ("training", "held_out") for name in ("accuracy", "loss")
+    )
+    assert "Held-out loss" in ElementTree.parse(folder / "curves.svg").getroot().itertext()

@@ -122,13 +122,17 @@ def _axes() -> Any:
     return axes
 
 
-def _svg(axes: Any) -> Markup:
+def svg_text(figure: Any, transparent: bool = False) -> str:
+    """Return a matplotlib figure as an SVG file without metadata, in which text stays text."""
     import matplotlib
 
     text = io.StringIO()
+    no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        axes.figure.savefig(
-            text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
-    svg = text.getvalue()
+        figure.savefig(text, format="svg", transparent=transparent, metadata=no_metadata)
+    return text.getvalue()
+
+
+def _svg(axes: Any) -> Markup:
+    svg = svg_text(axes.figure, transparent=True)
     return Markup(svg[svg.index("<svg") :].replace(_INK, "currentColor"))

@@ -1,4 +1,4 @@
-"""What a study's remaining work will take here, from timing each of its networks on a few random images."""
+"""An estimate of how long a study's remaining work takes here, from timing each network on a few random images."""
 
 import time
 from collections.abc import Sequence
@@ -18,70 +18,103 @@ from regraft.networks.head_table import head_family
 from regraft.objectives.table import OBJECTIVES
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import process_count
-from regraft.studies.jobs import Job
+from regraft.studies.trials import Trial
 
-_STEP = 3  # a training step costs about three forward passes
-_DETECTOR = 3  # and a detector about three times its encoder
-_TIMED_BATCHES = 3
+_PASSES_A_STEP = 3  # a training step costs about three forward passes
+_DETECTOR_FACTOR = 3  # a detector costs about three times as much as its encoder
+_TIMED_BATCHES = 3  # for each worker
+_LARGEST_TIMED_BATCH = 64
+_FEW_IMAGES = 200  # a trial with fewer is timed on single images, or the timing would take longer than the trial
 
 
-def seconds_for(jobs: Sequence[Job], device: str) -> float:
+def seconds_for(trials: Sequence[Trial], device: str) -> float:
+    """Return the estimated time for the trials, their sweeps and the encoders that they still lack."""
     inference = Inference.on(device)
-    encoders = {job.encoder_folder: job for job in jobs if job.lacks_encoder}
-    pretraining = sum(_pretraining(job, inference) for job in encoders.values())
-    return (pretraining + sum(_judging(job, inference) for job in jobs)) / process_count()
+    # Work that several trials share is counted once.
+    pretrainings = {trial.encoder_folder: trial for trial in trials if trial.lacks_encoder}
+    evaluations = {
+        each.result_file: each
+        for trial in trials
+        for each in (*trial.candidates, trial)
+        if not each.result_file.exists()
+    }
+    seconds = sum(_pretraining_seconds(trial, inference) for trial in pretrainings.values())
+    seconds += sum(_evaluation_seconds(trial, inference) for trial in evaluations.values())
+    return seconds / process_count()
 
 
-def _pretraining(job: Job, inference: Inference) -> float:
-    assert job.source
-    passes = _STEP if OBJECTIVES[job.pretraining.objective].view_count == 1 else 2 * (_STEP + 1)
-    shape = EncoderSettings.from_layers(job.trial.architecture)
-    return len(job.source.images) * job.pretraining.epochs * passes * _encoder_pace(shape, inference)
+def _pretraining_seconds(trial: Trial, inference: Inference) -> float:
+    assert trial.source
+    has_two_views = OBJECTIVES[trial.pretraining.objective].view_count > 1
+    passes = 2 * (_PASSES_A_STEP + 1) if has_two_views else _PASSES_A_STEP  # the target network adds a pass a view
+    images = len(trial.source.images)
+    encoder = EncoderSettings.from_layers(trial.settings.architecture)
+    return images * trial.pretraining.epochs * passes * _encoder_seconds(encoder, images < _FEW_IMAGES, inference)
 
 
-def _judging(job: Job, inference: Inference) -> float:
-    judge, pinned = job.trial.plan.judge, job.trial.judging
-    encoder = job.trial.architecture if job.encoder_folder else job.encoder | {"scratch": True}
-    shape = EncoderSettings.from_layers(encoder, {"size": pinned.get("size")})
-    if job.scenes is not None:
-        epochs = DetectSettings.from_layers(pinned).epochs
-        return len(job.scenes) * epochs * _STEP * _DETECTOR * _encoder_pace(shape, inference)
-    if not (job.train and job.scored):
+def _evaluation_seconds(trial: Trial, inference: Inference) -> float:
+    if trial.candidates:  # it is not known yet which point of the sweep will be chosen
+        return max(_evaluation_seconds(trial.with_evaluation(point), inference) for point in trial.settings.sweep)
+    evaluator, pinned = trial.settings.plan.judge, trial.settings.evaluation
+    if evaluator == "simulate":
         return 0
-    train, scored, pace = len(job.train.images), len(job.scored.images), _encoder_pace(shape, inference)
-    if judge == "diagnose":
-        chosen = DiagnoseSettings.from_layers(pinned)
-        protocol = PROTOCOLS.get(chosen.protocol)
-        views = protocol.training.epochs if protocol and protocol.training_view else 0
-        counts = (1 + views) * [train] + [scored, len(job.source.images) if job.source else 0]
-        return pace * sum(min(count, chosen.max_images) for count in counts)
+    architecture = trial.settings.architecture if trial.encoder_folder else trial.encoder | {"scratch": True}
+    encoder = EncoderSettings.from_layers(architecture, {"size": pinned.get("size")})
+    if trial.scenes is not None:
+        images = len(trial.scenes)
+        passes = DetectSettings.from_layers(pinned).epochs * _PASSES_A_STEP * _DETECTOR_FACTOR
+        return images * passes * _encoder_seconds(encoder, images < _FEW_IMAGES, inference)
+    if evaluator == "diagnose":
+        return _diagnosis_seconds(trial, encoder, inference)
+    return _fitting_seconds(trial, encoder, inference)
+
+
+def _diagnosis_seconds(trial: Trial, encoder: EncoderSettings, inference: Inference) -> float:
+    assert trial.train and trial.scored
+    settings = DiagnoseSettings.from_layers(trial.settings.evaluation)
+    protocol = PROTOCOLS.get(settings.protocol)
+    augmented_views = protocol.training.epochs if protocol and protocol.training_view else 0
+    train = len(trial.train.images)
+    counts = (1 + augmented_views) * [train] + [len(each.images) for each in (trial.scored, trial.source) if each]
+    passes = sum(min(count, settings.max_images) for count in counts)
+    return passes * _encoder_seconds(encoder, train < _FEW_IMAGES, inference)
+
+
+def _fitting_seconds(trial: Trial, encoder: EncoderSettings, inference: Inference) -> float:
+    assert trial.train and trial.scored
+    pinned = trial.settings.evaluation
     family = head_family(pinned.get("head", FitSettings.head))
-    settings = learner_for(pinned)[1]
-    seconds = pace * (2 * train + scored)
+    _, settings = learner_for(pinned)
+    train = len(trial.train.images)
+    encoder_seconds = _encoder_seconds(encoder, train < _FEW_IMAGES, inference)
+    seconds = encoder_seconds * (2 * train + len(trial.scored.images))
     if family == "finetune":
-        seconds += train * settings.epochs * _STEP * pace
+        seconds += train * settings.epochs * _PASSES_A_STEP * encoder_seconds
     if family == "transformer":
         views = 0 if settings.cut == PIXELS else settings.cached_views or settings.epochs
-        head = _head_pace(shape, settings.head, settings.cut, inference)
-        seconds += train * (views * pace + settings.epochs * _STEP * head)
+        head_seconds = _head_seconds(encoder, settings.head, settings.cut, train < _FEW_IMAGES, inference)
+        seconds += train * (views * encoder_seconds + settings.epochs * _PASSES_A_STEP * head_seconds)
     return min(seconds, settings.time or seconds)
 
 
 @cache
-def _encoder_pace(shape: EncoderSettings, inference: Inference) -> float:
-    encoder = open_encoder(shape)
-    return _pace(encoder, (3, encoder.spec.size, encoder.spec.size), inference.batch_size(encoder.spec.size), inference)
+def _encoder_seconds(settings: EncoderSettings, is_rough: bool, inference: Inference) -> float:
+    encoder = open_encoder(settings)
+    batch_size = 1 if is_rough else inference.batch_size(encoder.spec.size)
+    return _seconds_per_image(encoder, encoder.shapes[PIXELS], batch_size, inference)
 
 
 @cache
-def _head_pace(shape: EncoderSettings, name: str, cut: str | None, inference: Inference) -> float:
-    encoder = Encoder(EncoderSpec(PIXELS, shape.size or 32)) if cut == PIXELS else open_encoder(shape)
+def _head_seconds(settings: EncoderSettings, name: str, cut: str | None, is_rough: bool, inference: Inference) -> float:
+    encoder = Encoder(EncoderSpec(PIXELS, settings.size or 32)) if cut == PIXELS else open_encoder(settings)
     branch = Branch(encoder, [cut or encoder.stages[-2]], "map")
-    return _pace(head_on([branch], name, 10), branch.shapes[0], inference.batch_size(112), inference)
+    batch_size = 1 if is_rough else inference.batch_size(112)
+    return _seconds_per_image(head_on([branch], name, 10), branch.shapes[0], batch_size, inference)
 
 
-def _pace(network: nn.Module, shape: tuple[int, ...], images: int, inference: Inference) -> float:
-    """Seconds for one image's forward pass. The first half only warms up, which takes a thread several batches."""
-    batch, half = torch.rand(min(images, 64), *shape, device=inference.device), _TIMED_BATCHES * inference.workers
-    ends = [time.perf_counter() for _ in inference.run(network, lambda own: network(own).cpu(), [batch] * 2 * half)]
-    return (ends[-1] - ends[half - 1]) / (half * len(batch))
+def _seconds_per_image(network: nn.Module, shape: tuple[int, ...], batch_size: int, inference: Inference) -> float:
+    """Return the time of one image's forward pass. As many batches as are timed run first, to warm the threads up."""
+    batch = torch.rand(min(batch_size, _LARGEST_TIMED_BATCH), *shape, device=inference.device)
+    timed = _TIMED_BATCHES * inference.workers
+    ends = [time.perf_counter() for _ in inference.run(network, lambda each: network(each).cpu(), [batch] * 2 * timed)]
+    return (ends[-1] - ends[timed - 1]) / (timed * len(batch))

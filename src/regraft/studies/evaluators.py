@@ -1,8 +1,9 @@
-"""Judging a job's encoder with the library's own commands and measures."""
+"""The ways of evaluating a trial's encoder, each with the library's own commands and measures."""
 
+import json
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,106 +18,141 @@ from regraft.diagnosis.examination import Examiner
 from regraft.diagnosis.profile import FeatureMap, feature_maps
 from regraft.measure.transfer import feature_mixtureness
 from regraft.models.encoders import open_encoder, pretraining_classifier
+from regraft.networks.encoder import Encoder
 from regraft.report.figures import picture
 from regraft.runtime.processes import broadcast, launch, on_first_process
 from regraft.studies.costs import seconds_for
-from regraft.studies.jobs import Job
-from regraft.studies.trial import Simulation
+from regraft.studies.trial_settings import SimulationSettings
+from regraft.studies.trials import Trial
 from regraft.tasks.classification import Classification
+from regraft.train.run_folder import METRICS
 
-Result = dict[str, Any]  # `rows` of figures, and perhaps `maps` and `channels`
-_SEEN_CENTRES, _UNSEEN_CENTRES = 652, 348
+Result = dict[str, Any]  # `rows` of figures, and perhaps `maps`, `channels` and `curves`
+_SEEN_CENTRES = 652  # as many as the projector paper has classes
+_UNSEEN_CENTRES = 348
 _WORTH_RESUMING_SECONDS = 60
 
 
-def _diagnose(job: Job, device: str) -> Result:
-    assert job.train and job.scored
-    plan, settings = job.trial.plan, DiagnoseSettings.from_layers(job.trial.judging)
-    is_labelled = job.source is not None and len(job.source.images.classes) > 1
-    seen = job.source.images.labelled() if job.source and is_labelled else None
+def _diagnose(trial: Trial, device: str) -> Result:
+    """Return a linear probe's accuracy on the frozen encoder, and the measures of transfer."""
+    assert trial.train and trial.scored
+    plan = trial.settings.plan
+    settings = DiagnoseSettings.from_layers(trial.settings.evaluation)
+    train = trial.train.images
+    seen = trial.source.images.labelled() if trial.source and len(trial.source.images.classes) > 1 else None
     fabric = launch(device)
-    examiner = Examiner(
-        Classification(job.train.images.classes), job.train.images, job.scored.images, seen, settings, fabric
-    )
-    encoder = open_encoder(EncoderSettings.from_layers(job.encoder, {"size": settings.size, "seed": settings.seed}))
+    examiner = Examiner(Classification(train.classes), train, trial.scored.images, seen, settings, fabric)
+    encoder = open_encoder(EncoderSettings.from_layers(trial.encoder, {"size": settings.size, "seed": settings.seed}))
     examined = examiner.measure(encoder, plan.every_stage)
-    figures = dict(examined.result.measures)
 
-    classifier = pretraining_classifier(encoder.spec.origin, encoder)
-    if classifier and seen and seen.classes == job.train.images.classes:
-        survey, _ = examiner.survey(encoder.spec.size)
-        assert survey.test is not None
-        features = survey.pooled_features(encoder, survey.test)
-        with torch.no_grad():
-            guesses = classifier.logits(torch.from_numpy(np.asarray(features))).argmax(dim=1).numpy()
-        figures["own_accuracy"] = float((guesses == survey.test.images.labels_among(seen.classes)).mean())
+    rows: list[dict[str, Any]] = []
+    for stage in examined.stages:
+        figures = {"accuracy": stage.test_accuracy, "held_out_accuracy": stage.accuracy, "logme": stage.logme}
+        rows.append({"stage": stage.stage, **figures} if plan.every_stage else figures)
+    rows[-1] |= examined.result.measures  # they are taken from the pooled features, which come last
+    if seen and seen.classes == train.classes:
+        rows[-1] |= _pretraining_classifiers_accuracy(examiner, encoder, seen.classes)
 
-    rows: list[dict[str, Any]] = [{"stage": each.stage} if plan.every_stage else {} for each in examined.stages]
-    for row, each in zip(rows, examined.stages, strict=True):
-        row |= {"accuracy": each.test_accuracy, "held_out_accuracy": each.accuracy, "logme": each.logme}
-    rows[-1] |= figures  # they are of the pooled features
     result: Result = {"rows": rows}
     if plan.maps:
-        result["maps"] = [_stored(each) for each in feature_maps(examined.target, examined.seen, settings.seed)]
+        result["maps"] = [_as_json(each) for each in feature_maps(examined.target, examined.seen, settings.seed)]
     if settings.channels:
-        drawn = Channels.parse(settings.channels, [encoder]).drawn(encoder, fabric.device, settings.seed)
-        result["channels"] = [(caption, picture(image).address) for caption, image in drawn]
+        images = Channels.parse(settings.channels, [encoder]).drawn(encoder, fabric.device, settings.seed)
+        result["channels"] = [(caption, picture(image).address) for caption, image in images]
     return result
 
 
-def _fit(job: Job, device: str) -> Result:
-    assert job.train and job.scored
-    model = _fitted(job, device, job.train.images)
-    scored, trained = (evaluate(model, each.images) for each in (job.scored, job.train))
-    row = {name: getattr(scored, name) for name in ("accuracy", "balanced_accuracy", "loss")}
-    row |= {"training_accuracy": trained.accuracy, "training_loss": trained.loss}
-    return {"rows": [row | {"parameters": sum(weight.numel() for weight in model._network.head.parameters())}]}
+def _pretraining_classifiers_accuracy(
+    examiner: Examiner, encoder: Encoder, classes: tuple[str, ...]
+) -> dict[str, float]:
+    """Return `own_accuracy` on the scored images, or nothing if the encoder was pretrained without a classifier."""
+    classifier = pretraining_classifier(encoder.spec.origin, encoder)
+    if classifier is None:
+        return {}
+    survey, _ = examiner.survey(encoder.spec.size)
+    assert survey.test is not None
+    features = survey.pooled_features(encoder, survey.test)
+    with torch.no_grad():
+        predictions = classifier.logits(torch.from_numpy(np.asarray(features))).argmax(dim=1).numpy()
+    return {"own_accuracy": float((predictions == survey.test.images.labels_among(classes)).mean())}
 
 
-def _detect(job: Job, device: str) -> Result:
-    assert job.scenes is not None
-    train, scored = job.scenes.train, job.scenes.scored
-    detector = _fitted(job, device, train.images, train.path)
+def _fit(trial: Trial, device: str) -> Result:
+    """Return the scores of a classifier that is fitted on the encoder."""
+    assert trial.train and trial.scored
+    model = _fitted_model(trial, device, trial.train.images)
+    scores = evaluate(model, trial.scored.images)
+    training_scores = evaluate(model, trial.train.images)
+    row = {
+        "accuracy": scores.accuracy,
+        "balanced_accuracy": scores.balanced_accuracy,
+        "loss": scores.loss,
+        "training_accuracy": training_scores.accuracy,
+        "training_loss": training_scores.loss,
+        "parameters": sum(weight.numel() for weight in model._network.head.parameters()),
+    }
+    result: Result = {"rows": [row]}
+    if trial.settings.evaluation.get("score_each_epoch"):
+        result["curves"] = on_first_process(lambda: _history(_model_folder(trial)))
+    return result
+
+
+def _history(folder: Path) -> list[dict[str, float]]:
+    """Return a run's row for each epoch. A head that is solved in one step has none."""
+    path = folder / METRICS
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
+
+
+def _detect(trial: Trial, device: str) -> Result:
+    """Return the average precisions of a detector that is fitted on the encoder."""
+    assert trial.scenes is not None
+    train, scored = trial.scenes.train, trial.scenes.scored
+    detector = _fitted_model(trial, device, train.images, train.path)
     scores = evaluate(detector, scored.images, scored.path) if scored else detector.validation
     figures = asdict(scores) if scores else {}
     return {"rows": [{name: value for name, value in figures.items() if "_ap" in name and value is not None}]}
 
 
-def _fitted(job: Job, device: str, *data: Any) -> Any:
-    size = job.encoder.get("size") if job.scenes is None else None  # a detector's follows from its scenes
-    settings = job.trial.judging | job.encoder
-    settings |= {"size": job.trial.judging.get("size", size), "device": device}
-    is_long = broadcast(_run_folder(job).exists() or seconds_for([job], device) > _WORTH_RESUMING_SECONDS)
-    return fit(*data, out=_run_folder(job) if is_long else None, resume=True, **settings)
-
-
-def _run_folder(job: Job) -> Path:
-    return job.work / "fits" / job.result_file.stem
-
-
-def _simulate(job: Job, device: str) -> Result:
-    clouds = Simulation.from_layers(job.trial.judging)
-    seen, unseen = np.split(
-        np.random.default_rng(job.trial.plan.seed).normal(size=(_SEEN_CENTRES + _UNSEEN_CENTRES, 2)), [_SEEN_CENTRES]
+def _fitted_model(trial: Trial, device: str, *data: Any) -> Any:
+    """Return the model. It gets a run folder only if it is slow enough to resume, or if its history is wanted."""
+    pinned = trial.settings.evaluation
+    default_size = trial.encoder.get("size") if trial.scenes is None else None  # a detector's follows from its images
+    settings: dict[str, Any] = pinned | trial.encoder
+    settings |= {"size": pinned.get("size", default_size), "device": device}
+    folder = _model_folder(trial)
+    needs_folder = broadcast(
+        pinned.get("score_each_epoch") or folder.exists() or seconds_for([trial], device) > _WORTH_RESUMING_SECONDS
     )
-    unseen = clouds.spread * unseen + (clouds.distance, 0)
-    classes = np.arange(len(seen) + len(unseen))
-    mixtureness = feature_mixtureness(np.concatenate([seen, unseen]), classes, classes[len(seen) :])
-    drawn = FeatureMap([("seen centres", seen), ("unseen centres", unseen)], 1)
-    return {"rows": [{"mixtureness": mixtureness}], "maps": [_stored(drawn)]}
+    return fit(*data, out=folder if needs_folder else None, resume=True, **settings)
 
 
-def _stored(drawn: FeatureMap) -> dict[str, Any]:
-    rounded: Any = [(name, points.astype(float).round(2).tolist()) for name, points in drawn.classes]
-    return asdict(replace(drawn, classes=rounded))
+def _model_folder(trial: Trial) -> Path:
+    return trial.work / "fits" / trial.result_file.stem
 
 
-def tidy(job: Job) -> None:
-    """A sweep's models would fill a disk, and their figures are kept."""
-    on_first_process(lambda: shutil.rmtree(_run_folder(job), ignore_errors=True))
+def delete_model(trial: Trial) -> None:
+    """Delete the model that a trial has fitted. Its figures are kept, and a study's models would fill a disk."""
+    on_first_process(lambda: shutil.rmtree(_model_folder(trial), ignore_errors=True))
 
 
-EVALUATORS: dict[str, Callable[[Job, str], Result]] = {
+def _simulate(trial: Trial, device: str) -> Result:
+    """Return the mixtureness of two random clouds of class centres in a plane."""
+    settings = SimulationSettings.from_layers(trial.settings.evaluation)
+    centres = np.random.default_rng(trial.settings.plan.seed).normal(size=(_SEEN_CENTRES + _UNSEEN_CENTRES, 2))
+    seen = centres[:_SEEN_CENTRES]
+    unseen = settings.spread * centres[_SEEN_CENTRES:] + (settings.distance, 0)
+    classes = np.arange(len(centres))
+    mixtureness = feature_mixtureness(np.concatenate([seen, unseen]), classes, classes[_SEEN_CENTRES:])
+    feature_map = FeatureMap([("seen centres", seen), ("unseen centres", unseen)], seen=1)
+    return {"rows": [{"mixtureness": mixtureness}], "maps": [_as_json(feature_map)]}
+
+
+def _as_json(feature_map: FeatureMap) -> dict[str, Any]:
+    classes = [(name, points.astype(float).round(2).tolist()) for name, points in feature_map.classes]
+    return {"classes": classes, "seen": feature_map.seen}
+
+
+EVALUATORS: dict[str, Callable[[Trial, str], Result]] = {
     "diagnose": _diagnose,
     "fit": _fit,
     "detect": _detect,

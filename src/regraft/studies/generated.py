@@ -3,42 +3,55 @@
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 
 from regraft.base.files import atomic, write_json
 from regraft.runtime.processes import on_first_process
 
-_SIDE, _SCENE = 32, 64
-_SETS = {"stripes": 8, "domains/first": 2, "domains/second": 3}  # with their numbers of classes
-_A_CLASS = {"train": 6, "test": 3}
+_SIDE = 32
+_SCENE_SIDE = 64
+_CLASS_COUNTS = {"stripes": 8, "domains/first": 2, "domains/second": 3}
+_IMAGES_A_CLASS = {"train": 6, "test": 3}
 _ANNOTATIONS = "_annotations.coco.json"
 
 
 def write_generated(root: Path) -> None:
-    if not on_first_process((root / "scenes" / "test" / _ANNOTATIONS).exists):  # it is written last
-        on_first_process(lambda: _write(root))
+    """Write the data sets, unless they are there. Studies that start side by side wait for one another."""
+
+    def write_if_missing() -> None:
+        last_file = root / "scenes" / "test" / _ANNOTATIONS
+        with FileLock(root.parent / "locks" / root.name):
+            if not last_file.exists():
+                _write(root)
+
+    on_first_process(write_if_missing)
 
 
 def _write(root: Path) -> None:
     random = np.random.default_rng(0)
-    for split, count in _A_CLASS.items():
-        for name, classes in _SETS.items():
-            for kind, number in np.ndindex(classes, count):
-                _save(root / name / split / str(kind) / f"{number}.png", _stripes(np.pi * kind / classes, random))
-        images, annotations = [], []
-        for number in range(count):
-            pixels = random.integers(0, 60, (_SCENE, _SCENE, 3), np.uint8)
-            left, top = random.integers(0, _SCENE - _SIDE, 2).tolist()
-            right, bottom = left + _SIDE, top + _SIDE
-            pixels[top:bottom, left:right] = _stripes(0, random)
-            _save(root / "scenes" / split / f"{number}.png", pixels)
-            images.append({"id": number, "file_name": f"{number}.png", "width": _SCENE, "height": _SCENE})
-            annotations.append(
-                {"id": number + 1, "image_id": number, "category_id": 1, "bbox": [left, top, _SIDE, _SIDE]}
-                | {"segmentation": [[left, top, right, top, right, bottom, left, bottom]]}
-            )
-        content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "square"}]}
-        write_json(root / "scenes" / split / _ANNOTATIONS, content)
+    for split, count in _IMAGES_A_CLASS.items():
+        for name, classes in _CLASS_COUNTS.items():
+            for label, number in np.ndindex(classes, count):
+                _save(root / name / split / str(label) / f"{number}.png", _stripes(np.pi * label / classes, random))
+        _write_scenes(root / "scenes" / split, count, random)
+
+
+def _write_scenes(folder: Path, count: int, random: np.random.Generator) -> None:
+    images, annotations = [], []
+    for number in range(count):
+        pixels = random.integers(0, 60, (_SCENE_SIDE, _SCENE_SIDE, 3), np.uint8)
+        left, top = random.integers(0, _SCENE_SIDE - _SIDE, 2).tolist()
+        right, bottom = left + _SIDE, top + _SIDE
+        pixels[top:bottom, left:right] = _stripes(0, random)
+        _save(folder / f"{number}.png", pixels)
+        images.append({"id": number, "file_name": f"{number}.png", "width": _SCENE_SIDE, "height": _SCENE_SIDE})
+        annotations.append(
+            {"id": number + 1, "image_id": number, "category_id": 1, "bbox": [left, top, _SIDE, _SIDE]}
+            | {"segmentation": [[left, top, right, top, right, bottom, left, bottom]]}
+        )
+    content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "square"}]}
+    write_json(folder / _ANNOTATIONS, content)
 
 
 def _stripes(angle: float, random: np.random.Generator) -> np.ndarray:

@@ -9,17 +9,17 @@ from regraft.base.errors import RegraftError, look_up
 from regraft.base.files import PathLike, read_versioned, write_json
 from regraft.base.progress import say, warn
 from regraft.base.text import counted
-from regraft.report.study_figure import write_figure
+from regraft.report.study_figure import write_curves, write_figure
 from regraft.report.study_pictures import write_pictures
 from regraft.report.study_table import FIGURES, StudyTable
 from regraft.runtime.processes import launch, on_first_process
 from regraft.studies.config import FORMAT, Study, read_study
 from regraft.studies.costs import seconds_for
 from regraft.studies.data_sets import DataSets
-from regraft.studies.jobs import Job, jobs_of
-from regraft.studies.schedule import part_of, unfinished, work_through
-from regraft.studies.tabulation import finished, tabulate
-from regraft.studies.trial import GIVEN
+from regraft.studies.schedule import part_of, run_trials, unfinished
+from regraft.studies.tabulation import finished_results, tabulate
+from regraft.studies.trial_settings import USERS_ENCODER
+from regraft.studies.trials import Trial, trials_of
 from regraft.train.run_folder import check_writable
 
 _RECORD = "study.json"
@@ -27,8 +27,10 @@ _RECORD = "study.json"
 
 @dataclass(frozen=True)
 class StudyResult:
+    """What `regraft.study` returns."""
+
     folder: Path
-    estimated_seconds: float  # of the work that was left at the start
+    estimated_seconds: float  # for the work that was left at the start
     rows: list[dict[str, Any]]  # as in table.csv
     table: str  # in Markdown
 
@@ -73,45 +75,49 @@ def study(
     >>> 0 < result.rows[0]["mixtureness"] <= 1
     True
     """
-    chosen, out = read_study(name, scale), Path(out).expanduser()
-    _check_figures(chosen, name)
+    config = read_study(name, scale)
+    _check_figures(config, name)
+    out = Path(out).expanduser()
+    folder = out / f"{config.name}-{scale}{'-validation' if validate else ''}"
     device = str(launch(device).device)
-    folder = out / f"{chosen.name}-{scale}{'-validation' * validate}"
     on_first_process(lambda: check_writable(folder))
-    data_sets, given = DataSets(data, on, out / "work", validate), None if encoder is None else str(encoder)
-    jobs = [job for trial in chosen.trials for job in jobs_of(trial, data_sets, given)]
-    if given is None and any(trial.plan.encoder == GIVEN for trial in chosen.trials):
+    data_sets = DataSets(data, on, out / "work", validate)
+    users_encoder = None if encoder is None else str(encoder)
+    trials = [trial for settings in config.trials for trial in trials_of(settings, data_sets, users_encoder)]
+    if encoder is None and any(settings.plan.encoder == USERS_ENCODER for settings in config.trials):
         warn("Some trials compare with a checkpoint, and are left out. Name it with --encoder.")
-    record = {"format": FORMAT, "results": [job.result_file.stem for job in jobs]}
+    result_names = [trial.result_file.stem for trial in trials]
     if not (overwrite or estimate):
-        on_first_process(lambda: _check_same(folder, record["results"]))
+        on_first_process(lambda: _check_table_may_be_replaced(folder, result_names))
 
-    left = unfinished(part_of(jobs, part))
-    seconds, encoders = seconds_for(left, device), {job.encoder_folder for job in left if job.lacks_encoder}
+    left = unfinished(part_of(trials, part))
+    seconds = seconds_for(left, device)
+    encoders = {trial.encoder_folder for trial in left if trial.lacks_encoder}
     say(
-        f"{len(left):,} of {counted(len(jobs), 'trial')} to do, with {counted(len(encoders), 'encoder')} to pretrain: "
-        f"roughly {timedelta(seconds=round(seconds))} here."
+        f"{len(left):,} of {counted(len(trials), 'trial')} to do, with {counted(len(encoders), 'encoder')} to "
+        f"pretrain: roughly {timedelta(seconds=round(seconds))} here."
     )
     if estimate:
-        return StudyResult(folder, seconds, [], "")
-    on_first_process(lambda: write_json(folder / _RECORD, record))
-    work_through(left, device)
-    table = on_first_process(lambda: _write(chosen, jobs, folder, validate))
-    return StudyResult(folder, seconds, table.rows, table.markdown())
+        return StudyResult(folder=folder, estimated_seconds=seconds, rows=[], table="")
+    on_first_process(lambda: write_json(folder / _RECORD, {"format": FORMAT, "results": result_names}))
+    run_trials(left, device)
+    table = on_first_process(lambda: _write_outputs(config, trials, folder, validate))
+    return StudyResult(folder=folder, estimated_seconds=seconds, rows=table.rows, table=table.markdown())
 
 
-def _check_figures(chosen: Study, name: PathLike) -> None:
-    for figure in chosen.layout.report:
+def _check_figures(config: Study, name: PathLike) -> None:
+    for figure in config.layout.report:
         look_up("figure to report", figure, FIGURES)
-    for row in chosen.published:
-        if text := [cell for column, cell in row.items() if column in FIGURES and isinstance(cell, str)]:
-            raise RegraftError(f"{name}: the published figure '{text[0]}' is text. Write it as a number.")
+    for row in config.published:
+        for column, cell in row.items():
+            if column in FIGURES and isinstance(cell, str):
+                raise RegraftError(f"{name}: the published figure '{cell}' is text. Write it as a number.")
 
 
-def _check_same(folder: Path, results: Any) -> None:
-    """A study may grow. One that drops trials would replace their table."""
+def _check_table_may_be_replaced(folder: Path, result_names: list[str]) -> None:
+    """Refuse to replace a table that has trials which the study no longer has. A study may gain trials freely."""
     if (folder / _RECORD).exists():
-        if not set(read_versioned(folder / _RECORD, FORMAT).get("results", ())) <= set(results):
+        if not set(read_versioned(folder / _RECORD, FORMAT).get("results", ())) <= set(result_names):
             raise RegraftError(
                 f"{folder} holds this study with other data or settings. Choose another --out, or replace its table "
                 "with --overwrite, which keeps all encoders and results."
@@ -120,15 +126,21 @@ def _check_same(folder: Path, results: Any) -> None:
         raise RegraftError(f"{folder} holds other files. Choose another --out.")
 
 
-def _write(chosen: Study, jobs: list[Job], folder: Path, validate: bool) -> StudyTable:
-    results, layout = finished(jobs), chosen.layout
-    notes = [f"{layout.reproduces}."] * bool(layout.reproduces)
-    notes.append(f"Run at the {chosen.scale} scale, and scored on {'validation' if validate else 'test'} images.")
-    if len(results) < len(jobs):
-        notes.append(f"Only {len(results):,} of {len(jobs):,} trials are done.")
-    table = StudyTable(layout.title or chosen.name, " ".join(notes), layout.report, *tabulate(chosen, results))
+def _write_outputs(config: Study, trials: list[Trial], folder: Path, validate: bool) -> StudyTable:
+    """Write the table, the figure, and any pictures and curves, from the trials that are done. Return the table."""
+    results = finished_results(trials)
+    layout = config.layout
+    notes = [f"{layout.reproduces}."] if layout.reproduces else []
+    notes.append(f"Run at the {config.scale} scale, and scored on {'validation' if validate else 'test'} images.")
+    if len(results) < len(trials):
+        notes.append(f"Only {len(results):,} of {len(trials):,} trials are done.")
+    columns, rows = tabulate(config, results)
+    title = layout.title or config.name
+    table = StudyTable(title=title, note=" ".join(notes), figures=layout.report, columns=columns, rows=rows)
     table.write(folder)
-    if table.rows:
+    if rows:
         write_figure(folder / "figure.svg", table, layout.along)
-    write_pictures(folder / "pictures.html", table.title, [(str(job.trial), result) for job, result in results])
+    named_results = [(str(trial.settings), result) for trial, result in results]
+    write_pictures(folder / "pictures.html", title, named_results)
+    write_curves(folder, title, [(name, result["curves"]) for name, result in named_results if result.get("curves")])
     return table

@@ -1,4 +1,4 @@
-"""Working through jobs. Any number of processes may do so in one folder: each takes what no other holds."""
+"""Running trials. Any number of processes may do so in one folder, as each takes only what no other has locked."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,57 +10,73 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from regraft.base.errors import RegraftError
-from regraft.base.files import write_json
+from regraft.base.files import read_versioned, write_json
 from regraft.base.progress import say
 from regraft.commands.pretrain import pretrain
 from regraft.runtime.processes import broadcast, on_first_process
 from regraft.studies.config import FORMAT
-from regraft.studies.evaluators import EVALUATORS, tidy
-from regraft.studies.jobs import Job
-from regraft.train.run_folder import REPORT
+from regraft.studies.evaluators import EVALUATORS, delete_model
+from regraft.studies.trial_settings import described
+from regraft.studies.trials import Trial
+from regraft.train.run_folder import CONFIG
 
-_WAIT_SECONDS = 2
+_WAIT_SECONDS = 0.5
 
 
-def part_of(jobs: Sequence[Job], part: str) -> list[Job]:
-    """The jobs of, say, `2/3`. Those that share an encoder stay together."""
+def part_of(trials: Sequence[Trial], part: str) -> list[Trial]:
+    """Return the trials of one part, such as `2/3`. Those that share an encoder or a sweep are in the same part."""
     number, _, count = part.partition("/")
     if not (number.isdecimal() and count.isdecimal() and 1 <= int(number) <= int(count)):
         raise RegraftError(f"--part is '{part}'. Write which part of how many, as in 2/3.")
-    groups = list(dict.fromkeys(job.encoder_folder or job.result_file for job in jobs))
-    ours = set(groups[int(number) - 1 :: int(count)])
-    return [job for job in jobs if (job.encoder_folder or job.result_file) in ours]
+
+    def shared_work(trial: Trial) -> Path:
+        return trial.encoder_folder or (trial.candidates[0] if trial.candidates else trial).result_file
+
+    groups = list(dict.fromkeys(map(shared_work, trials)))
+    own_groups = set(groups[int(number) - 1 :: int(count)])
+    return [trial for trial in trials if shared_work(trial) in own_groups]
 
 
-def unfinished(jobs: Sequence[Job]) -> list[Job]:
-    missing = broadcast([not job.result_file.exists() for job in jobs])
-    return [job for job, is_missing in zip(jobs, missing, strict=True) if is_missing]
+def unfinished(trials: Sequence[Trial]) -> list[Trial]:
+    missing = broadcast([not trial.result_file.exists() for trial in trials])
+    return [trial for trial, is_missing in zip(trials, missing, strict=True) if is_missing]
 
 
-def work_through(jobs: Sequence[Job], device: str) -> None:
+def run_trials(trials: Sequence[Trial], device: str) -> None:
+    """Return once every trial has a result, from this process or from another."""
     has_waited = False
-    while left := unfinished(jobs):
-        for job in left:
-            if job.encoder_folder:
-                _once(job.encoder_folder, job.encoder_folder / REPORT, partial(_pretrain, job, device))
-            if not broadcast(job.lacks_encoder):
-                _once(job.result_file, job.result_file, partial(_judge, job, device))
-        if len(unfinished(jobs)) == len(left):
+    while left := unfinished(trials):
+        for trial in left:
+            _run_if_unclaimed(trial, device)
+        if len(unfinished(trials)) == len(left):
             if not has_waited:
                 say("Waiting for another process, which holds the rest of the work.")
             has_waited = True
             time.sleep(_WAIT_SECONDS)
 
 
-def _once(target: Path, sign_of_done: Path, work: Callable[[], None]) -> None:
+def _run_if_unclaimed(trial: Trial, device: str) -> None:
+    """Do those steps of a trial that neither are in another process's hands nor wait for such a step."""
+    if trial.encoder_folder:
+        _run_once(trial.encoder_folder, trial.encoder_folder / CONFIG, partial(_pretrain, trial, device))
+    if broadcast(trial.lacks_encoder):
+        return
+    for candidate in unfinished(trial.candidates):
+        _run_once(candidate.result_file, candidate.result_file, partial(_evaluate, candidate, device))
+    if not unfinished(trial.candidates):
+        _run_once(trial.result_file, trial.result_file, partial(_evaluate, trial, device))
+
+
+def _run_once(target: Path, last_file: Path, work: Callable[[], None]) -> None:
+    """Do the work that makes `target`, unless another process is doing it or the `last_file` of it exists."""
     with _claimed(target) as is_ours:
-        if is_ours and not broadcast(sign_of_done.exists()):
+        if is_ours and not broadcast(last_file.exists()):
             work()
 
 
 @contextmanager
 def _claimed(target: Path) -> Iterator[bool]:
-    """The system frees the lock of a process that dies, so its work is taken up again."""
+    """Yield whether this process got the lock. The system frees that of a dead process, so its work is taken over."""
     lock = FileLock(target.parent.parent / "locks" / target.stem, timeout=0)
 
     def claim() -> bool:
@@ -74,15 +90,28 @@ def _claimed(target: Path) -> Iterator[bool]:
         lock.release()
 
 
-def _pretrain(job: Job, device: str) -> None:
-    assert job.source and job.encoder_folder
-    say(f"Pretraining for: {job.trial}.")
-    settings: dict[str, Any] = job.trial.pretrain | {"device": device}
-    pretrain(job.source.images, out=job.encoder_folder, resume=True, **settings)
+def _pretrain(trial: Trial, device: str) -> None:
+    assert trial.source and trial.encoder_folder
+    say(f"Pretraining for: {trial.settings}.")
+    settings: dict[str, Any] = trial.settings.pretrain | {"device": device}
+    pretrain(trial.source.images, out=trial.encoder_folder, resume=True, **settings)
 
 
-def _judge(job: Job, device: str) -> None:
-    say(f"Judging: {job.trial}.")
-    result = {"format": FORMAT, **EVALUATORS[job.trial.plan.judge](job, device)}
-    on_first_process(lambda: write_json(job.result_file, result))
-    tidy(job)
+def _evaluate(trial: Trial, device: str) -> None:
+    say(f"Evaluating: {trial.settings}.")
+    best = on_first_process(lambda: _best_of_sweep(trial))
+    tuned = trial.with_evaluation(best) if best else trial
+    result = {"format": FORMAT, **EVALUATORS[trial.settings.plan.judge](tuned, device)}
+    if best:
+        result["chosen"] = described(best)
+    on_first_process(lambda: write_json(trial.result_file, result))
+    delete_model(tuned)
+
+
+def _best_of_sweep(trial: Trial) -> dict[str, Any]:
+    """Return the point of the sweep with the highest validation accuracy, if there is a sweep. The loss breaks ties."""
+    if not trial.candidates:
+        return {}
+    rows = [read_versioned(candidate.result_file, FORMAT)["rows"][0] for candidate in trial.candidates]
+    best = min(range(len(rows)), key=lambda index: (-rows[index]["accuracy"], rows[index]["loss"]))
+    return trial.settings.sweep[best]

@@ -1,4 +1,4 @@
-"""Choosing a trial's images from a data set. The choice depends on no seed, so that all arms get the same."""
+"""Selecting a trial's images from a data set. No trial's seed affects this, so all arms get the same images."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,88 +9,134 @@ import numpy as np
 
 from regraft.base.errors import RegraftError, some
 from regraft.base.progress import say
+from regraft.data import signatures
 from regraft.data.folds import make_folds
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.sources import Splits
 from regraft.data.store import PixelStore, build_store
-from regraft.studies.trial import Plan, Selection
+from regraft.studies.trial_settings import Plan, SubsetSettings
 
-_THUMBNAIL = 16
-_HELD_OUT, _UNSEEN = 0.2, 0.3
+_FINGERPRINT_SIDE = 16  # stored encoders and results are named after thumbnails of this size, so it cannot change
+_HELD_OUT_SHARE = 0.2
+_UNSEEN_SHARE = 0.3
 
 
-class Chosen(NamedTuple):
+class Subset(NamedTuple):
     images: ImageSet
-    identity: str  # from the pixels and labels, so the same on every machine
+    fingerprint: str  # of the pixels and labels, so it is the same on every machine
 
 
-class Collection:
-    """`unseen` has a name, or a list of its spellings, for each class that the semantic split holds back."""
+class _ClassSplit(NamedTuple):
+    """How the classes are divided into seen and unseen ones."""
+
+    method: str
+    unseen: tuple[str, ...]
+
+
+class DataSet:
+    """One data set, from which trials take subsets.
+
+    `unseen` lists the classes that the semantic split keeps out of pretraining, each by a name or by a list of its
+    spellings. With `validate`, held-out training images take the place of the test images.
+    """
 
     def __init__(self, splits: Splits, unseen: Sequence[str | list[str]], validate: bool) -> None:
-        self._splits, self._validate = splits, validate
-        self._listed = {name for entry in unseen for name in ([entry] if isinstance(entry, str) else entry)}
-        self._thumbnails, self._unseen = cache(self._read), cache(self._held_back)
-        self._parts, self._select = cache(self._divide), cache(self._chosen)
+        self._splits = splits
+        self._validate = validate
+        self._unseen_names = {name for entry in unseen for name in ([entry] if isinstance(entry, str) else entry)}
+        # Many trials ask for the same images.
+        self._thumbnails = cache(self._read_thumbnails)
+        self._unseen_classes = cache(self._find_unseen_classes)
+        self._train_and_scored = cache(self._hold_out)
+        self._subset = cache(self._select)
 
-    def source(self, selection: Selection, plan: Plan) -> Chosen:
-        """To pretrain on. The same with and without `validate`, so that the encoder need not be trained again."""
-        split = "unlabelled" if selection.unlabelled and len(self._splits.get("unlabelled", ())) else "train"
-        return self._select(split, False, selection, plan.split, plan.unseen)
+    def source(self, settings: SubsetSettings, plan: Plan) -> Subset:
+        """Return the images to pretrain on. `validate` does not change them, so no encoder is trained twice."""
+        split = "unlabelled" if settings.unlabelled and len(self._splits.get("unlabelled", ())) else "train"
+        return self._subset(split, 0, settings, _ClassSplit(plan.split, plan.unseen))
 
-    def target(self, selection: Selection, plan: Plan) -> tuple[Chosen, Chosen]:
-        """To fit on, and to score on."""
-        self._splits["train"].for_classification()
-        whole = replace(selection, a_class=0, share=1.0)
-        train, scored = (
-            self._select(split, self._validate, own, plan.split, plan.unseen)
-            for split, own in (("train", selection), ("scored", whole))
-        )
+    def target(self, settings: SubsetSettings, plan: Plan, for_sweep: bool = False) -> tuple[Subset, Subset]:
+        """Return the images to fit on and those to score on.
+
+        For a sweep, both come from the training split, less any part of it that the study itself is scored on.
+        """
+        self._splits["train"].for_classification()  # this refuses data without enough labels
+        depth = self._validate + for_sweep
+        class_split = _ClassSplit(plan.split, plan.unseen)
+        every_image = replace(settings, a_class=0, share=1.0)
+        train = self._subset("train", depth, settings, class_split)
+        scored = self._subset("scored", depth, every_image, class_split)
         return train, scored
 
-    def _read(self, split: str) -> PixelStore:
-        return build_store(self._splits[split], _THUMBNAIL)
+    def _read_thumbnails(self, split: str) -> PixelStore:
+        return build_store(self._splits[split], _FINGERPRINT_SIDE)
 
-    def _divide(self, validate: bool) -> dict[str, PixelStore]:
-        """Data without a test split gives up some training images for one. Validating holds out some more."""
-        stated = [name for name in ("test", "validation") if name in self._splits and self._splits[name].classes]
+    def _hold_out(self, depth: int) -> dict[str, PixelStore]:
+        """Return the `train` and `scored` images, after holding out validation images `depth` times over.
+
+        Data without a test or validation split first gives up some training images to make one.
+        """
+        scorable = [name for name in ("test", "validation") if name in self._splits and self._splits[name].classes]
         train = self._thumbnails("train")
-        for seed in range((not stated) + validate):
-            rows, held = make_folds(train, train.images.labels).split(_HELD_OUT, seed)
-            train, scored = train.subset(rows), train.subset(held)
-        return {"train": train, "scored": scored if validate or not stated else self._thumbnails(stated[0])}
+        if scorable and not depth:
+            return {"train": train, "scored": self._thumbnails(scorable[0])}
+        # The search for copies needs larger thumbnails, which a store keeps in the cache for later runs. The digests
+        # stay those of the small ones: their order decides which images are held out, and so names stored work.
+        larger = build_store(replace(train.images, skipped=()), signatures.SIDE, train.scale)
+        folds = make_folds(replace(larger, digests=train.digests), train.images.labels)
+        for seed in range(depth if scorable else depth + 1):
+            kept, held_out = folds.split(_HELD_OUT_SHARE, seed)
+            scored = train.subset(held_out)
+            train = train.subset(kept)
+            folds = folds.subset(kept)
+        return {"train": train, "scored": scored}
 
-    def _held_back(self, split: str, named: tuple[str, ...]) -> list[str]:
-        classes, origin = self._splits["train"].classes, self._splits["train"].origin
-        if missing := sorted(set(named) - set(classes)):
-            raise RegraftError(f"`unseen` lists {some(missing)}, which {origin} lacks. It has {some(classes)}.")
-        listed = [name for name in classes if name in (named or self._listed)]
-        is_listed = bool(named) or min(len(listed), len(classes) - len(listed)) >= max(2, len(classes) // 5)
-        if split == "semantic" and is_listed:
-            return listed
-        if split == "semantic":
-            say(f"The study lists no unseen classes for {origin}, so they are drawn at random.")
-        return _drawn(classes, len(listed) if is_listed else max(2, round(_UNSEEN * len(classes))))
+    def _find_unseen_classes(self, class_split: _ClassSplit) -> list[str]:
+        train = self._splits["train"]
+        classes = train.classes
+        missing = sorted(set(class_split.unseen) - set(classes))
+        if missing:
+            raise RegraftError(f"`unseen` lists {some(missing)}, which {train.origin} lacks. It has {some(classes)}.")
+        listed = [name for name in classes if name in (class_split.unseen or self._unseen_names)]
+        # A user's own data may share a few class names with the data set that it stands in for.
+        smaller_side = min(len(listed), len(classes) - len(listed))
+        list_applies = bool(class_split.unseen) or smaller_side >= max(2, len(classes) // 5)
+        if class_split.method == "semantic":
+            if list_applies:
+                return listed
+            say(f"The study lists no unseen classes for {train.origin}, so they are drawn at random.")
+        return _random_classes(classes, len(listed) if list_applies else max(2, round(_UNSEEN_SHARE * len(classes))))
 
-    def _chosen(self, split: str, validate: bool, selection: Selection, by: str, named: tuple[str, ...]) -> Chosen:
-        store = self._thumbnails(split) if split == "unlabelled" else self._parts(validate)[split]
-        classes, names = list(self._splits["train"].classes), np.array(store.images.class_names(), object)
-        if selection.side != "all":
-            unseen = self._unseen(by, named)
-            classes = [name for name in classes if (name in unseen) == (selection.side == "unseen")]
+    def _select(self, split: str, depth: int, settings: SubsetSettings, class_split: _ClassSplit) -> Subset:
+        store = self._thumbnails(split) if split == "unlabelled" else self._train_and_scored(depth)[split]
+        classes = list(self._splits["train"].classes)
+        if settings.side != "all":
+            unseen = self._unseen_classes(class_split)
+            classes = [name for name in classes if (name in unseen) == (settings.side == "unseen")]
             if len(classes) < 2:
-                raise RegraftError(f"{store.images.origin} leaves too few {selection.side} classes. It needs four.")
-        kept = set(_drawn(classes, selection.classes or len(classes))) | ({None} if selection.unlabelled else set())
-        order, parts = np.random.default_rng(0).permutation(len(store)), [np.zeros(0, int)]
-        for label in np.unique(store.images.labels):
-            own = order[store.images.labels[order] == label]
-            if names[own[0]] in kept:
-                own = own[: None if label == UNLABELLED else selection.a_class or None]
-                parts.append(own[: max(1, round(selection.share * len(own)))])
-        chosen = store.subset(rows := np.sort(np.concatenate(parts)))
-        images = ImageSet.of(chosen.images.origin, chosen.images.items, names[rows]).not_empty()
-        return Chosen(images, replace(chosen, images=images).fingerprint())
+                raise RegraftError(f"{store.images.origin} leaves too few {settings.side} classes. It needs four.")
+        rows = _sample_rows(store.images, _random_classes(classes, settings.classes or len(classes)), settings)
+        selected = store.subset(rows)
+        # Built anew, so that the classes that were left out are no longer counted among its classes.
+        images = ImageSet.of(selected.images.origin, selected.images.items, selected.images.class_names()).not_empty()
+        return Subset(images, replace(selected, images=images).fingerprint())
 
 
-def _drawn(classes: Sequence[str], count: int) -> list[str]:
-    return [classes[place] for place in np.random.default_rng(0).permutation(len(classes))[:count]]
+def _sample_rows(images: ImageSet, classes: Sequence[str], settings: SubsetSettings) -> np.ndarray:
+    """Return sorted rows of those classes, as many of each as the settings ask for."""
+    shuffled = np.random.default_rng(0).permutation(len(images))
+    parts = [np.zeros(0, int)]
+    for label in np.unique(images.labels):
+        rows = shuffled[images.labels[shuffled] == label]
+        if label == UNLABELLED:
+            is_wanted = settings.unlabelled
+        else:
+            is_wanted = images.classes[label] in classes
+            rows = rows[: settings.a_class or None]
+        if is_wanted:
+            parts.append(rows[: max(1, round(settings.share * len(rows)))])
+    return np.sort(np.concatenate(parts))
+
+
+def _random_classes(classes: Sequence[str], count: int) -> list[str]:
+    return [classes[index] for index in np.random.default_rng(0).permutation(len(classes))[:count]]

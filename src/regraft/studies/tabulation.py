@@ -1,4 +1,4 @@
-"""From the jobs' results to a study's rows: means over the seeds, with the published figures beside them."""
+"""From the trials' results to a study's rows: means over the seeds, with the published figures beside them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,38 +7,41 @@ from typing import Any
 
 from regraft.base.files import read_versioned
 from regraft.diagnosis.profile import threshold
-from regraft.report.study_table import FIGURES, Row
-from regraft.studies.config import FORMAT, Study
-from regraft.studies.jobs import Job
+from regraft.report.study_table import CHOSEN, FIGURES, Row
+from regraft.studies.config import FORMAT, Layout, Study
+from regraft.studies.trials import Trial
 
-_SEED, _MEAN = "seed", "mean"
-Results = Sequence[tuple[Job, dict[str, Any]]]
+Results = Sequence[tuple[Trial, dict[str, Any]]]
 
 
-def finished(jobs: Sequence[Job]) -> Results:
-    return [(job, read_versioned(job.result_file, FORMAT)) for job in jobs if job.result_file.exists()]
+def finished_results(trials: Sequence[Trial]) -> Results:
+    return [(trial, read_versioned(trial.result_file, FORMAT)) for trial in trials if trial.result_file.exists()]
 
 
 def tabulate(study: Study, results: Results) -> tuple[list[str], list[Row]]:
-    """The columns that tell the rows apart, and the rows."""
-    runs = [
-        job.trial.labels | row | ({"epoch": job.epoch} if job.encoder_folder else {}) | _turning_point(job, results)
-        for job, result in results
-        for row in result["rows"]
-    ]
-    columns = [name for job, _ in results for name in job.trial.labels if name != _SEED]
-    columns = list(dict.fromkeys(columns + ["stage"] * any("stage" in run for run in runs)))
-    report, averaged = study.layout.report, study.layout.averaged
-    if averaged in columns:
-        others = [name for name in (*columns, _SEED) if name != averaged]
-        runs += [
-            labels | {averaged: _MEAN} | {name: fmean(own) for name in report if (own := _values(group, name))}
-            for labels, group in _grouped(runs, others)
-        ]
+    """Return the columns that tell the rows apart, and the rows. Runs that differ only in a seed make one row."""
+    thresholds = _thresholds(results)
+    runs = []
+    for trial, result in results:
+        shared: Row = {CHOSEN: result.get(CHOSEN), **thresholds.get(trial, {})}
+        if trial.encoder_folder:
+            shared["epoch"] = trial.epoch
+        runs += [trial.settings.labels | row | shared for row in result["rows"]]
+    columns = [name for trial, _ in results for name in trial.settings.labels if name != "seed"]
+    if any("stage" in run for run in runs):
+        columns.append("stage")
+    columns = list(dict.fromkeys(columns))
+    if study.layout.averaged in columns:
+        runs += _means(runs, columns, study.layout)
+
     rows = []
+    has_sweep = any(run.get(CHOSEN) for run in runs)
     for labels, group in _grouped(runs, columns):
-        row, published = labels | {"runs": len(group)}, _published(study, labels)
-        for name in report:
+        row = labels | {"runs": len(group)}
+        if has_sweep:
+            row[CHOSEN] = "; ".join(dict.fromkeys(_values(group, CHOSEN)))
+        published = _published_figures(study, labels)
+        for name in study.layout.report:
             values = _values(group, name)
             row[name] = fmean(values) if values else None
             row[f"{name}_sd"] = stdev(values) if len(values) > 1 else None
@@ -47,35 +50,53 @@ def tabulate(study: Study, results: Results) -> tuple[list[str], list[Row]]:
     return columns, rows
 
 
-def _values(runs: Sequence[Row], name: str) -> list[float]:
+def _means(runs: Sequence[Row], columns: Sequence[str], layout: Layout) -> list[Row]:
+    """Return, for each seed, a run with the means over the column `layout.averaged`."""
+    left_out = {name.casefold() for name in layout.not_averaged}
+    counted = [run for run in runs if str(run.get(layout.averaged)).casefold() not in left_out]
+    means = []
+    for labels, group in _grouped(counted, [name for name in (*columns, "seed") if name != layout.averaged]):
+        figures = {name: fmean(_values(group, name)) for name in layout.report if _values(group, name)}
+        means.append(labels | {layout.averaged: "mean"} | figures)
+    return means
+
+
+def _values(runs: Sequence[Row], name: str) -> list[Any]:
     return [run[name] for run in runs if run.get(name) is not None]
 
 
 def _grouped(runs: Sequence[Row], columns: Sequence[str]) -> list[tuple[Row, list[Row]]]:
+    """Return each combination of values in the columns, with the runs that have it."""
     groups = defaultdict(list)
     for run in runs:
         groups[tuple(run.get(name) for name in columns)].append(run)
     return [(dict(zip(columns, key, strict=True)), group) for key, group in groups.items()]
 
 
-def _turning_point(job: Job, results: Results) -> dict[str, float]:
-    """Theory 1's threshold, from this snapshot and the run's earlier ones."""
-    if not job.trial.plan.snapshot:
-        return {}
-    earlier = {
-        other.epoch: result["rows"][-1]
-        for other, result in results
-        if (other.encoder_folder, other.train) == (job.encoder_folder, job.train) and other.epoch <= job.epoch
-    }
-    return threshold([earlier[epoch] for epoch in sorted(earlier)])
+def _thresholds(results: Results) -> dict[Trial, dict[str, float]]:
+    """Return the threshold of the projector paper's theory 1 for each snapshot, from its run's history up to there."""
+
+    def run_of(trial: Trial) -> object:
+        return trial.encoder_folder, trial.train and trial.train.fingerprint
+
+    histories: dict[object, dict[int, Row]] = defaultdict(dict)
+    for trial, result in results:
+        if trial.encoder_folder:
+            histories[run_of(trial)][trial.epoch] = result["rows"][-1]
+    thresholds = {}
+    for trial, _ in results:
+        if trial.settings.plan.snapshot:
+            history = histories[run_of(trial)]
+            thresholds[trial] = threshold([history[epoch] for epoch in sorted(history) if epoch <= trial.epoch])
+    return thresholds
 
 
-def _published(study: Study, labels: Row) -> dict[str, float]:
-    """The figures of every published row whose labels this row has. Papers print shares in percent."""
-    found = {}
+def _published_figures(study: Study, labels: Row) -> dict[str, float]:
+    """Return the figures of every published row that has these labels. Shares are turned from percent to 0 to 1."""
+    figures = {}
     for row in study.published:
-        stated = {name: value for name, value in row.items() if name not in FIGURES}
-        if all(str(labels.get(name)).casefold() == str(value).casefold() for name, value in stated.items()):
-            for name in row.keys() - stated.keys():
-                found[name] = float(row[name]) / (100 if FIGURES[name].is_share else 1)
-    return found
+        row_labels = {name: value for name, value in row.items() if name not in FIGURES}
+        if all(str(labels.get(name)).casefold() == str(value).casefold() for name, value in row_labels.items()):
+            for name in row.keys() - row_labels.keys():
+                figures[name] = float(row[name]) / (100 if FIGURES[name].is_share else 1)
+    return figures

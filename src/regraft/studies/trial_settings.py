@@ -1,11 +1,11 @@
-"""One cell of a study's grid: which encoder, on which images, judged how."""
+"""The settings of one point of a study's grid: which encoder, on which images, and how it is evaluated."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from regraft.base.errors import look_up
+from regraft.base.errors import RegraftError, look_up
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import (
     DetectSettings,
@@ -16,81 +16,98 @@ from regraft.base.settings import (
     within,
 )
 
-PRETRAINED, RANDOM, GIVEN = "pretrained", "random", "given"
+# The special values of a study's `encoder`.
+PRETRAINED = "pretrained"  # the study pretrains it
+RANDOM = "random"  # the same architecture, with random weights
+USERS_ENCODER = "given"  # the one that --encoder names
+
 Label = str | int | float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection(Settings):
-    """Some of a data set's images. A count of 0 stands for all."""
+class SubsetSettings(Settings):
+    """Which of a data set's images to use. A count of 0 means all."""
 
     data: str = ""
-    each: bool = False  # `data` is a folder of data sets, and each gets a trial
+    each: bool = False  # `data` is a folder of data sets, and each gets a trial of its own
     side: Literal["all", "seen", "unseen"] = "all"
     classes: int = within(0, 0)
-    a_class: int = within(0, 0)
+    a_class: int = within(0, 0)  # the most images of one class
     share: float = within(1.0, 0, 1)
-    unlabelled: bool = False  # the unlabelled split in place of the training one, where there is one
+    unlabelled: bool = False  # use the unlabelled split in place of the training split, if there is one
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulation(Settings):
-    """Two clouds of class centres. The seen one has a spread of 1."""
+class SimulationSettings(Settings):
+    """Two Gaussian clouds of class centres. The seen classes' cloud has a standard deviation of 1."""
 
     distance: float = within(0.0, 0, 1e6)
-    spread: float = within(1.0, 1e-6, 1e6)
+    spread: float = within(1.0, 1e-6, 1e6)  # the standard deviation of the unseen classes' cloud
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Settings):
-    judge: Literal["diagnose", "fit", "detect", "simulate"] = "diagnose"
-    encoder: str = PRETRAINED  # or RANDOM, GIVEN, or what --encoder takes
-    longer: int = within(1, 1, 1000)  # times the epochs of pretraining
+    """The settings at the top level of a study's file."""
+
+    judge: Literal["diagnose", "fit", "detect", "simulate"] = "diagnose"  # the name of the evaluator
+    encoder: str = PRETRAINED  # or RANDOM, USERS_ENCODER, or any name that --encoder takes
+    longer: int = within(1, 1, 1000)  # multiplies the epochs of pretraining
     snapshot: int = within(0, 0)  # counted from 1; 0 is the finished encoder
     split: Literal["semantic", "random"] = "semantic"
-    unseen: tuple[str, ...] = ()  # in place of the data set's own list
-    patch: int = within(0, 0)  # in place of that in the name of the head
+    unseen: tuple[str, ...] = ()  # replaces the data set's own list of unseen classes
+    patch: int = within(0, 0)  # replaces the patch size in the head's name
     every_stage: bool = False
     maps: bool = False
     seed: int = within(0, 0, 2**32 - 1)
 
 
-_TRAINED: dict[str, tuple[str, type[Settings]]] = {
+# The tables that may name a recipe, with the command that the recipe must be for.
+_TRAINING_TABLES: dict[str, tuple[str, type[Settings]]] = {
     "pretrain": ("pretrain", PretrainSettings),
     "fit": ("fit", FitSettings),
     "detect": ("fit", DetectSettings),
 }
-TABLES = ("source", "target", "diagnose", "simulate", *_TRAINED)
+_TABLES = ("source", "target", "diagnose", "simulate", *_TRAINING_TABLES)
+_TOP_LEVEL = ""
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
-    labels: dict[str, Label]
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrialSettings:
+    labels: dict[str, Label]  # its value in each column of the study's table
     plan: Plan
-    source: Selection
-    target: Selection
-    pretrain: dict[str, Any]  # only what is pinned: the rest follows the objective
-    judging: dict[str, Any] = field(default_factory=dict)
+    source: SubsetSettings  # the images to pretrain on
+    target: SubsetSettings  # the images to evaluate on
+    pretrain: dict[str, Any]  # only what the study states; the objective supplies the rest
+    evaluation: dict[str, Any]  # the table that `plan.judge` names
+    sweep: Sequence[dict[str, Any]] = ()  # changes to `evaluation`, of which validation images choose one
 
     @classmethod
-    def of(cls, labels: dict[str, Label], settings: Mapping[str, Any]) -> "Trial":
-        """From dotted names, such as `pretrain.epochs`. Every table is checked, used or not."""
-        tables: dict[str, dict[str, Any]] = defaultdict(dict)
-        for name, value in settings.items():
-            table, dot, own = name.partition(".")
-            tables[look_up("table", table, {each: each for each in TABLES}) if dot else ""][own or name] = value
-        plan = Plan.from_layers(tables[""])
-        for name, (command, kind) in _TRAINED.items():
+    def of(
+        cls, labels: dict[str, Label], settings: Mapping[str, Any], sweep: Sequence[Mapping[str, Any]] = ()
+    ) -> "TrialSettings":
+        """Return checked settings from dotted names, such as `pretrain.epochs`. Unused tables are checked too."""
+        tables = _by_table(settings)
+        plan = Plan.from_layers(tables[_TOP_LEVEL])
+        for name, (command, settings_type) in _TRAINING_TABLES.items():
             recipe = tables[name].pop("recipe", None)
-            tables[name] = {"seed": plan.seed} | pinned_settings(command, kind, recipe and str(recipe), tables[name])
+            pinned = pinned_settings(command, settings_type, recipe and str(recipe), tables[name])
+            tables[name] = {"seed": plan.seed} | pinned
         tables["diagnose"].setdefault("seed", plan.seed)
         DiagnoseSettings.from_layers(tables["diagnose"])
-        Simulation.from_layers(tables["simulate"])
+        SimulationSettings.from_layers(tables["simulate"])
         tables["pretrain"]["epochs"] = tables["pretrain"].get("epochs", PretrainSettings.epochs) * plan.longer
         if plan.patch:
-            tables["fit"]["head"] = f"{tables['fit'].get('head', '').partition('/')[0]}/{plan.patch}"
-        source, target = (Selection.from_layers(tables[name]) for name in ("source", "target"))
-        return cls(labels, plan, source, target, tables["pretrain"], tables[plan.judge])
+            family_and_layers = tables["fit"].get("head", "").partition("/")[0]
+            tables["fit"]["head"] = f"{family_and_layers}/{plan.patch}"
+        return cls(
+            labels=labels,
+            plan=plan,
+            source=SubsetSettings.from_layers(tables["source"]),
+            target=SubsetSettings.from_layers(tables["target"]),
+            pretrain=tables["pretrain"],
+            evaluation=tables[plan.judge],
+            sweep=[_swept_fit_settings(point, plan) for point in sweep],
+        )
 
     @property
     def pretrains(self) -> bool:
@@ -98,9 +115,34 @@ class Trial:
 
     @property
     def architecture(self) -> dict[str, Any]:
-        """The settings that give the pretrained network's shape with random weights."""
+        """The settings that open the pretrained network's architecture with random weights."""
         shape: dict[str, Any] = {name: self.pretrain[name] for name in ("size", "stem_stride") if name in self.pretrain}
         return {"encoder": self.pretrain.get("encoder", PretrainSettings.encoder), "scratch": True, **shape}
 
     def __str__(self) -> str:
-        return ", ".join(f"{column} {label}" for column, label in self.labels.items()) or "the only trial"
+        return described(self.labels) or "the only trial"
+
+
+def described(values: Mapping[str, Any]) -> str:
+    """Return names with their values as text, such as `lr 0.001, epochs 30`."""
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _by_table(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    tables: dict[str, dict[str, Any]] = defaultdict(dict)
+    for dotted_name, value in settings.items():
+        table, dot, name = dotted_name.partition(".")
+        if dot:
+            look_up("table", table, dict.fromkeys(_TABLES))
+            tables[table][name] = value
+        else:
+            tables[_TOP_LEVEL][dotted_name] = value
+    return tables
+
+
+def _swept_fit_settings(point: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+    if plan.judge != "fit" or not all(name.startswith("fit.") for name in point):
+        raise RegraftError('A sweep chooses settings of `fit`. Set judge = "fit", and list only such as fit.lr in it.')
+    settings = _by_table(point)["fit"]
+    FitSettings.from_layers(settings)
+    return settings

@@ -1,4 +1,7 @@
-"""A trial with its images, and where its encoder and result are kept. Equal work has equal names in every study."""
+"""A trial: one point of a study's grid with its images, and the places where its encoder and result are kept.
+
+Those places are named after the settings and the images, so equal work has the same name in every study.
+"""
 
 import math
 import os
@@ -13,98 +16,125 @@ from regraft.base.errors import RegraftError
 from regraft.base.settings import EncoderSettings, PretrainSettings
 from regraft.commands.pretrain import resolved_settings
 from regraft.models.encoders import open_encoder, snapshot_folder
-from regraft.studies.data_sets import DataSets, Scenes
-from regraft.studies.selection import Chosen
-from regraft.studies.trial import GIVEN, PRETRAINED, RANDOM, Trial
-from regraft.train.run_folder import FREE_TO_CHANGE, REPORT
+from regraft.studies.data_sets import DataSets, DetectionData
+from regraft.studies.selection import DataSet, Subset
+from regraft.studies.trial_settings import PRETRAINED, RANDOM, USERS_ENCODER, TrialSettings
+from regraft.train.run_folder import CONFIG, FREE_TO_CHANGE
+
+_SWEEP_SEED = 0  # trials that differ only in the head's seed share one sweep
 
 
-@dataclass(frozen=True, eq=False)
-class Job:
-    trial: Trial
-    work: Path
-    source: Chosen | None = None
-    train: Chosen | None = None
-    scored: Chosen | None = None
-    scenes: Scenes | None = None
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Trial:
+    settings: TrialSettings
+    work: Path  # the folder that all studies share
+    source: Subset | None = None  # the images to pretrain on
+    train: Subset | None = None
+    scored: Subset | None = None
+    scenes: DetectionData | None = None
+    candidates: tuple["Trial", ...] = ()  # one for each point of the sweep, scored on validation images
 
     @cached_property
     def pretraining(self) -> PretrainSettings:
-        return resolved_settings(self.trial.pretrain)
+        return resolved_settings(self.settings.pretrain)
 
     @cached_property
     def encoder_folder(self) -> Path | None:
-        if not (self.trial.pretrains and self.source):
+        """The folder of the encoder that the trial pretrains, if it pretrains one."""
+        if not (self.settings.pretrains and self.source):
             return None
-        # Only what differs from the defaults, so that a setting of a later release renames nothing.
+        # Defaults stay out of the name, so that a setting added by a later release renames nothing.
         defaults = asdict(PretrainSettings())
-        own = {name: value for name, value in asdict(self.pretraining).items() if value != defaults[name]}
-        start = "" if self.pretraining.scratch else _weights_mark(self.pretraining.encoder)
-        return self.work / "encoders" / _name(own, self.source.identity, start)
+        changed = {name: value for name, value in asdict(self.pretraining).items() if value != defaults[name]}
+        first_weights = "" if self.pretraining.scratch else _weights_fingerprint(self.pretraining.encoder)
+        return self.work / "encoders" / _stored_name(changed, self.source.fingerprint, first_weights)
 
     @property
     def lacks_encoder(self) -> bool:
-        return self.encoder_folder is not None and not (self.encoder_folder / REPORT).exists()
+        return self.encoder_folder is not None and not (self.encoder_folder / CONFIG).exists()
 
     @cached_property
     def epoch(self) -> int:
-        """Of pretraining, at which the trial takes the encoder."""
-        snapshot, epochs, snapshots = self.trial.plan.snapshot, self.pretraining.epochs, self.pretraining.snapshots
+        """The epoch of pretraining after which the trial takes the encoder."""
+        snapshot = self.settings.plan.snapshot
+        snapshots = self.pretraining.snapshots
         if snapshot > snapshots:
             raise RegraftError(f"There is no snapshot {snapshot} of {snapshots}. Raise pretrain.snapshots.")
-        return math.ceil(snapshot * epochs / snapshots) if snapshot else epochs
+        return math.ceil(snapshot * self.pretraining.epochs / snapshots) if snapshot else self.pretraining.epochs
 
     @cached_property
     def encoder(self) -> dict[str, Any]:
-        """The settings that open it."""
-        if (folder := self.encoder_folder) is None:
-            named = self.trial.plan.encoder
-            return self.trial.architecture if named in (RANDOM, PRETRAINED) else {"encoder": named}
-        return {
-            "encoder": str(folder if self.epoch == self.pretraining.epochs else snapshot_folder(folder, self.epoch))
-        }
+        """The settings that open the encoder to evaluate."""
+        folder = self.encoder_folder
+        if folder is None:
+            name = self.settings.plan.encoder
+            return self.settings.architecture if name in (RANDOM, PRETRAINED) else {"encoder": name}
+        if self.epoch < self.pretraining.epochs:
+            folder = snapshot_folder(folder, self.epoch)
+        return {"encoder": str(folder)}
 
     @cached_property
     def result_file(self) -> Path:
-        plan, folder = self.trial.plan, self.encoder_folder
-        if folder:
-            encoder: object = folder.name, self.epoch
+        plan = self.settings.plan
+        encoder: object
+        if self.encoder_folder:
+            encoder = (self.encoder_folder.name, self.epoch)
+        elif self.encoder.get("scratch"):
+            encoder = self.encoder
         else:
-            encoder = self.encoder if self.encoder.get("scratch") else _weights_mark(plan.encoder) or plan.encoder
-        data = [each.identity for each in (self.source, self.train, self.scored, self.scenes) if each is not None]
-        how = plan.judge, plan.every_stage, plan.maps, plan.seed
-        return self.work / "results" / f"{_name(self.trial.judging, encoder, data, how)}.json"
+            encoder = _weights_fingerprint(plan.encoder) or plan.encoder
+        data = [each.fingerprint for each in (self.source, self.train, self.scored, self.scenes) if each is not None]
+        method = (plan.judge, plan.every_stage, plan.maps, plan.seed)
+        sweep = [candidate.result_file.stem for candidate in self.candidates]
+        return self.work / "results" / f"{_stored_name(self.settings.evaluation, encoder, data, method, *sweep)}.json"
+
+    def with_evaluation(self, changes: Mapping[str, Any]) -> "Trial":
+        """Return the trial with other settings for its evaluator, and without a sweep."""
+        settings = replace(self.settings, evaluation={**self.settings.evaluation, **changes}, sweep=())
+        return replace(self, settings=settings, candidates=())
 
 
-def jobs_of(trial: Trial, data_sets: DataSets, given: str | None) -> Iterator[Job]:
-    """One, or one for each domain. None if the trial needs an encoder that the user has not given."""
-    plan, source, target = trial.plan, trial.source, trial.target
-    if plan.encoder == GIVEN:
-        if given is None:
+def trials_of(settings: TrialSettings, data_sets: DataSets, users_encoder: str | None) -> Iterator[Trial]:
+    """Yield one trial, or one for each domain. Yield none if it needs an encoder that the user has not named."""
+    plan, source, target = settings.plan, settings.source, settings.target
+    if plan.encoder == USERS_ENCODER:
+        if users_encoder is None:
             return
-        trial = replace(trial, plan=replace(plan, encoder=given))
-    job = Job(trial, data_sets.work)
-    if plan.judge == "simulate":
-        yield job
-        return
-    if trial.pretrains:
-        job = replace(job, source=data_sets.collection(source.data, is_source=True).source(source, plan))
-    if plan.judge == "detect":
-        yield replace(job, scenes=data_sets.scenes(target.data))
-        return
+        settings = replace(settings, plan=replace(plan, encoder=users_encoder))
+    trial = Trial(settings=settings, work=data_sets.work)
+    if settings.pretrains:
+        trial = replace(trial, source=data_sets.open(source.data, is_source=True).source(source, plan))
     name = target.data or source.data
-    for domain, member in data_sets.members(name).items() if target.each else [("", "")]:
-        train, scored = data_sets.collection(name, name == source.data, member).target(target, plan)
-        labelled = replace(trial, labels=trial.labels | {"domain": domain}) if target.each else trial
-        yield replace(job, trial=labelled, train=train, scored=scored)
+    if plan.judge == "simulate":
+        yield trial
+    elif plan.judge == "detect":
+        yield replace(trial, scenes=data_sets.detection_data(target.data))
+    elif target.each:
+        for domain, subfolder in data_sets.domains(name).items():
+            labelled = replace(trial, settings=replace(settings, labels=settings.labels | {"domain": domain}))
+            yield _with_target(labelled, data_sets.open(name, name == source.data, subfolder))
+    else:
+        yield _with_target(trial, data_sets.open(name, name == source.data))
 
 
-def _name(settings: Mapping[str, Any], *others: object) -> str:
-    binding = {name: value for name, value in settings.items() if name == "time" or name not in FREE_TO_CHANGE}
-    return fingerprint(sorted(binding.items()), *others)[:16]
+def _with_target(trial: Trial, data_set: DataSet) -> Trial:
+    settings = trial.settings
+    candidates = []
+    for point in settings.sweep:
+        train, validation = data_set.target(settings.target, settings.plan, for_sweep=True)
+        candidate = trial.with_evaluation(point | {"seed": _SWEEP_SEED})
+        candidates.append(replace(candidate, train=train, scored=validation))
+    train, scored = data_set.target(settings.target, settings.plan)
+    return replace(trial, train=train, scored=scored, candidates=tuple(candidates))
 
 
-def _weights_mark(name: str) -> str:
-    """A file or folder goes by its weights, as they may change while its name stays. A hub name goes by itself."""
+def _stored_name(settings: Mapping[str, Any], *others: object) -> str:
+    """Return a hash of the settings that affect the result, and of the other arguments."""
+    relevant = {name: value for name, value in settings.items() if name == "time" or name not in FREE_TO_CHANGE}
+    return fingerprint(sorted(relevant.items()), *others)[:16]
+
+
+def _weights_fingerprint(name: str) -> str:
+    """Return a hash of a local encoder, whose weights may change under one name. For a hub's name, return ""."""
     is_local = os.path.exists(os.path.expanduser(name.rpartition("=")[2]))
     return open_encoder(EncoderSettings(encoder=name)).fingerprint() if is_local else ""
