@@ -1,0 +1,30 @@
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import regraft
+from regraft.cli import options
+
+
+def label(
+    images: Annotated[str, Argument(metavar="IMAGES", help="A folder of images.")],
+    out: Annotated[
+        str, Option(metavar="TABLE", help="The .csv file of labels. If it exists, labelling goes on from it.")
+    ] = "labels.csv",
+    classes: Annotated[str, Option(metavar="A,B", help="Names to start with. More can be added on the page.")] = "",
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="classification for one class an image, or multilabel for tags.")
+    ] = None,
+    model: Annotated[str | None, Option(metavar="FOLDER", help="A model whose answers you want to review.")] = None,
+    port: Annotated[int, Option(metavar="N", help="The port on this machine. 0 takes any free one.")] = 0,
+    no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
+    encoder: options.Encoder = None,
+    size: options.Size = None,
+    device: options.Device = None,
+) -> None:
+    """Label images on a page in your browser.
+
+    A model learns as you go, and offers labels to accept. Gives a table for `fit --labels`. Ctrl-C ends it.
+    """
+    settings: dict[str, Any] = {"task": task, "encoder": encoder, "size": size, "device": device}
+    regraft.label(images, out, classes=classes, model=model, port=port, browser=not no_browser, **settings)

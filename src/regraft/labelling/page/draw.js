@@ -1,0 +1,247 @@
+// Shows the state. Names only ever enter the page as text, never as markup.
+
+import { VIEWS, columns, confirmable, currentTile, isOpen, page, shownLabels, tabs, targets } from "./state.js";
+
+const TOAST_MS = 7000;
+const HUES = [250, 45, 150, 335, 95, 295, 200, 20, 125, 270];
+const ENOUGH_CHECKS = 30;
+const drawnFrom = new WeakMap();
+let toastTimer;
+
+export const $ = (selector) => document.querySelector(selector);
+const number = (count) => count.toLocaleString("en");
+const percent = (share) => `${Math.round(100 * share)}%`;
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+function element(tag, properties = {}, ...children) {
+  const { dataset = {}, ...others } = properties;
+  const made = Object.assign(document.createElement(tag), others);
+  Object.assign(made.dataset, dataset);
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+/** Replace a parent's children if the data that they show has changed, and keep the keyboard's focus in place. */
+function fill(parent, data, makeChildren) {
+  const key = JSON.stringify(data);
+  if (drawnFrom.get(parent) === key) return;
+  drawnFrom.set(parent, key);
+  const focused = [...parent.querySelectorAll("button")].indexOf(document.activeElement);
+  parent.replaceChildren(...makeChildren().filter(Boolean));
+  parent.querySelectorAll("button")[focused]?.focus();
+}
+
+function write(selector, text) {
+  if ($(selector).textContent !== text) $(selector).textContent = text;
+}
+
+function coloured(node, name) {
+  const position = Math.max(0, page.server.classes.findIndex((each) => each.name === name));
+  node.style.setProperty("--hue", HUES[position % HUES.length] + 17 * Math.floor(position / HUES.length));
+  return node;
+}
+
+export function toast(text) {
+  Object.assign($("#toast"), { textContent: text, hidden: false });
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => ($("#toast").hidden = true), TOAST_MS);
+}
+
+export function draw() {
+  drawStatus();
+  if (!page.server) return;
+  drawClasses();
+  drawAccuracy();
+  drawHeading();
+  drawGrid();
+  drawFooter();
+}
+
+function drawStatus() {
+  const { server, isGone, unsaved, refusal } = page;
+  const gone = "regraft label has stopped, so nothing more can be saved. Start it again, and open the new address.";
+  const trouble = isGone ? gone : refusal ? `Not saved. ${refusal}` : server?.problem;
+  const message = trouble || server?.failure || "";
+  write("#banner", message);
+  $("#banner").hidden = !message;
+  document.body.classList.toggle("gone", isGone);
+  $("#saving").className = trouble ? "failed" : unsaved ? "busy" : "saved";
+  if (isGone) write("#saving", "Not connected");
+  if (!server || isGone) return;
+  const saved = server.counts.labelled ? `Saved in ${server.table}` : `Saves to ${server.table}`;
+  write("#saving", trouble ? "Not saved" : unsaved ? "Saving…" : saved);
+  document.title = `${server.folder} – regraft label`;
+  write("#folder", server.folder);
+  const phrases = server.command.split(/ (?=--)/); // a line must not break inside a flag
+  fill($("#command"), phrases, () => phrases.flatMap((phrase) => [element("span", {}, phrase), " "]));
+  $("#undo").disabled = !server.canUndo;
+  $("#reading").hidden = server.read === server.toRead || Boolean(server.failure);
+  if (server.read) $("#reading progress").value = server.read / server.toRead;
+  const looking = `Looking at image ${number(server.read)} of ${number(server.toRead)}`;
+  write("#reading span", server.read ? looking : "Loading the model. You can start.");
+}
+
+function drawClasses() {
+  const { classes, counts, isTags } = page.server;
+  write("#progress b", number(counts.labelled));
+  write("#progress span", `of ${number(counts.images)} labelled`);
+  write("#classes h2", isTags ? "Tags" : "Classes");
+  $("#new-class").placeholder = isTags ? "Add a tag…" : "Add a class…";
+  $("#classes").classList.toggle("none", !classes.length);
+  const total = classes.reduce((sum, each) => sum + each.count, 0) || 1;
+  fill($("#shares"), [classes, counts], () =>
+    classes.map(({ name, count }) => {
+      const share = coloured(element("i"), name);
+      share.style.width = `${(100 * count * counts.labelled) / total / counts.images}%`;
+      return share;
+    }),
+  );
+  fill($("#classes ul"), classes, () => classes.map(classRow));
+  fill($("#names"), classes.map(({ name }) => name), () => classes.map(({ name }) => element("option", { value: name })));
+}
+
+function classRow({ name, count, offers }, position) {
+  const button = (command, title, ...children) =>
+    element("button", { className: command, title, ariaLabel: title, dataset: { command, name } }, ...children);
+  const key = element("kbd", {}, position < 10 ? String((position + 1) % 10) : "·");
+  const text = [element("span", {}, name), element("small", {}, number(count))];
+  const offer = button("offer", `See ${counted(offers, "offer")} for ${name}`, `+${number(offers)}`);
+  offer.disabled = !offers;
+  const rename = button("rename", `Rename or merge ${name}`, "···");
+  return coloured(element("li", {}, button("give", `Label as ${name}`, key, ...text), offer, rename), name);
+}
+
+function drawAccuracy() {
+  const { accuracy, isTags } = page.server;
+  write("#accuracy h2", isTags ? "Tags right" : "Accuracy");
+  $("#measured").hidden = !accuracy;
+  if (!accuracy) return write("#advice", "Now and then you are asked about a random image. The accuracy on those appears here.");
+  const { value, low, high, images, commonest_share: commonest } = accuracy;
+  write("#measured b", percent(value));
+  write("#measured span", `likely ${percent(low)} to ${percent(high)}`);
+  for (const [name, share] of Object.entries({ value, low, high })) $("#interval").style.setProperty(`--${name}`, share);
+  let advice = "Stop once the low end is good enough.";
+  if (!isTags && commonest >= low) advice = `Always giving the commonest class would get ${percent(commonest)}.`;
+  if (images < ENOUGH_CHECKS) advice = "Answer more to narrow the range.";
+  write("#advice", `On ${counted(images, "random image")}. ${advice}`);
+}
+
+function drawHeading() {
+  const { view, name, start, size, total, tiles, informed } = page.screen;
+  const { classes, counts, hasFeatures, isTags } = page.server;
+  const badges = { mistakes: counts.mistakes, skipped: counts.skipped, unreadable: counts.unreadable };
+  fill($("nav"), [tabs(), view, badges], () =>
+    tabs().map((each) =>
+      element(
+        "button",
+        { ariaCurrent: each === view ? "page" : null, dataset: { command: "view", name: each } },
+        VIEWS[each].tab,
+        badges[each] && element("small", {}, number(badges[each])),
+      ),
+    ),
+  );
+  const question = isTags ? `Likely to have the tag “${name}”` : `Are these all “${name}”?`;
+  write("h1", VIEWS[view].title ?? (tiles.length ? question : "Offers"));
+  let { hint } = VIEWS[view];
+  if (isTags && view === "offers") hint = "Accepting confirms every tag shown. Correct or untick an image first.";
+  if (isTags && view === "start") hint = "Switch on each tag of an image, and confirm it. The model soon proposes tags itself.";
+  if (!classes.length) hint = `First add a ${isTags ? "tag" : "class"} on the left. Then press its number to label the framed image.`;
+  write("#heading p", hint);
+  $("#better").hidden = !(view === "start" && !informed && hasFeatures && !page.isLoading);
+  $("#to-offers").hidden = view !== "start" || !$("#better").hidden || !classes.some((each) => each.offers);
+
+  $("#filter").hidden = !["offers", "labelled"].includes(view) || !classes.length;
+  const choices = classes.map((each) => each.name);
+  if (view === "labelled") choices.unshift("");
+  fill($("#filter"), [choices, name], () =>
+    choices.map((value) => element("option", { value, selected: value === name }, value || "All")),
+  );
+  $("#pager").hidden = total <= size || view === "check";
+  write("#pager span", `${number(start + 1)}–${number(start + tiles.length)} of ${number(total)}`);
+  $("#earlier").disabled = !start;
+  $("#later").disabled = start + size >= total;
+}
+
+function drawGrid() {
+  const { screen, server } = page;
+  const grid = $("#grid");
+  const count = screen.view === "offers" || screen.view === "check" ? screen.tiles.length : screen.size;
+  grid.style.setProperty("--columns", columns());
+  grid.style.setProperty("--rows", Math.max(screen.view === "check" ? 1 : 2, Math.ceil(count / columns())));
+  grid.ariaBusy = page.isLoading;
+  Object.assign(grid.dataset, { view: screen.view, tags: server.isTags });
+  const message = screen.tiles.length || page.isLoading ? "" : emptyMessage();
+  fill(grid, [screen.tiles.map((tile) => [tile.id, tile.error]), screen.view, message], () =>
+    screen.tiles.length ? screen.tiles.map(tileNode) : [element("p", { className: "empty" }, message)],
+  );
+  screen.tiles.forEach((tile, position) => drawTile(grid.children[position], tile, position));
+  grid.setAttribute("aria-activedescendant", `tile-${screen.cursor}`);
+
+  const tile = currentTile();
+  if ($("#zoomed").open && (!tile || tile.error)) $("#zoomed").close();
+  if (!$("#zoomed").open) return;
+  const source = `image/large/${tile.id}`;
+  if ($("#zoomed img").getAttribute("src") !== source) $("#zoomed img").src = source;
+  fill($("#zoomed span"), [tile], () => [...chips(tile), tile.name]);
+}
+
+function emptyMessage() {
+  const { hasModel, hasFeatures, isTags, failure, counts } = page.server;
+  const { view } = page.screen;
+  if (view === "start" && counts.check) return "Only random images are left. Answer them under Random.";
+  if (!VIEWS[view].needsModel || hasModel) return VIEWS[view].empty;
+  if (failure) return "This view needs the model.";
+  if (!hasFeatures) return "The model is still looking at the images. Meanwhile, label a few under Start here.";
+  return isTags ? "Confirm the tags of two images first." : "Label an image of each of two classes first.";
+}
+
+function tileNode(tile, position) {
+  const source = `image/${page.screen.view === "check" ? "large" : "small"}/${tile.id}`;
+  const picture = tile.error
+    ? element("p", {}, element("b", {}, tile.name), `Cannot be read: ${tile.error}`)
+    : element("img", { src: source, alt: tile.name, draggable: false });
+  const properties = { id: `tile-${position}`, className: "tile", role: "option", title: tile.name, dataset: { position } };
+  return element("div", properties, picture, element("i", { className: "tick" }), element("div", { className: "chips" }));
+}
+
+function drawTile(node, tile, position) {
+  const { view, marked, cursor } = page.screen;
+  const isOffer = view === "offers";
+  node.ariaSelected = isOffer ? isOpen(tile) && !marked.has(tile) : marked.has(tile);
+  node.classList.toggle("cursor", position === cursor);
+  node.classList.toggle("pending", Boolean(tile.pending));
+  node.classList.toggle("faded", tile.labels === null && (isOffer ? marked.has(tile) : tile.skipped && view !== "skipped"));
+  fill(node.querySelector(".chips"), [tile, page.server.classes.map(({ name }) => name)], () => chips(tile));
+}
+
+function chips(tile) {
+  const { view } = page.screen;
+  const { isTags } = page.server;
+  const chip = (name, kind, text = name) => coloured(element("span", { className: `chip ${kind}` }, text), name);
+  const labels = shownLabels(tile);
+  if (tile.labels !== null && !tile.pending) {
+    const doubts = view === "mistakes" && !tile.isDone ? (tile.guess ?? []) : labels;
+    return [
+      ...labels.map((name) => chip(name, "given", isTags && !doubts.includes(name) ? `${name}?` : name)),
+      ...doubts.filter((name) => !labels.includes(name)).map((name) => chip(name, "guess", `${name}?`)),
+      ...(labels.length ? [] : [chip("", "plain", "no tags")]),
+    ];
+  }
+  if (tile.skipped && !tile.draft) return [chip("", "plain", "skipped")];
+  if (view === "offers" && !isTags && !tile.pending?.labels) return [];
+  return (labels ?? []).map((name) => chip(name, "guess", tile.draft || tile.pending || isTags ? name : `${name}?`));
+}
+
+function drawFooter() {
+  const { view, tiles, marked } = page.screen;
+  const chosen = confirmable();
+  const tile = currentTile();
+  write("#current", view !== "offers" && marked.size ? `${counted(targets().length, "image")} selected` : (tile?.name ?? ""));
+  for (const id of ["label-as", "zoom", "similar", "skip"]) $(`#${id}`).disabled = !tile;
+  let text = chosen.length > 1 ? `Confirm ${chosen.length}` : "Confirm";
+  if (page.server.isTags && chosen.length === 1 && !shownLabels(chosen[0])?.length) text = "Confirm: no tags";
+  if (view === "mistakes") text = "Keep my label";
+  if (view === "offers") text = chosen.length || !tiles.length ? `Accept ${chosen.length}` : "None of these";
+  write("#confirm span", text);
+  $("#confirm").disabled = view === "offers" ? !tiles.some(isOpen) : !chosen.length;
+}

@@ -1,0 +1,38 @@
+// Requests to the server. They run one after another, so that actions are saved in the order in which they were made.
+
+const TIMEOUT_MS = 20000;
+
+// Each tab undoes only its own actions, also after a reload.
+sessionStorage.tab ??= crypto.randomUUID();
+const tab = sessionStorage.tab;
+let queue = Promise.resolve();
+
+/** The server has not answered, so nothing can be saved. */
+export class GoneError extends Error {}
+
+async function answerTo(path, options) {
+  let response, answer;
+  try {
+    response = await fetch(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+    answer = response.status >= 500 ? { error: "The server has failed. See the terminal." } : await response.json();
+  } catch {
+    throw new GoneError();
+  }
+  if (!response.ok) throw new Error(answer.error);
+  return answer;
+}
+
+function inTurn(request) {
+  const answer = queue.then(request);
+  queue = answer.catch(() => {});
+  return answer;
+}
+
+export function get(what, query) {
+  return inTurn(() => answerTo(`api/${what}?${new URLSearchParams({ tab, ...query })}`));
+}
+
+export function post(action) {
+  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify({ tab, ...action }) };
+  return inTurn(() => answerTo("api/action", options));
+}
