@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from regraft.commands.predict import predict
     from regraft.commands.pretrain import pretrain
     from regraft.commands.suggest import suggest
+    from regraft.labelling.command import label
     from regraft.models.detector import Detector as Detector  # not in __all__, as it needs an extra
     from regraft.models.model import Model
     from regraft.studies.runner import study
@@ -30,6 +31,7 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "label",
     "load",
     "metrics",
     "nn",
@@ -44,6 +46,7 @@ _HOMES = {
     "Features": "commands.features",
     "Model": "models.model",
     "RegraftError": "base.errors",
+    "label": "labelling.command",
     "study": "studies.runner",
 }
 

@@ -9,10 +9,11 @@ import regraft
 from regraft.base.allocator import keep_freed_memory
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
-from regraft.cli import cache, check, diagnose, evaluate, export, fit, predict, pretrain, study, suggest
+from regraft.cli import cache, check, diagnose, evaluate, export, fit, label, predict, pretrain, study, suggest
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
+    label.label,
     fit.fit,
     predict.predict,
     evaluate.evaluate,
