@@ -1,5 +1,6 @@
 """Small images that a network can learn, and ways to run regraft."""
 
+import csv
 import json
 import os
 import struct
@@ -20,6 +21,7 @@ TINY = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
 TINY_FLAGS = ["--encoder", "resnet10-narrow", "--scratch", "--size", "32"]
 SMALL_PROJECTOR = {"projector_hidden": 32, "projector_out": 16}
 CLASSES = ("across", "checks", "down")
+TAGS = ("red", "green", "blue")
 FILE, WIDTH, HEIGHT = "_annotations.coco.json", 96, 64
 REGRAFT = [sys.executable, "-m", "regraft"]
 
@@ -61,6 +63,34 @@ def write_classes(folder, each, seed=0, classes=CLASSES):
     images, labels = striped_set(each, seed, len(classes))
     for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
         save(folder / classes[label] / f"{number}.png", pixels)
+    return folder
+
+
+def tagged_set(count, seed=0):
+    """Noise with up to three coloured bars, and the tags that name them."""
+    random = np.random.default_rng(seed)
+    images, present = random.integers(0, 60, (count, 32, 32, 3), np.uint8), random.random((count, 3)) < 0.45
+    for image, colour in np.argwhere(present):
+        top = 10 * colour + random.integers(0, 4)
+        images[image, top : top + 8, :, colour] += 180
+    return images, [[TAGS[colour] for colour in np.flatnonzero(row)] for row in present]
+
+
+def measured_set(count, seed=0):
+    """Noise with a red bar, and the bar's length as a share, which is known only roughly."""
+    random = np.random.default_rng(seed)
+    images, lengths = random.integers(0, 60, (count, 32, 32, 3), np.uint8), random.integers(2, 32, count)
+    for image, length in zip(images, lengths, strict=True):
+        image[4:28, :length, 0] += 180
+    return images, (lengths / 32 + random.normal(0, 0.02, count)).round(4).tolist()
+
+
+def write_labelled(folder, images, labels):
+    """Write the images with a labels.csv beside them. A list of tags is joined by semicolons."""
+    cells = [";".join(label) if isinstance(label, list) else label for label in labels]
+    rows = [(save(folder / f"{number}.png", pixels).name, cells[number]) for number, pixels in enumerate(images)]
+    with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("file", "label"), *rows])
     return folder
 
 

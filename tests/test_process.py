@@ -10,7 +10,6 @@ import warnings
 
 import matplotlib
 import numpy as np
-import pytest
 import torch
 from helpers import SMALL_PROJECTOR, TINY
 from PIL import Image, ImageFile
@@ -66,6 +65,4 @@ def test_the_commands_leave_the_process_as_they_found_it(photos, tmp_path, monke
         changed = {name for _ in commands(tmp_path) for name, value in state().items() if value != before[name]}
     finally:
         torch.set_num_threads(1)
-    if changed == {"torch's generator"}:
-        pytest.xfail("learners/probe.py builds its JoinedHead outside `seeded`")
     assert not changed

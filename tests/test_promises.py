@@ -1,4 +1,4 @@
-"""What has been released keeps working: the public names, and files of format 1. Add to these; never change them."""
+"""What has been released keeps working: public names, and files of every format. Add to these; never change them."""
 
 import inspect
 import json
@@ -16,18 +16,20 @@ TABLE = "labels image_column label_column"
 RUN = f"{TABLE} out recipe resume overwrite"
 TRAINING_FLAGS = f"{RUN} encoder scratch size epochs batch_size seed device json"
 ARGUMENTS = {
-    "fit": f"data test unlabelled group_column {RUN}",
-    "suggest": "images count model out overwrite seed device",
+    "fit": f"data test unlabelled group_column task groups class_weight {RUN}",
+    "suggest": "images count model random out overwrite seed device",
     "pretrain": f"data {RUN}",
-    "diagnose": f"encoders on seen out overwrite {TABLE}",
-    "evaluate": f"model data device {TABLE}",
-    "predict": "model images out draw overwrite device",
+    "diagnose": f"encoders on seen task group_column out overwrite {TABLE}",
+    "evaluate": f"model data device group_column {TABLE}",
+    "predict": "model images probabilities out draw overwrite device",
     "study": "name scale data on encoder out part validate estimate overwrite device",
-    "check": f"data {TABLE}",
+    "check": f"data task group_column {TABLE}",
     "export": "model out overwrite",
     "Features": "encoder stages size device",
     "label": "images out classes task model port browser wait encoder size device",
-    "load": "folder device",
+    "load": "folder device task",
+    "Classifier": "encoder cut head size time class_weight recipe seed device",
+    "Regressor": "encoder cut head size time recipe seed device",
     "nn.Projector": "in_features hidden out layout activation count",
     "nn.CosineClassifier": "in_features classes scale",
     "nn.BYOLLoss": "",
@@ -47,17 +49,18 @@ ARGUMENTS = {
     "metrics.rankme": "features",
 }
 FLAGS = {
-    "fit": f"{TRAINING_FLAGS} test cut head unlabelled time group_column",
+    "fit": f"{TRAINING_FLAGS} test cut head unlabelled time group_column task",
     "pretrain": f"{TRAINING_FLAGS} objective projector",
-    "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json",
-    "evaluate": f"{TABLE} device json",
-    "predict": "out draw overwrite device json",
-    "check": f"{TABLE} json",
+    "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json "
+    "task group_column",
+    "evaluate": f"{TABLE} group_column device json",
+    "predict": "out draw probabilities overwrite device json",
+    "check": f"{TABLE} task group_column json",
     "export": "out overwrite",
     "label": "out classes task model port no_browser encoder size device",
     "cache": "clear",
     "study": "list scale data on encoder out part validate estimate overwrite device json",
-    "suggest": "count model out overwrite seed device json",
+    "suggest": "count model random out overwrite seed device json",
 }
 
 
@@ -129,3 +132,13 @@ def test_a_detector_of_format_1_finds_what_it_did(stored):
 def test_a_study_of_format_1_is_found_done(stored):
     result = regraft.study("mine.toml", data="small")
     assert (result.estimated_seconds, result.rows) == (0, stored["rows"])
+
+
+@pytest.mark.parametrize("name", ["classifier", "tagger", "regressor"])
+def test_models_of_format_2_answer_as_they_did(tmp_path, name):
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-2.zip", tmp_path)
+    model, expected = regraft.load(tmp_path / name), json.loads((tmp_path / "expected.json").read_text())[name]
+    assert str(model.validation) == expected["validation"]
+    for row, before in zip(model.predict(tmp_path / "images"), expected["rows"], strict=True):
+        for field, value in before.items():
+            assert getattr(row, field) == (pytest.approx(value, abs=1e-3) if isinstance(value, float) else value)

@@ -14,7 +14,7 @@ from helpers import downloaded
 import regraft
 from regraft.base import keywords, settings
 
-COMMANDS = [name for name in regraft.__all__ if inspect.isfunction(getattr(regraft, name)) and name != "check"]
+COMMANDS = [name for name in regraft.__all__ if inspect.isfunction(getattr(regraft, name))]
 WITH_EXAMPLES = [
     module.name
     for module in pkgutil.walk_packages(regraft.__path__, "regraft.")

@@ -247,9 +247,9 @@ def test_resuming_notices_an_input_that_was_dropped_added_or_changed(tmp_path):
     begin("with", unlabelled="b")
     begin("without")
     for out, inputs, message in [
-        ("with", {}, "--unlabelled was given before"),
-        ("with", {"unlabelled": "c"}, "the unlabelled images changed"),
-        ("without", {"unlabelled": "b"}, "--unlabelled is given now"),
+        ("with", {}, "it had the --unlabelled images"),
+        ("with", {"unlabelled": "c"}, "the --unlabelled images changed"),
+        ("without", {"unlabelled": "b"}, "it ran without the --unlabelled images"),
     ]:
         with pytest.raises(RegraftError, match=message):
             begin(out, **inputs)

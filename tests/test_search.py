@@ -178,11 +178,24 @@ def noisy_patterns(each, seed):
     return images.clip(0, 255).astype(np.uint8), labels
 
 
-def test_unlabelled_images_raise_the_accuracy_but_not_the_stated_one():
+def test_unlabelled_images_raise_the_accuracy():
     train, test, pixels = noisy_patterns(4, 1), noisy_patterns(100, 2), {"cut": "pixels", "size": 8}
     plain, taught = regraft.fit(*train, **pixels), regraft.fit(*train, unlabelled=noisy_patterns(100, 3)[0], **pixels)
     assert regraft.evaluate(taught, *test).accuracy > regraft.evaluate(plain, *test).accuracy + 0.03
-    assert taught.validation.accuracy == plain.validation.accuracy
+
+
+def test_pseudo_labels_do_not_carry_a_held_out_label_into_its_own_score():
+    """Each labelled image has near neighbours among the unlabelled ones, and its label is random."""
+    random, stated = np.random.default_rng(0), []
+    for _ in range(3):
+        centres = random.normal(128, 30, (40, 8, 8))
+        labelled, unlabelled = (
+            (np.repeat(centres, each, axis=0) + random.normal(0, 25, (40 * each, 8, 8))).clip(0, 255).astype(np.uint8)
+            for each in (1, 8)
+        )
+        model = regraft.fit(labelled, np.arange(40) % 2, unlabelled=unlabelled, cut="pixels", size=8)
+        stated.append(model.validation.accuracy)
+    assert np.mean(stated) < 0.65
 
 
 def test_labelled_and_test_images_among_the_unlabelled_are_not_learnt_from(photos, tmp_path, caplog):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import pytest
-from helpers import TINY, write_classes, write_scenes
+from helpers import TINY, measured_set, tagged_set, write_classes, write_labelled, write_scenes
 from typer.testing import CliRunner
 
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
-from regraft.tasks.table import TASKS, task_named
+from regraft.tasks.table import LABEL_READERS, TASKS, task_named
 from regraft.tasks.task import LabelledData
 
 
@@ -25,6 +25,16 @@ class Example:
 EXAMPLES = {
     "classification": Example(
         lambda folder, seed: write_classes(folder, 6, seed), TINY, ["accuracy", "balanced_accuracy"]
+    ),
+    "multilabel": Example(
+        lambda folder, seed: write_labelled(folder, *tagged_set(24, seed)),
+        TINY,
+        ["mean_average_precision", "micro_f1", "macro_f1"],
+    ),
+    "regression": Example(
+        lambda folder, seed: write_labelled(folder, *measured_set(24, seed)),
+        TINY,
+        ["mean_absolute_error", "r2", "coverage"],
     ),
     "detection": Example(
         lambda folder, seed: write_scenes(folder, 4, seed),
@@ -87,8 +97,31 @@ def test_the_commands_take_it(fitted, tmp_path):
     for suffix in task_named(model.task).row_formats:
         run("predict", root / "model", root / "data" / "test", "--out", tmp_path / f"rows{suffix}")
         assert "0.png" in (tmp_path / f"rows{suffix}").read_text()
-    assert regraft.check(root / "data").error is None
+    assert regraft.check(root / "data", task=model.task).error is None
     assert "test image" in (root / "model" / "report.html").read_text()
+
+
+of_whole_images = pytest.mark.parametrize("fitted", LABEL_READERS, indirect=True)
+
+
+@of_whole_images
+def test_diagnose_and_suggest_take_a_task_of_whole_images(fitted, tmp_path):
+    root, model, _ = fitted
+    printed = run("diagnose", root / "model", "--on", root / "data", "--task", model.task, "--out", tmp_path / "stages")
+    assert model.cut in printed
+    assert task_named(model.task).metric_name in (tmp_path / "stages" / "report.html").read_text()
+    assert len(regraft.suggest(root / "data" / "test", count=3, model=root / "model")) == 3
+
+
+@of_whole_images
+@pytest.mark.parametrize(
+    "settings", [{"head": "linear"}, {"head": "finetune", "epochs": 1}, {"head": "cct-2/3x1", "epochs": 1}], ids=str
+)
+def test_every_kind_of_head_takes_a_task_of_whole_images(fitted, settings, tmp_path):
+    root, model, _ = fitted
+    other = regraft.fit(root / "data", task=model.task, out=tmp_path, **TINY, **settings)
+    assert (other.task, other.head, type(other.test)) == (model.task, settings["head"], type(model.test))
+    assert regraft.evaluate(tmp_path, root / "data") == other.test
 
 
 def test_a_task_that_the_data_does_not_suit_is_refused(photos):

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from regraft.base.errors import RegraftError
     from regraft.commands.check import check
     from regraft.commands.diagnose import diagnose
+    from regraft.commands.estimators import Classifier, Regressor
     from regraft.commands.evaluate import evaluate
     from regraft.commands.export import export
     from regraft.commands.features import Features
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Classifier",
     "Features",
     "Model",
     "RegraftError",
+    "Regressor",
     "check",
     "diagnose",
     "evaluate",
@@ -42,6 +45,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Classifier": "commands.estimators",
+    "Regressor": "commands.estimators",
     "Detector": "models.detector",
     "Features": "commands.features",
     "Model": "models.model",

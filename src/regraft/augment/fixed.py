@@ -13,8 +13,13 @@ def _zoomed(images: Tensor) -> Tensor:
     return F.interpolate(images[..., margin : side - margin, margin : side - margin], (side, side), mode="bilinear")
 
 
-FIXED_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
-    "plain": lambda images: images,
-    "mirrored": lambda images: images.flip(3),
-    "zoomed": _zoomed,
-}
+def _plain(images: Tensor) -> Tensor:
+    return images
+
+
+def _mirrored(images: Tensor) -> Tensor:
+    return images.flip(3)
+
+
+# Named functions, as scikit-learn pickles a fitted model to pass it between processes.
+FIXED_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {"plain": _plain, "mirrored": _mirrored, "zoomed": _zoomed}

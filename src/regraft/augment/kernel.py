@@ -4,13 +4,15 @@ Loops run from 0 over flat planes, and branch only outside their innermost level
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numba
 import numpy as np
 
 from regraft.augment.draws import BRIGHTNESS, CONTRAST, GREY_WEIGHTS, SATURATION, blur_radius
 
-_compiled = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 _f32 = np.float32
 _RED, _GREEN, _BLUE = map(_f32, GREY_WEIGHTS)
 _ZERO, _HALF, _ONE = _f32(0), _f32(0.5), _f32(1)
@@ -21,6 +23,14 @@ def render(pixels: np.ndarray, draws: np.ndarray, size: int) -> np.ndarray:
     views = np.empty((len(pixels), size, size, 3), np.float32)
     _render(np.ascontiguousarray(pixels), draws, blur_radius(size), views)
     return views
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    jit = partial(numba.njit, nogil=True, fastmath=True, error_model="numpy")
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # neither the package's folder nor the user's home can be written
+        return jit(function)
 
 
 @_compiled

@@ -13,7 +13,7 @@ Cell = str | float | bool | None
 
 def write_table(header: Sequence[str], rows: Iterable[Sequence[Cell]], out: TextIO) -> None:
     table = csv.writer(out, lineterminator="\n")
-    table.writerow(header)
+    table.writerow([_cell(name, out.isatty()) for name in header])
     table.writerows([_cell(value, out.isatty()) for value in row] for row in rows)
 
 

@@ -3,10 +3,12 @@
 docs/settings.md describes each. None stands for a setting that is left open. A test holds these to `settings.py`.
 """
 
-from collections.abc import Sequence
-from typing import Literal, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
 
 from regraft.base.files import PathLike
+
+ClassWeight = Literal["balanced"] | Mapping[Any, float]
 
 
 class _TrainingKeywords(TypedDict, total=False):
@@ -64,6 +66,8 @@ class FitArguments(FitKeywords, total=False):
     image_column: str | None
     label_column: str | None
     group_column: str | None
+    groups: Iterable[object] | None
+    class_weight: ClassWeight | None
     recipe: PathLike | None
     resume: bool
     overwrite: bool

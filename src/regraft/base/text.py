@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from decimal import Decimal
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"'*(?![+-]?\d+(\.\d+)?\Z)[=+\-@\t\r]")
@@ -55,3 +56,12 @@ def counted(count: int, noun: str) -> str:
 def percent(share: float | None) -> str:
     """Return a share from 0 to 1 as a percentage, or a dash for None."""
     return "–" if share is None else f"{share:.1%}"
+
+
+def significant(value: float, digits: int = 3) -> str:
+    """Return the value rounded to some significant digits, never with an exponent. Whole digits are all kept.
+
+    >>> significant(0.000123456), significant(12.3456), significant(12345.6)
+    ('0.000123', '12.3', '12346')
+    """
+    return f"{value:.0f}" if abs(value) >= 10**digits else f"{Decimal(f'{value:.{digits}g}'):f}"

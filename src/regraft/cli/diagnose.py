@@ -17,6 +17,7 @@ def diagnose(
     on: Annotated[str, Option(metavar="DATA", help="The labelled images to transfer to.")],
     seen: Annotated[str | None, Option(metavar="DATA", help="Labelled images of the pretraining classes.")] = None,
     labels: options.Labels = None,
+    task: options.Task = None,
     protocol: Annotated[
         str | None, Option(metavar="NAME", help="probe, which is fast; or linear, stagewise or twelve-domain.")
     ] = None,
@@ -32,6 +33,7 @@ def diagnose(
     device: options.Device = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
     out: Annotated[str | None, Option(metavar="FOLDER", help="Where to write; a new diagnosis-N if unset.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
@@ -44,10 +46,12 @@ def diagnose(
         encoders,
         on,
         labels,
+        task=task,
         seen=seen,
         out=out,
         image_column=image_column,
         label_column=label_column,
+        group_column=group_column,
         overwrite=overwrite,
         protocol=protocol,
         channels=channels,

@@ -11,12 +11,19 @@ def evaluate(
     labels: options.Labels = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Score a model on labelled images, or a detector on COCO annotations."""
     scores = regraft.evaluate(
-        model, data, labels, image_column=image_column, label_column=label_column, device=device or "auto"
+        model,
+        data,
+        labels,
+        image_column=image_column,
+        label_column=label_column,
+        group_column=group_column,
+        device=device or "auto",
     )
     if json:
         show_json(asdict(scores))

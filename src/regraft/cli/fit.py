@@ -34,9 +34,7 @@ def fit(
     device: options.Device = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
-    group_column: Annotated[
-        str | None, Option(metavar="NAME", help="The table's column of patients or parts, each held out whole.")
-    ] = None,
+    group_column: options.GroupColumn = None,
     out: options.Out = "model",
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,

@@ -8,11 +8,14 @@ Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a folder of 
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
 
 Task = Annotated[
-    str | None, Option(metavar="NAME", help="classification or detection. By default it follows from the data.")
+    str | None, Option(metavar="NAME", help="classification, multilabel, regression or detection. Usually left out.")
 ]
 Labels = Annotated[str | None, Option(metavar="TABLE", help="A CSV table that labels the images under DATA.")]
 ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of images.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of labels.")]
+GroupColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The table's column of patients or parts, whose images belong together.")
+]
 
 Encoder = Annotated[
     str | None, Option(metavar="NAME", help="A timm or hub name, a folder that `pretrain` wrote, or a checkpoint.")

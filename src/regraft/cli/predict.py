@@ -12,6 +12,7 @@ def predict(
     out: Annotated[
         str | None, Option(metavar="FILE", help="In place of stdout: .csv or .jsonl; .json for a detector.")
     ] = None,
+    probabilities: Annotated[bool, Option("--probabilities", help="Add p_NAME for each class or tag.")] = False,
     draw: Annotated[str | None, Option(metavar="FOLDER", help="Where to draw what a detector finds.")] = None,
     overwrite: options.Overwrite = False,
     device: options.Device = None,
@@ -19,11 +20,13 @@ def predict(
 ) -> None:
     """Label images with a model.
 
-    Gives a row for each image: file, label, confidence, unfamiliar, error. A detector gives COCO results.
+    Gives a row for each image, with its class, tags or number. A detector gives COCO results.
     """
     from regraft.commands.predict import PredictionStream
 
-    stream = PredictionStream(model, images, out=out, draw=draw, overwrite=overwrite, device=device or "auto")
+    stream = PredictionStream(
+        model, images, out=out, probabilities=probabilities, draw=draw, overwrite=overwrite, device=device or "auto"
+    )
     if out is None:
         stream.print(sys.stdout, json)
     else:

@@ -13,6 +13,7 @@ def suggest(
     images: Annotated[list[str], Argument(metavar="IMAGES...", help="The images to choose from.")],
     count: Annotated[int, Option(metavar="N", help="How many to pick.")] = 50,
     model: Annotated[str | None, Option(metavar="FOLDER", help="A model fitted to what is labelled so far.")] = None,
+    random: Annotated[bool, Option("--random", help="Pick at random, to check a model's accuracy.")] = False,
     out: Annotated[
         str | None, Option(metavar="FILE", help="A .csv file, in place of stdout. A contact sheet goes beside it.")
     ] = None,
@@ -27,7 +28,9 @@ def suggest(
     """
     from regraft.commands.suggest import write_suggestions
 
-    files = regraft.suggest(images, count, model=model, out=out, overwrite=overwrite, seed=seed, device=device)
+    files = regraft.suggest(
+        images, count, model=model, random=random, out=out, overwrite=overwrite, seed=seed, device=device
+    )
     if json:
         show_json(files)
     elif out is None:

@@ -1,21 +1,20 @@
 """`check`: what is in the data and what is wrong with it, before any training."""
 
-import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from regraft.base.errors import RegraftError, look_up
 from regraft.base.progress import collected_warnings
-from regraft.base.text import natural_order
 from regraft.data import inventory
 from regraft.data.coco_layout import CocoFile, coco_files
-from regraft.data.image_set import ImageSet
 from regraft.data.inventory import Contents, Finding
-from regraft.data.label_cells import listed_tags
 from regraft.data.sources import Data, Splits, describe, open_splits, training_split
 from regraft.data.tables import Columns
+from regraft.tasks.labels import LabelReader
+from regraft.tasks.table import LABEL_READERS, TASKS, image_task_name
 
 _SCORED_SPLITS = ("validation", "test")
 
@@ -62,27 +61,29 @@ def check(
     {'cat': 5, 'dog': 5}
     """
     if task is not None:
-        look_up("task", task, _LABEL_KINDS)
+        look_up("task", task, TASKS)
     files = coco_files(data, labels)
     with collected_warnings() as warnings:
+        reader = None  # a detector's images have no labels of their own
         if files:
             splits, objects = _read_objects(files)
         elif task == "detection":
             raise RegraftError("--task detection needs annotated objects, and this data has none. Leave --task out.")
         else:
-            columns = Columns(image_column, label_column, group_column, several_labels=task == "multilabel")
+            columns = LABEL_READERS[image_task_name(task)].columns(Columns(image_column, label_column, group_column))
             splits, objects = open_splits(data, labels, columns), {}
-        kind = _LABEL_KINDS["detection" if files else task or _evident_task(splits)]
+            reader = LABEL_READERS[image_task_name(task, splits.get("train"))]
 
         surveys: dict[str, inventory.Survey] = {}
         contents, findings = {}, list[Finding]()
         for name, images in splits.items():
             surveys[name] = inventory.survey(images, surveys["train"].store.scale if "train" in surveys else None)
             own = surveys[name].contents
-            if files:
-                contents[name] = replace(own, unlabelled=0, classes=objects[name])
+            if reader:
+                readable = images.subset(np.setdiff1d(np.arange(len(images)), list(surveys[name].unreadable)))
+                contents[name] = replace(own, classes=reader.class_counts(readable))
             else:
-                contents[name] = replace(own, classes=kind.tally(own.classes))
+                contents[name] = replace(own, unlabelled=0, classes=objects[name])
             findings += inventory.faults_of_files(name, images, surveys[name].unreadable)
             if name in _SCORED_SPLITS and not (files or images.classes):
                 cure = "To score it, label its images as the training images are."
@@ -90,7 +91,7 @@ def check(
         findings += inventory.copies({name: own.store for name, own in surveys.items()})
         findings += inventory.faults_of_groups(splits)
         findings += inventory.faults_of_classes(contents)
-        error = _why_fit_would_stop(splits, surveys, kind)
+        error = _why_fit_would_stop(splits, surveys, reader)
     return Checked(
         splits=contents,
         findings=findings + [Finding("warning", "data", warning, "") for warning in warnings],
@@ -100,56 +101,14 @@ def check(
     )
 
 
-class _LabelKind(NamedTuple):
-    """What `check` needs to know of a task. The tasks themselves import torch, which takes seconds."""
-
-    tally: Callable[[dict[str, int]], dict[str, int]]  # from the images of each label text, to those of each class
-    validate: Callable[[Splits], object]  # stops where `fit` would
-
-
-def _count_tags(cells: dict[str, int]) -> dict[str, int]:
-    counts: Counter[str] = Counter()
-    has_separators = any(re.search("[;|]", cell) for cell in cells)
-    for cell, count in cells.items():
-        tags = listed_tags(cell)
-        if tags is None:
-            tags = re.split("[;|]", cell) if has_separators else cell.split()
-        counts.update({tag.strip(): count for tag in tags if tag.strip()})
-    return {tag: counts[tag] for tag in sorted(counts, key=natural_order)}
-
-
-def _validate_classes(splits: Splits) -> None:
-    train = training_split(splits).for_classification()
-    for name in _SCORED_SPLITS:
-        if name in splits and splits[name].classes:
-            splits[name].labelled().labels_among(train.classes)
-
-
-def _validate_labels(splits: Splits) -> ImageSet:
-    return training_split(splits).labelled()
-
-
-_LABEL_KINDS = {
-    "classification": _LabelKind(tally=dict, validate=_validate_classes),
-    "multilabel": _LabelKind(tally=_count_tags, validate=_validate_labels),
-    "regression": _LabelKind(tally=lambda cells: {}, validate=_validate_labels),
-    "detection": _LabelKind(tally=dict, validate=training_split),
-}
-
-
-def _evident_task(splits: Splits) -> str:
-    """Return the task that `fit` takes unasked: tags for lists, and numbers if they have fractions and rarely recur."""
-    counts = Counter(filter(None, splits["train"].class_names())) if "train" in splits else Counter()
-    if any(listed_tags(cell) is not None for cell in counts):
-        return "multilabel"
-    has_fractions = any(re.fullmatch(r"[+-]?\d*[.,]\d*[1-9]\d*", cell) for cell in counts)
-    single_numbers = [cell for cell, count in counts.items() if count == 1 and re.fullmatch(r"[\d.,eE+-]+", cell)]
-    return "regression" if has_fractions and len(single_numbers) > len(counts) / 2 else "classification"
-
-
-def _why_fit_would_stop(splits: Splits, surveys: dict[str, inventory.Survey], kind: _LabelKind) -> str | None:
+def _why_fit_would_stop(splits: Splits, surveys: dict[str, inventory.Survey], reader: LabelReader | None) -> str | None:
     try:
-        kind.validate(splits)
+        train = training_split(splits)
+        if reader:
+            known = list(reader.class_counts(reader.for_training(train)))
+            for name in _SCORED_SPLITS:
+                if name in splits and splits[name].classes:
+                    reader.for_scoring(splits[name], known)
         for name, images in splits.items():
             if len(images):
                 images.without_unreadable(surveys[name].unreadable)

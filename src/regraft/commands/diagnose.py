@@ -3,14 +3,14 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike, write_json
 from regraft.base.keywords import DiagnoseKeywords
-from regraft.base.progress import collected_warnings
+from regraft.base.progress import collected_warnings, say
 from regraft.base.settings import DiagnoseSettings
 from regraft.data.sources import Data, open_splits, training_split
 from regraft.data.tables import Columns
@@ -21,7 +21,8 @@ from regraft.diagnosis.results import Diagnosis, Pictures, StageResult
 from regraft.models.encoders import newest_encoder
 from regraft.report.diagnose_page import write_diagnose_page
 from regraft.runtime.processes import launch, on_first_process
-from regraft.tasks.classification import Classification
+from regraft.tasks.table import read_image_task
+from regraft.tasks.task import LabelledData
 from regraft.train.run_folder import DIAGNOSIS, FORMAT, REPORT, claimed_run
 
 
@@ -30,10 +31,12 @@ def diagnose(
     on: Data,
     labels: object = None,
     *,
+    task: str | None = None,
     seen: Data = None,
     out: PathLike | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     overwrite: bool = False,
     **settings: Unpack[DiagnoseKeywords],
 ) -> Diagnosis:
@@ -42,9 +45,11 @@ def diagnose(
     Args:
         encoders: One or more timm or hub names, folders that `pretrain` wrote, or checkpoints.
         on, labels: Labelled images in any form that `fit` takes.
+        task: "classification", "multilabel" or "regression". By default it follows from the labels.
         seen: Labelled images of the classes that the encoders were pretrained on, which some measures need.
         out: A folder to write the result and its report to. Without it, nothing is written.
         image_column, label_column: A table's columns, where their names leave it unclear.
+        group_column: A table's column of patients or parts. The images of each are held out together.
         overwrite: Replace the diagnosis in `out`.
         **settings: `protocol`, `size`, `max_images`, `neighbours`, `channels`, `seed` and `device`, as in
             docs/diagnosing.md.
@@ -74,24 +79,28 @@ def diagnose(
         collected_warnings() as warnings,
     ):
         columns = Columns(image_column, label_column)
-        splits = open_splits(on, labels, columns)
-        task, train = Classification.for_training(training_split(splits))
-        test = task.scorable(splits["test"]) if "test" in splits and splits["test"].classes else None
+        task_type, splits = read_image_task(LabelledData(on, labels, replace(columns, group=group_column)), task)
+        say(task_type.describe(splits))
+        posed, train = task_type.for_training(training_split(splits))
+        test = posed.scorable(splits["test"]) if "test" in splits and splits["test"].classes else None
         seen_images = None if seen is None else training_split(open_splits(seen, None, columns)).for_classification()
-        examiner = Examiner(task, train, test, seen_images, chosen, fabric)
+        examiner = Examiner(posed, train, test, seen_images, chosen, fabric)
         opened = [examiner.open(newest_encoder(name)) for name in names]  # all first: a bad one stops the run at once
         channels = Channels.parse(chosen.channels, opened) if chosen.channels else None
         examined = [examiner.examine(encoder, name) for encoder, name in zip(opened, names, strict=True)]
 
         ranking, target = ranked(examined), examined[0].target.images
-        flags = {"labels": labels, "image-column": image_column, "label-column": label_column, "size": chosen.size}
+        flags = {"labels": labels, "task": task, "image-column": image_column, "label-column": label_column}
+        flags |= {"group-column": group_column, "size": chosen.size}
         diagnosis = Diagnosis(
-            recommendation=recommendation(ranking),
+            recommendation=recommendation(ranking, posed),
             command=_fit_command(on, ranking[0], flags),
             protocol=chosen.protocol,
             images=len(target),
             ranking=ranking,
             encoders=[each.result for each in examined],
+            metric=posed.metric_name,
+            metric_is_share=posed.metric_is_share,
         )
 
         def write(folder: Path) -> None:

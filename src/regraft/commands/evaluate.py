@@ -21,6 +21,7 @@ def evaluate(
     *,
     image_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     device: str = "auto",
 ) -> ScoresT: ...
 @overload
@@ -31,6 +32,7 @@ def evaluate(
     *,
     image_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     device: str = "auto",
 ) -> Scores: ...
 def evaluate(
@@ -40,6 +42,7 @@ def evaluate(
     *,
     image_column: str | None = None,
     label_column: str | None = None,
+    group_column: str | None = None,
     device: str = "auto",
 ) -> TaskScores:
     """Score a model on labelled images. Classes are matched by name.
@@ -48,6 +51,7 @@ def evaluate(
         model: A model, or its folder.
         data, labels: Labelled images in any form that `fit` takes. Of several splits, the test split is scored.
         image_column, label_column: A table's columns, where their names leave it unclear.
+        group_column: A table's column of patients or parts. The images of each count as one in the interval.
         device: Where to run a model that is given as a folder.
 
     Returns:
@@ -63,7 +67,7 @@ def evaluate(
     (1.0, 18)
     """
     fitted = model if isinstance(model, FittedModel) else opened(model, str(launch(device).device))
-    task, source = fitted._task, LabelledData(data, labels, Columns(image_column, label_column))
+    task, source = fitted._task, LabelledData(data, labels, Columns(image_column, label_column, group_column))
     if not task.can_read(source):
         raise RegraftError(
             f"The model is a {task.model_kind}, and cannot be scored on this data. Give it {task.labels_needed}."

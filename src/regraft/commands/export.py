@@ -7,6 +7,7 @@ from typing import Any, cast
 from regraft.base.errors import RegraftError
 from regraft.base.extras import require_extra
 from regraft.base.files import PathLike, new_file
+from regraft.base.folders import content_names
 from regraft.base.progress import say
 from regraft.base.settings import EncoderSettings
 from regraft.commands.load import ModelOrFolder, opened
@@ -50,7 +51,7 @@ def export(model: ModelOrFolder, out: PathLike, *, overwrite: bool = False) -> P
     if not isinstance(model, str | os.PathLike):
         raise RegraftError("An encoder is exported from a model's folder. Save the model first, or name a .onnx file.")
     read_config(Path(model).expanduser())
-    if path.is_file() or any(path.glob("*")):  # its two files have the names of a model's own
+    if path.is_file() or content_names(path):  # its two files have the names of a model's own
         raise RegraftError(f"{path} is not an empty folder. Name a new one for timm, or a file that ends in .onnx.")
     write_timm_folder(encoder := open_encoder(EncoderSettings(encoder=os.fspath(model))), path)
     if not is_timms_own(encoder):

@@ -1,12 +1,12 @@
 """`fit`: labelled images in, a model and its report out."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from regraft.base.budget import Budget, seconds_in
 from regraft.base.files import PathLike
-from regraft.base.keywords import FitArguments, FitKeywords
+from regraft.base.keywords import ClassWeight, FitArguments, FitKeywords
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import DetectSettings, FitSettings
 from regraft.commands.fit_request import FitRequest
@@ -15,6 +15,8 @@ from regraft.data.sources import Data
 from regraft.data.tables import Columns
 from regraft.models.fitted_model import FittedModel
 from regraft.models.model import Model
+from regraft.tasks.multilabel import TagPrediction, TagScores
+from regraft.tasks.regression import NumberPrediction, NumberScores
 from regraft.tasks.table import task_for
 from regraft.tasks.task import LabelledData
 
@@ -32,6 +34,14 @@ def fit(
 ) -> Model: ...
 @overload
 def fit(
+    data: Data, labels: object = None, *, task: Literal["multilabel"], **keywords: Unpack[FitArguments]
+) -> Model[TagPrediction, TagScores]: ...
+@overload
+def fit(
+    data: Data, labels: object = None, *, task: Literal["regression"], **keywords: Unpack[FitArguments]
+) -> Model[NumberPrediction, NumberScores]: ...
+@overload
+def fit(
     data: Data, labels: object = None, *, task: Literal["detection"], **keywords: Unpack[FitArguments]
 ) -> "Detector": ...
 @overload
@@ -47,6 +57,8 @@ def fit(
     image_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
+    groups: Iterable[object] | None = None,
+    class_weight: ClassWeight | None = None,
     recipe: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -56,14 +68,17 @@ def fit(
 
     Args:
         data: A folder with a folder for each class, a folder of splits, a label table, Parquet, COCO annotations, or
-            images in memory: arrays, tensors, PIL images, paths or a Dataset.
+            images in memory: arrays, tensors, PIL images, paths, a DataFrame or a Dataset.
         labels: A table that labels the images in the folder `data`, or a label for each image in memory.
-        task: "classification" or "detection". By default it follows from the data.
+        task: "classification" for a class an image, "multilabel" for tags, "regression" for a number, or "detection"
+            for objects. By default it follows from the data.
         out: The folder to write the model and its report to. Without it, nothing is written.
         test: Labelled images to score once, at the end. They steer no choice.
         unlabelled: More images of the same kind, which the model also learns from.
         image_column, label_column: A table's columns, where their names leave it unclear.
         group_column: A table's column of patients or parts. The images of each are held out together.
+        groups: The same for images in memory: a patient or part for each.
+        class_weight: "balanced", to count every class alike however few images it has, or a weight for each class.
         recipe: A TOML file of settings, or the name of one that ships with regraft. Keywords win over it.
         resume: Continue the run in `out`.
         overwrite: Replace the run in `out`.
@@ -92,6 +107,8 @@ def fit(
         out=out,
         test=test,
         unlabelled=unlabelled,
+        groups=groups,
+        class_weight=class_weight,
         recipe=recipe,
         resume=resume,
         overwrite=overwrite,
@@ -112,7 +129,7 @@ def fit_since(
     pinned = pinned_settings("fit", task_type.settings_type, recipe, settings)
     budget = Budget(started + seconds_in(pinned["time"])) if "time" in pinned else None
     workflow = _WORKFLOWS[task_type.settings_type]
-    return workflow(FitRequest(task=task_type, source=source, pinned=pinned, budget=budget, recipe=recipe, **request))
+    return workflow(FitRequest(task=task, source=source, pinned=pinned, budget=budget, recipe=recipe, **request))
 
 
 def _fit_detector(request: FitRequest) -> "Detector":

@@ -8,6 +8,7 @@ from regraft.base.errors import RegraftError, look_up
 from regraft.base.progress import collected_warnings, say, warn
 from regraft.base.settings import DetectSettings
 from regraft.base.text import counted
+from regraft.base.unused_settings import warn_of_unused_settings
 from regraft.commands.fit_request import FitRequest
 from regraft.data.annotations import SceneSet
 from regraft.data.depth import DepthScale
@@ -35,10 +36,13 @@ def fit_detector(request: FitRequest) -> Detector:
     columns = request.source.columns
     if any(each is not None for each in (request.unlabelled, columns.image, columns.label, columns.group)):
         raise RegraftError("A detector takes neither --unlabelled nor a table's columns. Leave them out.")
+    if request.groups is not None or request.class_weight is not None:
+        raise RegraftError("A detector takes neither groups nor class_weight. Leave them out.")
     if request.test is not None and not Detection.can_read(request.test_source):
-        raise RegraftError("A detector is scored on COCO annotations, and --test holds none. Check its path.")
+        raise RegraftError("A detector is scored on COCO or YOLO annotations, and --test holds none. Check its path.")
     fabric = launch(settings.device, settings.precision)
     with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
+        warn_of_unused_settings(settings, request.pinned)
         task, train, thumbnails, scored = _read_splits(request, settings)
         context = DetectorContext(
             settings=settings,
@@ -86,6 +90,7 @@ def _read_splits(
     splits = Detection.read(request.source)
     if request.test is not None:
         splits["test"] = Detection.read_for_scoring(request.test_source)
+    say(Detection.describe(splits))
     task, train = Detection.for_training(splits["train"])
     thumbnails, scored = _thumbnails(train, None), {}
     if "validation" not in splits and settings.holdout and len(train) >= _LEAST_TO_HOLD_OUT:

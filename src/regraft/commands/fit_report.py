@@ -27,12 +27,15 @@ def write_report(
 ) -> None:
     """Write doubts.csv and report.html. `evaluation` is on the test images if there are any, else on held-out ones."""
     model, images = result.model, context.train.images
-    doubts, labels = doubtful_labels(context, result), images.class_names()
-    rows = [(images.items[row].name, labels[row], likelier) for row, likelier in doubts]
+    task, doubts = context.task, doubtful_labels(context, result)
+    rows = [
+        (images.items[row].name, task.label_text(images.classes[images.labels[row]]), likelier)
+        for row, likelier in doubts
+    ]
     save_table(folder / DOUBTS, ("file", "label", "looks_like"), rows)
 
     shown = scored.get("validation", context.train)
-    shown = shown.subset(sample_by_class(shown.images.labels, SALIENCY_IMAGES, least_a_class=1))
+    shown = shown.subset(sample_by_class(task.strata(shown.images), SALIENCY_IMAGES, least_a_class=1))
     branches = [
         BranchSummary(
             encoder=branch.encoder.spec.origin,

@@ -1,24 +1,27 @@
 """One call of `fit`, as the code for each kind of model receives it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from regraft.base.budget import Budget
 from regraft.base.files import PathLike
+from regraft.base.keywords import ClassWeight
 from regraft.data.sources import Data
 from regraft.data.tables import Columns
-from regraft.tasks.task import LabelledData, Task
+from regraft.tasks.task import LabelledData
 from regraft.train.run_folder import RunFolder, claimed_run
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FitRequest:
-    task: type[Task[Any, Any]]
+    task: str | None  # as the user has named it
     source: LabelledData
     test: Data
     unlabelled: Data
+    groups: Iterable[object] | None = None
+    class_weight: ClassWeight | None = None
     pinned: Mapping[str, Any]  # the settings that the user gave, already checked
     budget: Budget | None
     out: PathLike | None

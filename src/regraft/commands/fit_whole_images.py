@@ -6,33 +6,41 @@ from typing import Any
 import numpy as np
 
 from regraft.augment.presets import preset_named
-from regraft.base.errors import RegraftError, some
+from regraft.base import cache
+from regraft.base.errors import RegraftError
 from regraft.base.progress import collected_warnings, say, warn
 from regraft.base.settings import FitSettings
 from regraft.base.text import counted
+from regraft.base.unused_settings import warn_of_unused_settings
 from regraft.commands.fit_report import write_report
 from regraft.commands.fit_request import FitRequest
 from regraft.data.duplicates import duplicate_groups, stated_groups, warn_of_conflicts, warn_of_overlap
 from regraft.data.folds import make_folds, random_sample, sample_by_class
-from regraft.data.image_set import ImageSet
-from regraft.data.sources import Splits, open_images, training_split
+from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.sources import Splits, open_images, training_split, with_groups
 from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.features.extraction import FeatureExtractor
-from regraft.learners.context import FitContext
+from regraft.learners.context import FitContext, with_best_encoding
 from regraft.learners.costs import MARGIN, finishing_seconds, solving_seconds
-from regraft.learners.table import learner_for
+from regraft.learners.table import Learner, learner_for
 from regraft.models.encoders import open_encoder
 from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import broadcast, launch, on_first_process
 from regraft.search.loop import search
+from regraft.search.proposals.pooling import branch_with_cells
+from regraft.search.proposals.self_training import MOST_LABELS
 from regraft.tasks.image_task import ImageTask
+from regraft.tasks.table import read_image_task
 
 _PIXELS_SIZE = 32  # a head on pixels gets a token for each few of them
 _QUICK_UNLABELLED = 500  # images, without --time
 _MOST_UNLABELLED = 2000
 _UNLABELLED_A_SECOND = 3
+_HAND_PICKED_SHARE = 0.5  # of the images: if fewer have a label, somebody has chosen them
+_BYTES_A_SCORE = 16
+_BYTES_ON_ANY_MACHINE = 1e9
 _FIRST_PASS_SHARE = 0.7  # of the time; the rest is for choosing and solving
 _LEAST_A_STRATUM = 5  # labels that are used however short the time is
 
@@ -42,22 +50,26 @@ def fit_whole_images(request: FitRequest) -> Model[Any, Any]:
     preset_named(settings.augment)  # a misspelt one stops before any work
     fabric = launch(settings.device, settings.precision)
     with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
-        if learner.is_closed_form and (idle := request.pinned.keys() & {"epochs", "batch_size", "lr", "augment"}):
-            warn(f"A {settings.head} head is solved in one step, so it has no use for {some(sorted(idle))}.")
-        if not learner.is_closed_form and request.unlabelled is not None:
-            warn(f"A {settings.head} head has no use for --unlabelled. Pretrain an encoder on those images instead.")
-        splits = _read_splits(request)
-        task, images = request.task.for_training(training_split(splits))
-        assert isinstance(task, ImageTask)
+        warn_of_unused_settings(settings, request.pinned)
+        task_type, splits = _read_splits(request)
+        task, images = task_type.for_training(training_split(splits))
+        if request.class_weight is not None:
+            task.weigh_classes(request.class_weight)
+        if "validation" not in splits and "test" not in splits:
+            _warn_if_hand_picked(training_split(splits))
+        _check_memory(task, images)
         encoder = _open_encoder(settings, images)
         train = build_store(images, encoder.spec.size)
         _check_groups(train, request.source.columns.group)
         scored = {name: store for name in ("validation", "test") if (store := _to_score(task, splits, name, train))}
-        unlabelled = _unlabelled(splits, settings, train, *scored.values()) if learner.is_closed_form else None
+        unlabelled = None
+        if splits.get("unlabelled") and _can_use_unlabelled(learner, settings, task, train):
+            unlabelled = _unlabelled(splits["unlabelled"], settings, train, *scored.values())
         if run:
-            more = {"unlabelled": unlabelled.fingerprint()} if unlabelled else {}
-            run.begin("fit", settings, data=train.fingerprint(), encoder=encoder.fingerprint(), **more)
-        say(f"Fitting {counted(len(train), 'image')} of {len(task.classes):,} classes on {encoder.spec.origin}.")
+            run.begin("fit", settings, **_fingerprints(request, task, train, encoder, unlabelled))
+            if "validation" in scored and run.was_begun_by_first_release:  # which held no labels out beside that split
+                settings = replace(settings, holdout=0)
+        say(f"Fitting {task.subject} to {counted(len(train), 'image')} on {encoder.spec.origin}.")
 
         inference = Inference.on(fabric.device, settings.precision)
         context = FitContext(
@@ -76,6 +88,8 @@ def fit_whole_images(request: FitRequest) -> Model[Any, Any]:
             images_to_score=sum(map(len, scored.values())),
         )
         context = _within_budget(context)
+        context.features([branch_with_cells(context)])  # what the search may want costs nothing in the same pass
+        context = with_best_encoding(context)
         task.warn_of_unvalidated(context.train.images, context.folds.validated)
         result = search(context) if learner.is_closed_form and (context.budget or unlabelled) else learner.fit(context)
 
@@ -94,13 +108,68 @@ def fit_whole_images(request: FitRequest) -> Model[Any, Any]:
     return model
 
 
-def _read_splits(request: FitRequest) -> Splits:
-    splits = request.task.read(request.source)
+def _read_splits(request: FitRequest) -> tuple[type[ImageTask], Splits]:
+    task, splits = read_image_task(replace(request.source, unlabelled_too=request.unlabelled is not None), request.task)
+    if request.groups is not None:
+        splits["train"] = with_groups(training_split(splits), request.groups)
     if request.test is not None:
-        splits["test"] = request.task.read_for_scoring(request.test_source)
+        splits["test"] = task.read_for_scoring(request.test_source)
     if request.unlabelled is not None:
         splits["unlabelled"] = open_images(request.unlabelled)
-    return splits
+    say(f"{task.describe(splits)}\nThe task is {task.name}.")
+    return task, splits
+
+
+def _warn_if_hand_picked(train: ImageSet) -> None:
+    without_label = int((train.labels == UNLABELLED).sum()) + train.without_row
+    labelled = int((train.labels != UNLABELLED).sum())
+    if labelled < _HAND_PICKED_SHARE * (labelled + without_label):
+        warn(
+            f"Only {labelled:,} of the {labelled + without_label:,} images have a label. If they are typical or easy "
+            "ones, such as `regraft suggest` picks, the model does worse on the rest than the figures say. To check, "
+            "label a few that `regraft suggest --random` picks, and run `regraft evaluate` on those."
+        )
+
+
+def _can_use_unlabelled(learner: Learner, settings: FitSettings, task: ImageTask, train: PixelStore) -> bool:
+    if not learner.is_closed_form:
+        reason = f"A {settings.head} head has no use for --unlabelled. Pretrain an encoder on those images instead."
+    elif not task.learns_from_unlabelled:
+        reason = f"A {task.model_kind} has no use for --unlabelled, as its own answers teach it nothing. Leave it out."
+    elif len(train) > MOST_LABELS:
+        reason = f"With over {MOST_LABELS:,} labels, unlabelled images add too little for their cost, and are not used."
+    else:
+        return True
+    warn(reason)
+    return False
+
+
+def _fingerprints(
+    request: FitRequest, task: ImageTask, train: PixelStore, encoder: Encoder, unlabelled: PixelStore | None
+) -> dict[str, str]:
+    """Return what a resumed run's inputs must match."""
+    inputs = {"data": train.fingerprint(), "encoder": encoder.fingerprint(), "task": task.name}
+    if unlabelled:
+        inputs["unlabelled"] = unlabelled.fingerprint()
+    if request.class_weight is not None:
+        inputs["class_weight"] = cache.fingerprint(task.label_weights(train.images).tolist())
+    if any(groups := stated_groups(train)):
+        inputs["groups"] = cache.fingerprint(groups)
+    return inputs
+
+
+def _check_memory(task: ImageTask, images: ImageSet) -> None:
+    """Every image gets a score for every class, which thousands of classes can make too many to hold."""
+    needed = _BYTES_A_SCORE * len(images) * task.output_count
+    if needed < _BYTES_ON_ANY_MACHINE:
+        return
+    import psutil
+
+    if needed > (memory := psutil.virtual_memory().total):
+        raise RegraftError(
+            f"{images.origin} has {counted(len(images), 'image')} of {task.subject}, which need {needed / 1e9:,.0f} GB "
+            f"of memory; the limit is this machine's {memory / 1e9:,.0f} GB. Use fewer classes or fewer images."
+        )
 
 
 def _open_encoder(settings: FitSettings, images: ImageSet) -> Encoder:
@@ -114,7 +183,7 @@ def _open_encoder(settings: FitSettings, images: ImageSet) -> Encoder:
 def _check_groups(train: PixelStore, group_column: str | None) -> None:
     if group_column is not None and not any(stated_groups(train)):
         raise RegraftError(f"No image has a group in '{group_column}'. --group-column names a column of a label table.")
-    warn_of_conflicts(train, duplicate_groups(train))
+    warn_of_conflicts(train, duplicate_groups(train, turned_too=False))
 
 
 def _to_score(task: ImageTask, splits: Splits, name: str, train: PixelStore) -> PixelStore | None:
@@ -129,10 +198,8 @@ def _to_score(task: ImageTask, splits: Splits, name: str, train: PixelStore) -> 
     return store
 
 
-def _unlabelled(splits: Splits, settings: FitSettings, *labelled: PixelStore) -> PixelStore | None:
+def _unlabelled(images: ImageSet, settings: FitSettings, *labelled: PixelStore) -> PixelStore | None:
     """Return a sample that suits the time, less copies of labelled images: people often name one folder for both."""
-    if not (images := splits.get("unlabelled")):
-        return None
     most = min(_MOST_UNLABELLED, 1 + int(_UNLABELLED_A_SECOND * settings.time)) if settings.time else _QUICK_UNLABELLED
     picked = images.subset(random_sample(len(images), most, settings.seed))
     without_labels = ImageSet.of(images.origin, picked.items, [None] * len(picked), images.skipped)

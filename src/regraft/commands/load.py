@@ -10,6 +10,8 @@ from regraft.models.fitted_model import FittedModel
 from regraft.models.loading import read_model
 from regraft.models.model import Model
 from regraft.runtime.inference import Inference
+from regraft.tasks.multilabel import TagPrediction, TagScores
+from regraft.tasks.regression import NumberPrediction, NumberScores
 from regraft.tasks.table import task_named
 
 if TYPE_CHECKING:
@@ -20,6 +22,12 @@ ModelOrFolder = FittedModel[Any, Any] | PathLike
 
 @overload
 def load(folder: PathLike, *, task: Literal["classification"] | None = None, device: str = "auto") -> Model: ...
+@overload
+def load(folder: PathLike, *, task: Literal["multilabel"], device: str = "auto") -> Model[TagPrediction, TagScores]: ...
+@overload
+def load(
+    folder: PathLike, *, task: Literal["regression"], device: str = "auto"
+) -> Model[NumberPrediction, NumberScores]: ...
 @overload
 def load(folder: PathLike, *, task: Literal["detection"], device: str = "auto") -> "Detector": ...
 def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> FittedModel[Any, Any]:

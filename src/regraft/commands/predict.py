@@ -1,8 +1,8 @@
 """`predict`: a row for each image, or for each object that a detector finds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, overload
+from typing import Any, Literal, TextIO, TypedDict, Unpack, overload
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike, atomic, new_file
@@ -12,31 +12,39 @@ from regraft.models.fitted_model import FittedModel, RowT
 from regraft.tasks.classification import Prediction
 
 
+class _Keywords(TypedDict, total=False):
+    out: PathLike | None
+    draw: PathLike | None
+    overwrite: bool
+    device: str
+
+
 @overload
 def predict(
     model: FittedModel[RowT, Any],
     images: Data,
     *,
-    out: PathLike | None = None,
-    draw: PathLike | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
+    probabilities: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
 ) -> list[RowT]: ...
 @overload
 def predict(
     model: PathLike,
     images: Data,
     *,
-    out: PathLike | None = None,
-    draw: PathLike | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
+    probabilities: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
 ) -> list[Prediction]: ...
+@overload
+def predict(
+    model: ModelOrFolder, images: Data, *, probabilities: Literal[True], **keywords: Unpack[_Keywords]
+) -> list[dict[str, Any]]: ...
 def predict(
     model: ModelOrFolder,
     images: Data,
     *,
     out: PathLike | None = None,
+    probabilities: bool = False,
     draw: PathLike | None = None,
     overwrite: bool = False,
     device: str = "auto",
@@ -47,13 +55,15 @@ def predict(
         model: A model, or its folder.
         images: Files, folders, Parquet, or images in memory.
         out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
+        probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
         draw: A new folder, into which a detector draws what it finds.
         overwrite: Replace the file `out`.
         device: Where to run a model that is given as a folder.
 
     Returns:
-        A row for each image, in order. A classifier's has `file`, `label`, `confidence`, `unfamiliar` and `error`. An
-        image that cannot be read keeps its row, with only `error`. A detector gives a dictionary for each object.
+        A row for each image, in order, with its `file`, the answer, `unfamiliar` and `error`. The answer is a `label`
+        with its `confidence`, a list of `labels`, or a `value` with its `low` and `high`. An image that cannot be read
+        keeps its row, with only `error`. A detector gives a dictionary for each object.
 
     Raises:
         RegraftError: The model cannot be opened, no image can be read, or `out` exists.
@@ -63,7 +73,9 @@ def predict(
     >>> row.label, row.confidence > 0.5
     ('down', True)
     """
-    stream = PredictionStream(model, images, out=out, draw=draw, overwrite=overwrite, device=device)
+    stream = PredictionStream(
+        model, images, out=out, probabilities=probabilities, draw=draw, overwrite=overwrite, device=device
+    )
     rows = list(stream.rows)
     if out is not None:
         stream.save(rows)
@@ -79,13 +91,17 @@ class PredictionStream:
         images: Data,
         *,
         out: PathLike | None,
+        probabilities: bool,
         draw: PathLike | None,
         overwrite: bool,
         device: str,
     ) -> None:
         fitted = opened(model, device)
         self._task = fitted._task
-        self.rows = fitted._rows(images, None if draw is None else _empty_folder(draw))
+        if probabilities and draw is not None:
+            raise RegraftError("--draw is for a detector, and --probabilities for classes or tags. Leave one out.")
+        folder = None if draw is None else _empty_folder(draw)
+        self.rows: Iterator[Any] = fitted._records(images) if probabilities else fitted._rows(images, folder)
         self._path = None if out is None else new_file(out, self._task.row_formats, overwrite)
 
     def print(self, stream: TextIO, as_json: bool) -> None:

@@ -13,6 +13,7 @@ from regraft.base.progress import collected_warnings, say
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import PretrainSettings
 from regraft.base.text import counted
+from regraft.base.unused_settings import warn_of_unused_settings
 from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data, Splits, open_splits, training_split
 from regraft.data.store import build_store, side_for_crops, typical_side
@@ -71,6 +72,7 @@ def pretrain(
         if run is None:
             raise RegraftError("Pretraining needs `out`. Name a folder to write the encoder to.")
         splits = open_splits(data, labels, Columns(image_column, label_column))
+        warn_of_unused_settings(chosen, pinned)
         _train_and_report(splits, chosen, fabric, run, warnings, pinned_batch="batch_size" in pinned)
     return run.out
 

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -18,14 +18,16 @@ from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, tensors
-from regraft.measure.coverage import representatives
+from regraft.measure.coverage import is_known, representatives
 from regraft.models.encoders import open_encoder
+from regraft.models.fitted_model import FittedModel
 from regraft.models.out_of_distribution import joint_embedding
 from regraft.report.contact_sheet import write_contact_sheet
 from regraft.runtime.inference import Inference
 
 _MOST_COMPARED = 5000
 _MOST_PICKS = 2500
+_THUMBNAIL_SIDE = 160
 
 
 def suggest(
@@ -33,6 +35,7 @@ def suggest(
     count: int = 50,
     *,
     model: ModelOrFolder | None = None,
+    random: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
     seed: int | None = None,
@@ -44,9 +47,10 @@ def suggest(
         images: Files, folders, Parquet, or images in memory.
         count: How many to pick, up to 2,500.
         model: A model that was fitted to what is labelled so far, or its folder. Its images count as picked already.
+        random: Pick at random among the images that `model` has not learnt from, to check its accuracy on them.
         out: A .csv table to write, for you to fill in. A page with the pictures goes beside it.
         overwrite: Replace those two files.
-        seed: The seed of the sample that is taken from more than 5,000 images.
+        seed: The seed of `random`, and of the sample that is taken from more than 5,000 images.
         device: Where to run the encoder.
 
     Returns:
@@ -71,7 +75,9 @@ def suggest(
         if len(found) > _MOST_COMPARED:
             say(f"Choosing among a random {_MOST_COMPARED:,} of the {len(found):,} images.")
         found = found.subset(random_sample(len(found), _MOST_COMPARED, settings.seed))
-        if fitted:
+        if random:
+            store, picks = _at_random(found, count, fitted, settings.seed)
+        elif fitted:
             store, embeddings, known = fitted._embeddings(found)
             picks = representatives(embeddings, count, known)
         else:
@@ -83,7 +89,12 @@ def suggest(
     if table and sheet:
         with atomic(table) as partial, partial.open("w", encoding="utf-8", newline="") as file:
             write_suggestions(files, file)
-        write_contact_sheet(sheet, picked, table.name, warnings)
+        write_contact_sheet(sheet, picked, table.name, warnings, is_random=random)
+    if not random:
+        say(
+            "These are typical images, so the accuracy that `fit` states for them will be too high. "
+            "`regraft suggest --random` picks a few to check it on."
+        )
     return files
 
 
@@ -96,3 +107,15 @@ def _representatives(images: ImageSet, count: int, settings: FitSettings) -> tup
     store = build_store(images, encoder.spec.size)
     features = FeatureExtractor(Inference.on(settings.device))([Branch(encoder, encoder.stages)], store)
     return store, representatives(joint_embedding(tensors(features)), count)
+
+
+def _at_random(
+    images: ImageSet, count: int, model: FittedModel[Any, Any] | None, seed: int
+) -> tuple[PixelStore, list[int]]:
+    if model is None:
+        store = build_store(images, _THUMBNAIL_SIDE)
+        rows = np.arange(len(store))
+    else:
+        store, embeddings, known = model._embeddings(images)
+        rows = np.flatnonzero(~is_known(embeddings, known))
+    return store, np.random.default_rng(seed).permutation(rows)[:count].tolist()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ import pyarrow.parquet as pq
 
 from regraft.base import limits
 from regraft.base.errors import RegraftError
-from regraft.data.label_cells import without_minus_one
 from regraft.data.tables import Table
 
 _PANDAS_INDEX = "__index_level_0__"
@@ -35,11 +35,9 @@ def parquet_table(path: Path) -> Table:
 
     def read(name: str) -> list[Any]:
         with reading_parquet(path), pq.ParquetFile(path) as file:
-            values = file.read([name]).column(0).to_pylist()
-        is_number = name.casefold() == "value"
-        return values if is_number else without_minus_one(values)
+            return file.read([name]).column(0).to_pylist()
 
-    return _table(str(path), schema, read, rows, kind="Parquet")
+    return replace(_table(str(path), schema, read, rows, kind="Parquet"), marks_unlabelled_by_minus_one=True)
 
 
 def frame_table(frame: Any) -> Table:

@@ -13,8 +13,8 @@ _FEWEST_NUMBERS = 5  # fewer distinct numbers are classes, however rare each is
 _COMMON = 3  # images that a class needs for a rare name near it to count as a misspelling
 
 
-def class_doubts(counts: Mapping[str, int]) -> Iterator[str]:
-    """Yield a warning for each doubt about the classes, given the number of images of each."""
+def spelling_doubts(counts: Mapping[str, int]) -> Iterator[str]:
+    """Yield a warning for each doubt about the names of classes or tags, given the number of images of each."""
     twins = _same_but_for_spelling(counts)
     if twins:
         yield (
@@ -24,6 +24,11 @@ def class_doubts(counts: Mapping[str, int]) -> Iterator[str]:
     misspelt = _rare_beside_common(counts)
     if misspelt:
         yield f"A rare class has nearly the name of a common one: {some(misspelt)}. Rename it if it is misspelt."
+
+
+def class_doubts(counts: Mapping[str, int]) -> Iterator[str]:
+    """Yield the same, and also a warning where the classes look like tags or numbers."""
+    yield from spelling_doubts(counts)
     combinations = _combinations(counts)
     if combinations:
         yield (

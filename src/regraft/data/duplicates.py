@@ -19,16 +19,17 @@ from regraft.data.store import PixelStore
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{16,}\.\w+")
 
 
-def duplicate_groups(*stores: PixelStore) -> np.ndarray:
+def duplicate_groups(*stores: PixelStore, turned_too: bool = True) -> np.ndarray:
     """Return a group number, counted from 0, for each image of the stores in turn. Copies of one photo share it.
 
     Copies are identical images, near-duplicates by their pixels, and the files that Roboflow names after one original.
+    Without `turned_too`, an image differs from itself mirrored or turned, as an arrow or the digit 6 does.
     """
     if not any(len(store) for store in stores):
         return np.empty(0, int)
     digests = np.concatenate([store.digests for store in stores])
     _, distinct, identical = np.unique(digests, axis=0, return_index=True, return_inverse=True)
-    groups = near_duplicate_leaders(Signatures(stores), distinct)[identical.reshape(-1)]
+    groups = near_duplicate_leaders(Signatures(stores), distinct, turned_too)[identical.reshape(-1)]
     groups = np.unique(groups, return_inverse=True)[1]
     return linked(groups, np.arange(len(groups)), _roboflow_partners(stores, groups))
 

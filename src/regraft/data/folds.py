@@ -49,6 +49,11 @@ class Folds:
     def subset(self, rows: np.ndarray) -> "Folds":
         return Folds(self.strata[rows], self.groups[rows])
 
+    def merged(self, most: int) -> list[np.ndarray]:
+        """Return the rows of each of at most `most` larger folds, for work that has to be repeated for each."""
+        merged = np.unique(self.ids, return_inverse=True)[1] % most
+        return [np.flatnonzero(merged == fold) for fold in np.unique(merged)]
+
     def split(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows to train on and the rows to hold out: about `share` of each stratum, but never all of one."""
         return hold_out(self.strata, self.groups, share, seed)

@@ -40,6 +40,7 @@ class ImageSet:
     unlabelled_expected: bool = False  # if so, images without a label are not reported as skipped
     unclear: str = ""  # why the labels cannot be trusted; work that needs no labels can still go on
     is_for_classification: bool = False  # if so, the labels are classes, however much they look like numbers or tags
+    without_row: int = 0  # images in the folder that the table of labels does not name
 
     @classmethod
     def of(
@@ -85,6 +86,11 @@ class ImageSet:
     def subset(self, rows: np.ndarray) -> "ImageSet":
         """Return the images at these rows, under the same class list."""
         return replace(self, items=[self.items[row] for row in rows], labels=self.labels[rows])
+
+    def relabelled(self, texts: Sequence[str]) -> "ImageSet":
+        """Return the set with a new text for each of `classes`. An empty text leaves those images unlabelled."""
+        spelt = ImageSet.of(self.origin, self.items, (None if i == UNLABELLED else texts[i] for i in self.labels))
+        return replace(self, labels=spelt.labels, classes=spelt.classes)
 
     def not_empty(self) -> "ImageSet":
         """Return the set itself, or stop if it holds no images."""

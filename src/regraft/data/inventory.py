@@ -1,9 +1,9 @@
 """What is in a split, and what is wrong with it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -156,20 +156,22 @@ def copies(stores: Mapping[str, PixelStore]) -> Iterator[Finding]:
         for split, store in stores.items()
         for item, label in zip(store.images.items, store.images.class_names(), strict=True)
     ]
-    by_group = defaultdict(list)
-    for group, entry in zip(duplicate_groups(*stores.values()), entries, strict=True):
-        by_group[group].append(entry)
-
     found = defaultdict(list)
-    for members in by_group.values():
-        if len(members) == 1:
-            continue
-        splits, names, labels = zip(*members, strict=True)
-        where = " and ".join(dict.fromkeys(splits))
+    for splits, names, _ in _sets_of_copies(entries, duplicate_groups(*stores.values())):
         kind = "overlap" if len(set(splits) - {"unlabelled"}) > 1 else "duplicates"
-        found[kind, where].append(some(names, 100))
-        if len(set(labels) - {None}) > 1:
-            found["conflict", where].append(some(names, 100))
+        found[kind, " and ".join(dict.fromkeys(splits))].append(some(names, 100))
+    if found:  # a turned copy may rightly have another label
+        for splits, names, labels in _sets_of_copies(entries, duplicate_groups(*stores.values(), turned_too=False)):
+            if len(set(labels) - {None}) > 1:
+                found["conflict", " and ".join(dict.fromkeys(splits))].append(some(names, 100))
     for (kind, where), sets in found.items():
         problem, cure = _COPIES[kind]
         yield Finding(kind, where, f"{counted(len(sets), 'set')} {problem}", cure, tuple(sets))
+
+
+def _sets_of_copies(entries: Sequence[tuple[Any, ...]], groups: np.ndarray) -> Iterator[Iterator[tuple[Any, ...]]]:
+    """Yield the entries of each group that has several, column by column."""
+    by_group = defaultdict(list)
+    for group, entry in zip(groups, entries, strict=True):
+        by_group[group].append(entry)
+    return (zip(*members, strict=True) for members in by_group.values() if len(members) > 1)

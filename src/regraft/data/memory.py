@@ -14,9 +14,9 @@ from regraft.base.errors import RegraftError, some
 from regraft.data.arrow_tables import frame_table
 from regraft.data.image_set import ImageSet, Splits, divided
 from regraft.data.items import FileItem, Item, MemoryItem
-from regraft.data.label_cells import label_cells, one_hot_cells, without_minus_one, yes_or_no
+from regraft.data.label_cells import label_cells, one_hot_cells, plain_value, without_minus_one, yes_or_no
 from regraft.data.layouts.label_tables import read_tables
-from regraft.data.tables import Columns, Table, image_column, read_labelling, without_labels
+from regraft.data.tables import ANY_COLUMNS, Columns, Table, image_column, read_labelling, without_labels
 
 
 def is_data_frame(data: Any) -> bool:
@@ -29,7 +29,7 @@ def is_hugging_face_dataset(data: Any) -> bool:
     return isinstance(getattr(data, "features", None), Mapping) and hasattr(data, "__len__")
 
 
-def read_memory(data: Any, labels: Iterable[Any] | None, need_labels: bool, several_labels: bool = False) -> ImageSet:
+def read_memory(data: Any, labels: Iterable[Any] | None, need_labels: bool, columns: Columns = ANY_COLUMNS) -> ImageSet:
     """Return the images in `data`: images, pairs of image and label, or mappings with the keys `image` and `label`."""
     origin = f"the given {type(data).__name__}"
     if isinstance(data, Image.Image | bytes) or _is_one_image(data):
@@ -43,32 +43,32 @@ def read_memory(data: Any, labels: Iterable[Any] | None, need_labels: bool, seve
 
     names: Sequence[str | None] = [None] * len(items)
     if labels is not None:
-        names = given_labels(labels, several_labels)
+        names = given_labels(labels, columns)
     elif need_labels:
         classes = getattr(getattr(data, "dataset", data), "classes", None)  # a Subset keeps them in its dataset
         values = [_image_and_label(data[index])[1] for index in range(len(data))]
-        names = _cells(values, origin, classes, several_labels)
+        names = _cells(values, origin, classes, columns)
     if len(names) != len(items):
         raise RegraftError(f"There are {len(items):,} images and {len(names):,} labels. Pass one label for each image.")
     return replace(ImageSet.of(origin, items, names), layout="images in memory")
 
 
-def given_labels(labels: Any, several_labels: bool) -> list[str]:
+def given_labels(labels: Any, columns: Columns) -> list[str]:
     """Return the cells of labels that are given in the order of the images."""
     if is_data_frame(labels):
         table = frame_table(labels)
         if len(table.header) == 1:
-            return _cells(table.column(0), table.origin, None, several_labels)
+            return _cells(table.column(0), table.origin, None, columns)
         rows = list(zip(*map(table.column, range(len(table.header))), strict=True))
         if any(yes_or_no(value) is None for row in rows for value in row):
             raise RegraftError(
                 f"The labels have the columns {some(table.header)}. Pass the one that holds the labels, "
                 "or only columns of 0 and 1."
             )
-        return one_hot_cells(rows, table.header, several_labels)
+        return one_hot_cells(rows, table.header, columns.several_labels)
     if not isinstance(labels, Iterable):
         raise RegraftError(f"Cannot read labels from the given {type(labels).__name__}. Pass one for each image.")
-    return _cells(labels, "The list of labels", None, several_labels)
+    return _cells(labels, "The list of labels", None, columns)
 
 
 def read_data_frame(frame: Any, columns: Columns, labelled: bool = True) -> Splits:
@@ -92,8 +92,7 @@ def read_hugging_face(dataset: Any, columns: Columns, labelled: bool = True) -> 
 
     @cache
     def column(position: int) -> list[Any]:
-        values = list(dataset[header[position]])
-        return values if header[position] == "value" else without_minus_one(values)
+        return list(dataset[header[position]])
 
     images = [i for i, kind in enumerate(kinds) if kind == "Image"]
     table = Table(
@@ -104,6 +103,7 @@ def read_hugging_face(dataset: Any, columns: Columns, labelled: bool = True) -> 
         kind="a Hugging Face dataset",
         class_names={name: own for name, own in names.items() if own},
         bulky=frozenset(i for i, kind in enumerate(kinds) if kind not in ("Value", "ClassLabel")),
+        marks_unlabelled_by_minus_one=True,
     )
     limits.IMAGES.check(len(dataset), table.origin)
     image = images[0] if len(images) == 1 and columns.image is None else image_column(table, columns)
@@ -147,11 +147,13 @@ def _items(fetch: Callable[[int], Any], count: int, may_be_paths: bool) -> list[
     return items
 
 
-def _cells(values: Iterable[Any], origin: str, class_names: Any, several_labels: bool) -> list[str]:
-    labels = without_minus_one(values)
-    if not several_labels and all(isinstance(label, list) and len(label) == 1 for label in labels):
-        labels = without_minus_one(label[0] for label in labels)  # a column of shape (images, 1)
-    return label_cells(labels, origin, class_names, several_labels)
+def _cells(values: Iterable[Any], origin: str, class_names: Any, columns: Columns) -> list[str]:
+    labels = [plain_value(value) for value in values]
+    if not columns.several_labels and all(isinstance(label, list) and len(label) == 1 for label in labels):
+        labels = [label[0] for label in labels]  # a column of shape (images, 1)
+    if not columns.holds_numbers:
+        labels = without_minus_one(labels)
+    return label_cells(labels, origin, class_names, columns.several_labels)
 
 
 def _is_one_image(data: Any) -> bool:

@@ -50,13 +50,13 @@ _BLURRED = (_BASIS * _BLUR)[_INSIDE]
 _BLURRED_SLOPE = (_waves(_STEPS, np.pi / 2) * _STEPS * (np.pi / SIDE) * _BLUR)[_INSIDE]
 
 
-def near_duplicate_leaders(signatures: Signatures, rows: np.ndarray) -> np.ndarray:
+def near_duplicate_leaders(signatures: Signatures, rows: np.ndarray, turned_too: bool = True) -> np.ndarray:
     """Return, for each of the rows, the place in `rows` of the image that stands for its set of copies."""
     leaders = np.arange(len(rows))
     searched = np.arange(len(rows))
     # An image has few neighbours, so many copies of it first form several sets. Their leaders are compared again.
     while len(searched) > 1:
-        local = _star_centres(len(searched), _pairs_of_copies(signatures, rows[searched]))
+        local = _star_centres(len(searched), _pairs_of_copies(signatures, rows[searched], turned_too))
         moved = np.arange(len(rows))
         moved[searched] = searched[local]
         leaders = moved[leaders]
@@ -89,7 +89,7 @@ def _star_centres(count: int, pairs: np.ndarray) -> np.ndarray:
     return centres
 
 
-def _pairs_of_copies(signatures: Signatures, rows: np.ndarray) -> np.ndarray:
+def _pairs_of_copies(signatures: Signatures, rows: np.ndarray, turned_too: bool) -> np.ndarray:
     """Return pairs of places in `rows`, (pairs, 2), whose images are copies of each other."""
     width = _descriptors(_spectra(signatures.take(rows[:1]))).shape[1]
     descriptors = scratch_array((len(rows), width), np.float32)
@@ -97,7 +97,7 @@ def _pairs_of_copies(signatures: Signatures, rows: np.ndarray) -> np.ndarray:
         descriptors[start : start + _BATCH] = _descriptors(_spectra(signatures.take(rows[start : start + _BATCH])))
     pairs = neighbour_pairs(descriptors, _NEIGHBOURS)
     batches = np.array_split(pairs, len(pairs) // _BATCH + 1)
-    return pairs[np.concatenate([_are_copies(signatures, rows[batch]) for batch in batches])]
+    return pairs[np.concatenate([_are_copies(signatures, rows[batch], turned_too) for batch in batches])]
 
 
 def _spectra(signatures: np.ndarray) -> np.ndarray:
@@ -122,11 +122,11 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-3)
 
 
-def _are_copies(signatures: Signatures, pairs: np.ndarray) -> np.ndarray:
+def _are_copies(signatures: Signatures, pairs: np.ndarray, turned_too: bool) -> np.ndarray:
     """Return whether each pair of rows shows one picture. Each check runs on the pairs that passed the last."""
     firsts, seconds = signatures.take(pairs[:, 0]), signatures.take(pairs[:, 1])
     first, second = _spectra(firsts), _spectra(seconds)
-    correlations = _correlations_when_turned(first, second)
+    correlations = _correlations_when_turned(first, second)[:, : None if turned_too else 1]
     turns = correlations.argmax(axis=1)
     brightening = np.abs(first[:, 0, 0] - second[:, 0, 0]) / np.maximum(first[:, 0, 0], second[:, 0, 0]).clip(min=1)
     kept = np.flatnonzero((correlations.max(axis=1) >= _COARSE_CORRELATION) & (brightening <= _MOST_BRIGHTENING))

@@ -17,7 +17,7 @@ from regraft.data.layouts.label_tables import NO_ROW, read_tables
 from regraft.data.memory import is_data_frame, is_hugging_face_dataset, read_data_frame, read_hugging_face, read_memory
 from regraft.data.split_names import SPLITS, split_in
 from regraft.data.table_files import read_table_file
-from regraft.data.tables import Columns, Table
+from regraft.data.tables import ANY_COLUMNS, Columns, Table
 
 __all__ = [
     "Data",
@@ -31,11 +31,10 @@ __all__ = [
 ]
 
 Data = Any  # a path, a list of paths, arrays, tensors, PIL images, a Dataset or a DataFrame
-_ANY_COLUMNS = Columns()
 
 
 def open_splits(
-    data: Data, labels: Any = None, columns: Columns = _ANY_COLUMNS, *, unlabelled_too: bool = False
+    data: Data, labels: Any = None, columns: Columns = ANY_COLUMNS, *, unlabelled_too: bool = False
 ) -> Splits:
     """Return the data by split. Data that states no splits is the training split.
 
@@ -92,7 +91,7 @@ def training_split(splits: Splits) -> ImageSet:
     return splits["train"]
 
 
-def open_for_scoring(data: Data, labels: Any = None, columns: Columns = _ANY_COLUMNS) -> ImageSet:
+def open_for_scoring(data: Data, labels: Any = None, columns: Columns = ANY_COLUMNS) -> ImageSet:
     """Return the labelled images to score a model on: the test split, else the validation split, else all."""
     splits = open_splits(data, labels, columns)
     usable = [name for name in ("test", "validation", "train") if name in splits and splits[name].classes]
@@ -108,9 +107,9 @@ def open_images(data: Data) -> ImageSet:
     if isinstance(data, ImageSet):
         images = data
     elif is_data_frame(data):
-        images = read_data_frame(data, _ANY_COLUMNS, labelled=False)["train"]
+        images = read_data_frame(data, ANY_COLUMNS, labelled=False)["train"]
     elif is_hugging_face_dataset(data):
-        images = read_hugging_face(data, _ANY_COLUMNS, labelled=False)["train"]
+        images = read_hugging_face(data, ANY_COLUMNS, labelled=False)["train"]
     elif _is_mapping_of_splits(data):
         images = ImageSet.joined([open_images(part) for part in data.values()], f"the given {type(data).__name__}")
     elif not (paths and all(map(_is_path, paths))):
@@ -154,12 +153,12 @@ def _read_objects(data: Any, labels: Any, columns: Columns) -> Splits:
             raise RegraftError(f"Two of {some(data)} are the same split. Pass only one of them.")
         return splits
     if not (is_data_frame(data) or is_hugging_face_dataset(data)):
-        return {"train": read_memory(data, labels, need_labels=True, several_labels=columns.several_labels)}
+        return {"train": read_memory(data, labels, need_labels=True, columns=columns)}
     read = read_data_frame if is_data_frame(data) else read_hugging_face
     if labels is None:
         return read(data, columns)
     images = read(data, columns, labelled=False)["train"]
-    labelled = read_memory(images.items, labels, need_labels=True, several_labels=columns.several_labels)
+    labelled = read_memory(images.items, labels, need_labels=True, columns=columns)
     return {"train": replace(images, labels=labelled.labels, classes=labelled.classes)}
 
 

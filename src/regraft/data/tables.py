@@ -12,7 +12,15 @@ from typing import Any
 
 from regraft.base.errors import RegraftError, some, unknown
 from regraft.base.text import canonical
-from regraft.data.label_cells import NO_TAGS, cell_text, label_cells, label_text, one_hot_cells, yes_or_no
+from regraft.data.label_cells import (
+    NO_TAGS,
+    cell_text,
+    label_cells,
+    label_text,
+    one_hot_cells,
+    without_minus_one,
+    yes_or_no,
+)
 from regraft.data.split_names import split_in, split_named, words_of
 
 ONE_HOT_TABLE = "_classes.csv"
@@ -41,12 +49,13 @@ _CAPTIONS = {"text", "caption", "prompt"}  # in Hugging Face's metadata files
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user has named, if any, and whether an image may have several labels."""
+    """The columns that the user has named, if any, and what the task takes a label to be."""
 
     image: str | None = None
     label: str | None = None
     group: str | None = None
     several_labels: bool = False
+    holds_numbers: bool = False  # if so, -1 is a value, and does not mark an unlabelled image
 
     def image_candidates(self, header: Sequence[str]) -> list[int]:
         """Return the positions of the columns that may hold the image."""
@@ -55,6 +64,9 @@ class Columns:
     def label_candidates(self, header: Sequence[str]) -> list[int]:
         """Return the positions of the columns that may hold the label."""
         return _matching(header, self.label, _LABEL_NAMES)
+
+
+ANY_COLUMNS = Columns()
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,7 @@ class Table:
     bulky: frozenset[int] = frozenset()  # columns of images or arrays, which are not read just to see what they hold
     split: str = ""  # of every row, where the name of a sheet states it
     unused: tuple[str, ...] = ()
+    marks_unlabelled_by_minus_one: bool = False  # as Hugging Face's data sets do
 
     @classmethod
     def of_records(cls, origin: object, records: Sequence[Mapping[str, Any]], **details: Any) -> "Table":
@@ -162,7 +175,12 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
         label_words = f"labels one-hot in {_quoted(table, label)}"
     elif len(label) == 1:
         names = table.class_names.get(header[label[0]])
-        labels = label_cells(table.column(label[0]), table.origin, names, columns.several_labels)
+        values = table.column(label[0])
+        if table.marks_unlabelled_by_minus_one and not (
+            columns.holds_numbers or column_key(header[label[0]]) == "value"
+        ):
+            values = without_minus_one(values)
+        labels = label_cells(values, table.origin, names, columns.several_labels)
         label_words = f"labels in {_quoted(table, label)}"
     elif not label and labels_optional and columns.label is None and not table.class_names:
         labels, label_words = empty, "no labels"

@@ -45,6 +45,10 @@ class Examiner:
         settings: DiagnoseSettings,
         fabric: Fabric,
     ) -> None:
+        if settings.protocol in PROTOCOLS and not task.likeliest_of:
+            raise RegraftError(
+                f"The protocol {settings.protocol} is for classes. For {task.name}, leave --protocol out."
+            )
         self.task = task
         self.settings = settings
         self.fabric = fabric
@@ -85,7 +89,9 @@ class Examiner:
                     setting=setting,
                 )
             )
-        target = LabelledFeatures(survey.pooled_features(encoder, survey.train), survey.train.images)
+        target = LabelledFeatures(
+            survey.pooled_features(encoder, survey.train), self.task.as_classes(survey.train.images)
+        )
         seen = None
         if seen_store is not None:
             seen = LabelledFeatures(survey.pooled_features(encoder, seen_store), seen_store.images)
@@ -134,10 +140,10 @@ def ranked(examined: list[Examined]) -> list[StageResult]:
     return sorted((each for one in examined for each in reversed(one.stages)), key=lambda each: round(each.error, 5))
 
 
-def recommendation(ranking: list[StageResult]) -> str:
+def recommendation(ranking: list[StageResult], task: ImageTask) -> str:
     best = ranking[0]
-    low, high = best.interval
+    value, low, high = map(task.metric_text, (best.accuracy, *best.interval))
     return (
-        f"Cut {best.encoder} at {best.stage}: a linear head there gets {best.accuracy:.1%} of held-out images right "
-        f"(95% interval {low:.1%} to {high:.1%})."
+        f"Cut {best.encoder} at {best.stage}: a linear head there has a held-out {task.metric_name} of {value} "
+        f"(95% interval {low} to {high})."
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from regraft.base.text import percent, significant
 from regraft.diagnosis.profile import FeatureMap
 
 
@@ -39,6 +40,11 @@ class Diagnosis:
     images: int
     ranking: list[StageResult]  # best first
     encoders: list[EncoderResult]
+    metric: str = "accuracy"  # what each stage's `accuracy` holds: for tags and numbers, their main metric
+    metric_is_share: bool = True
+
+    def metric_text(self, value: float | None) -> str:
+        return percent(value) if self.metric_is_share or value is None else significant(value)
 
 
 class Pictures(NamedTuple):

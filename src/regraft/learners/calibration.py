@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from regraft.data.folds import Folds
 from regraft.features.branch import Branch
 from regraft.learners.context import FitContext
 from regraft.models.model import Model, Network
 from regraft.models.out_of_distribution import OutOfDistributionDetector
 from regraft.networks.heads import Head
+from regraft.tasks.image_task import ImageOutputs, ImageTask
 from regraft.tasks.task import Evaluation
 
 _MOST_THRESHOLD_IMAGES = 2000
+_CALIBRATION_FOLDS = 5
+_MOST_CALIBRATION_VALUES = 5_000_000
 
 
 class Embedded(NamedTuple):
@@ -41,21 +44,43 @@ def calibrated_model(
     not trained on that image.
     """
     task, groups = context.task, context.folds.groups
-    ood_detector = OutOfDistributionDetector(references.embeddings, compared)
+    ood_detector = OutOfDistributionDetector.fitted(references.embeddings, compared)
     rows, embeddings = held_out if len(held_out.rows) else references
     stride = len(rows) // _MOST_THRESHOLD_IMAGES + 1
-    same_group = groups[rows[::stride], None] == groups[references.rows]
-    ood_detector.calibrate(embeddings[::stride], torch.from_numpy(same_group))
+    ood_detector.set_threshold(
+        ood_detector.held_out_novelty(embeddings[::stride], groups[rows[::stride]], groups[references.rows])
+    )
 
     calibration, evaluation = task.new_calibration(), None
     if len(held_out.rows):
-        images = context.train.images.subset(held_out.rows)
-        calibration.fit(scores, task.targets(images))
-        outputs = {name: values.numpy() for name, values in calibration(scores).items()}
-        evaluation = Evaluation(images, outputs, task.metrics(images, outputs, groups[held_out.rows]))
+        images, folds = context.train.images.subset(held_out.rows), context.folds.subset(held_out.rows)
+        targets = context.probe.targets[held_out.rows]
+        calibration.fit(scores, targets)
+        outputs = _cross_fitted_outputs(task, scores, targets, folds)
+        evaluation = Evaluation(images, outputs, task.metrics(images, outputs, folds.groups))
 
     network = Network(branches, head, calibration, ood_detector)
-    scale = context.train.scale
-    return Model(
-        task, network, head=context.settings.head, cut=cut, scale=scale, inference=context.inference
-    ), evaluation
+    model: Model[Any, Any] = Model(
+        task, network, head=context.settings.head, cut=cut, scale=context.train.scale, inference=context.inference
+    )
+    model._out_of_fold = evaluation
+    return model, evaluation
+
+
+def _cross_fitted_outputs(task: ImageTask, scores: Tensor, targets: Tensor, folds: Folds) -> ImageOutputs:
+    """Return each image's outputs under a calibration that was fitted without it.
+
+    A threshold or an interval would otherwise be scored on the very images that set it.
+    """
+    outputs: ImageOutputs = {}
+    for rows in folds.merged(_CALIBRATION_FOLDS):
+        others = np.setdiff1d(np.arange(len(scores)), rows)
+        others = others[:: others.size * scores.shape[1] // _MOST_CALIBRATION_VALUES + 1]
+        calibration = task.new_calibration()
+        if len(others):
+            calibration.fit(scores[others], targets[others])
+        for name, values in calibration(scores[rows]).items():
+            if name not in outputs:
+                outputs[name] = np.empty((len(scores), *values.shape[1:]), values.numpy().dtype)
+            outputs[name][rows] = values.numpy()
+    return outputs

@@ -1,7 +1,7 @@
 """What a learner is given, and what it gives back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,13 +17,14 @@ from regraft.learners.probe import Probe
 from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import Fabric
+from regraft.runtime.processes import Fabric, broadcast
 from regraft.tasks.image_task import CVScore, ImageTask
 from regraft.tasks.task import Evaluation
 from regraft.train.loop import History
 from regraft.train.run_folder import RunFolder
 
 SAMPLE_IMAGES = 600  # choices are made on at most this many labels, as their cost grows with its cube
+_LEAST_GAIN_OF_AN_ENCODING = 0.02  # over the plainest one, as a share of its error
 SettingsT = TypeVar("SettingsT")
 
 
@@ -77,6 +78,17 @@ class FitContext(Job[FitSettings]):
         """Return how well each stage up to the cut does by itself."""
         stages = zip(self.branch.stages, self.features([self.branch]), strict=True)
         return {stage: probe.score_stage(features) for stage, features in stages}
+
+
+def with_best_encoding(context: FitContext) -> FitContext:
+    """Return the context with the encoding of its labels, such as their logarithm, that cross-validates best."""
+    options = [replace(context, task=task) for task in context.task.encodings(context.train.images)]
+    if len(options) == 1 or not context.folds.validated.any():
+        return context
+    kernel = context.sample.kernels(context.features([context.branch])).mean(dim=0)
+    errors = [option.sample.score(*option.sample.ridge.fit_kernel(kernel)).value or 0 for option in options]
+    errors[0] *= 1 - _LEAST_GAIN_OF_AN_ENCODING
+    return options[broadcast(int(np.argmin(errors)))]
 
 
 def best_stage(scores: Mapping[str, CVScore], among: Sequence[str]) -> str:

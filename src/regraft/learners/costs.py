@@ -1,4 +1,4 @@
-"""How long the steps of a fit are likely to take, so that it ends within its time limit."""
+"""What the steps of a fit are likely to cost, so that it ends within its time limit."""
 
 from regraft.learners.context import FitContext
 

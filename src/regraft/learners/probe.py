@@ -13,6 +13,7 @@ from regraft.data.image_set import ImageSet
 from regraft.features.extraction import tensors
 from regraft.measure.ridge import PENALTIES, GroupedRidgeCV, RidgeFit
 from regraft.networks.heads import JoinedHead
+from regraft.runtime.seeds import seeded
 from regraft.tasks.image_task import CVScore, ImageTask
 
 
@@ -90,7 +91,8 @@ class Probe:
 
 def standardising_head(stages: Sequence[Tensor], outputs: int, kernel_weights: Tensor | None = None) -> JoinedHead:
     """Return a joined head that standardises these features, and whose linear layer is still to be fitted."""
-    head = JoinedHead([stage.shape[1] for stage in stages], outputs).requires_grad_(False)
+    with seeded(0):  # a new layer draws random numbers, and the caller's generator must not move
+        head = JoinedHead([stage.shape[1] for stage in stages], outputs).requires_grad_(False)
     for standardise, stage in zip(head.standardise, stages, strict=True):
         standardise.fit(stage)  # type: ignore[operator]
     if kernel_weights is not None:

@@ -1,19 +1,21 @@
 """What a probe on frozen features says of the labels: which look wrong, and whether more of them would help."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.data.folds import sample_by_class
 from regraft.learners.context import FitContext, FitResult
 from regraft.learners.probe import Probe
 from regraft.measure.ridge import USUAL_PENALTY
 
-_STIFF_PENALTY = 0.3  # so that one wrong label does not drag its neighbours along
+_STIFF_PENALTY = 1.0  # so that one wrong label does not drag its neighbours along
 _DRAWS = 8
 _CURVE_POINTS = 6
+_SMALLEST_SHARE = 0.05
+_LARGEST_SHARE = 0.8
 
 
 class Doubt(NamedTuple):
@@ -29,31 +31,40 @@ class CurvePoint(NamedTuple):
 
 def doubtful_labels(context: FitContext, result: FitResult) -> list[Doubt]:
     """Return the training images whose labels the other labels contradict, most doubtful first."""
-    probe = context.probe
+    images = context.train.images
+    probe = replace(context.probe, weights=context.task.review_weights(images)[images.labels])
     rows = np.flatnonzero(probe.folds.validated)
     if not len(rows):
         return []
     scores = probe.fit_head(result.frozen_features, penalties=[_STIFF_PENALTY])[1].out_of_fold
-    return [Doubt(int(rows[place]), label) for place, label in context.task.doubts(scores[rows], probe.targets[rows])]
+    targets = probe.targets
+    if len(rows) < len(scores):
+        scores, targets = scores[rows], targets[rows]
+    return [Doubt(int(rows[place]), label) for place, label in context.task.doubts(scores, targets)]
 
 
 def learning_curve(context: FitContext, result: FitResult) -> list[CurvePoint]:
-    """Return the score of heads that are fitted on more and more of the labels, each measured on the rest."""
+    """Return the score of heads that are fitted on more and more of the labels, each measured on the rest.
+
+    Every draw takes the same share of each stratum, and so does what it leaves. An even draw would use up a rare class,
+    and the line would then show a change of the scored images, not of the model.
+    """
     sample = context.sample
-    kernel, strata = sample.kernels(result.frozen_features).mean(dim=0), sample.folds.strata
-    count = len(np.unique(strata))
-    points = []
-    for each_stratum in np.unique(np.geomspace(1, max(1, 0.8 * len(strata) / count), _CURVE_POINTS).astype(int)):
-        draws = (sample_by_class(strata, each_stratum * count, seed, least_a_class=1) for seed in range(_DRAWS))
-        if scores := [score for rows in draws if (score := _score_on_the_rest(sample, kernel, rows)) is not None]:
-            points.append(CurvePoint(int(each_stratum * count), float(np.mean(scores)), float(np.std(scores))))
-    return points
+    kernel, images = sample.kernels(result.frozen_features).mean(dim=0), len(sample.rows)
+    least = min(_LARGEST_SHARE, max(_SMALLEST_SHARE, len(np.unique(sample.folds.strata)) / images))
+    points: dict[int, CurvePoint] = {}
+    for share in np.geomspace(least, _LARGEST_SHARE, _CURVE_POINTS):
+        draws = [split for seed in range(_DRAWS) if len((split := sample.folds.split(1 - share, seed))[1])]
+        if draws:
+            scores = [_score(sample, kernel, *draw) for draw in draws]
+            labels = round(float(np.mean([len(rows) for rows, _ in draws])))
+            points[labels] = CurvePoint(labels, float(np.mean(scores)), float(np.std(scores)))
+    return list(points.values())
 
 
-def _score_on_the_rest(sample: Probe, kernel: Tensor, rows: np.ndarray) -> float | None:
-    groups = sample.folds.groups
-    if not len(rest := np.flatnonzero(~np.isin(groups, groups[rows]))):
-        return None
-    targets = sample.targets[rows].float()
-    coefficients = torch.linalg.solve(kernel[rows][:, rows] + USUAL_PENALTY * torch.eye(len(rows)), targets)
-    return sample.task.metric(kernel[rest][:, rows] @ coefficients, sample.targets[rest], groups[rest])[0]
+def _score(sample: Probe, kernel: Tensor, rows: np.ndarray, rest: np.ndarray) -> float:
+    targets, weights = sample.targets[rows].float(), sample.weights[rows]
+    mean = weights @ targets / weights.sum()
+    coefficients = torch.linalg.solve(kernel[rows][:, rows] + torch.diag(USUAL_PENALTY / weights), targets - mean)
+    scores = kernel[rest][:, rows] @ coefficients + mean
+    return sample.task.metric(scores, sample.targets[rest], sample.folds.groups[rest])[0]

@@ -22,7 +22,8 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import Features, tensors
 from regraft.learners.calibration import Embedded, calibrated_model
 from regraft.learners.context import FitContext, FitResult, best_stage
-from regraft.measure.ridge import GroupedRidgeCV
+from regraft.learners.probe import Probe
+from regraft.measure.ridge import PENALTIES, USUAL_PENALTY, GroupedRidgeCV
 from regraft.models.out_of_distribution import MOST_REFERENCES, joint_embedding
 from regraft.networks.pooling import CELLS
 from regraft.tasks.image_task import CVScore
@@ -30,6 +31,7 @@ from regraft.tasks.image_task import CVScore
 _GREEDY_STEPS = 6  # with few labels a free search overfits, so the even weights keep about half of the total
 _STEP_WEIGHT = 0.2  # that one step adds to a stage, where the even weights add up to 1
 _STAGES_TRIED_A_STEP = 6
+TAUGHT_SHARE = 0.7  # of a head that has learnt from pseudo-labels, in its average with the head on the labels alone
 
 
 class PseudoLabels(NamedTuple):
@@ -46,7 +48,8 @@ class Candidate:
 
     branches: Sequence[Branch]
     kernel_weights: Tensor
-    out_of_fold: Tensor  # the scores of the context's sample
+    probe: Probe  # the images that it was cross-validated on
+    out_of_fold: Tensor  # their scores
     score: CVScore
     pseudo_labels: PseudoLabels | None = None
 
@@ -57,6 +60,18 @@ class Candidate:
     @property
     def leading_branch(self) -> Branch:
         return self.branches[int(np.argmax(self.branch_weights))]
+
+    @property
+    def frozen_stages(self) -> list[int]:
+        """The places, among the stages of all branches, of those whose encoder has not been trained on the labels."""
+        is_adapted = [branch.is_adapted for branch in self.branches for _ in branch.stages]
+        return [place for place, adapted in enumerate(is_adapted) if not adapted]
+
+    @property
+    def compared_stages(self) -> list[int]:
+        """The places of the stages that tell an unfamiliar image. Cells say more of the layout than of the domain."""
+        stages = [stage for branch in self.branches for stage in branch.stages]
+        return [place for place in self.frozen_stages if not stages[place].endswith(CELLS)]
 
     @property
     def has_learnt_labels(self) -> bool:
@@ -73,7 +88,6 @@ def first_candidate(context: FitContext) -> Candidate:
     branch = context.branch
     if context.settings.head == "linear":
         stage = context.settings.cut or best_stage(context.stage_scores(context.sample), branch.stages)
-        context.features([branch])  # the report scores every stage, and one pass gives them all
         branch = branch.changed(stages=[stage])
     return candidate_of(context, [branch])
 
@@ -85,7 +99,7 @@ def candidate_of(context: FitContext, branches: Sequence[Branch]) -> Candidate:
     weights = kernel_weights(kernels, sample.ridge, _GREEDY_STEPS if sample.folds.validated.any() else 0)
     out_of_fold, error = sample.ridge.fit_kernel(torch.tensordot(weights, kernels, dims=1))
     score = sample.score(out_of_fold, error)
-    return Candidate(branches=branches, kernel_weights=weights, out_of_fold=out_of_fold, score=score)
+    return Candidate(branches=branches, kernel_weights=weights, probe=sample, out_of_fold=out_of_fold, score=score)
 
 
 def kernel_weights(kernels: Tensor, ridge: GroupedRidgeCV, steps: int = _GREEDY_STEPS) -> Tensor:
@@ -109,22 +123,22 @@ def kernel_weights(kernels: Tensor, ridge: GroupedRidgeCV, steps: int = _GREEDY_
 def finish(context: FitContext, candidate: Candidate) -> FitResult:
     """Fit the candidate's head to every label, and calibrate it."""
     features = context.features(candidate.branches)
-    head, fit = context.probe.fit_head(features, candidate.kernel_weights)
+    # The search cross-validates at the usual penalty, and the head must be the one that it has validated.
+    penalties = [USUAL_PENALTY] if candidate.has_learnt_labels else PENALTIES
+    head, fit = context.probe.fit_head(features, candidate.kernel_weights, penalties)
     if pseudo := candidate.pseudo_labels:
         embeddings = torch.cat([head.embed(tensors(features)), head.embed(tensors(pseudo.features))])
-        taught = context.probe.ridge.with_pseudo_labels(pseudo.targets, pseudo.weights).fit(embeddings, [fit.penalty])
-        head.classifier.load_state_dict({"weight": taught.weight, "bias": taught.bias})
+        taught = context.probe.ridge.with_pseudo_labels(pseudo.targets, pseudo.weights).fit(embeddings, [USUAL_PENALTY])
+        weight, bias = fit.weight.lerp(taught.weight, TAUGHT_SHARE), fit.bias.lerp(taught.bias, TAUGHT_SHARE)
+        head.classifier.load_state_dict({"weight": weight, "bias": bias})
 
-    # Where the closed form would flatter the model, the search has cross-validated it the long way, on the sample.
+    # Where the closed form would flatter the model, the search has cross-validated it the long way.
     probe, scores = (
-        (context.sample, candidate.out_of_fold) if candidate.has_learnt_labels else (context.probe, fit.out_of_fold)
+        (candidate.probe, candidate.out_of_fold) if candidate.has_learnt_labels else (context.probe, fit.out_of_fold)
     )
     validated = probe.folds.validated
 
-    # Images are compared by frozen, whole-image features: adapted ones and cells say more of the class than the domain.
-    stages = [(branch, stage) for branch in candidate.branches for stage in branch.stages]
-    frozen = [place for place, (branch, _) in enumerate(stages) if not branch.is_adapted]
-    compared = [place for place in frozen if not stages[place][1].endswith(CELLS)]
+    compared = candidate.compared_stages
 
     def embedded(rows: np.ndarray) -> Embedded:
         return Embedded(rows, joint_embedding(tensors([features[place] for place in compared], rows)))
@@ -143,6 +157,6 @@ def finish(context: FitContext, candidate: Candidate) -> FitResult:
         model=model,
         out_of_fold=out_of_fold,
         stage_scores=context.stage_scores(context.sample),
-        frozen_features=[features[place] for place in frozen],
+        frozen_features=[features[place] for place in candidate.frozen_stages],
         branch_weights=candidate.branch_weights,
     )

@@ -12,11 +12,7 @@ def representatives(vectors: Tensor, count: int, known: Tensor | None = None) ->
 
     Each pick most raises the sum, over all images, of the cosine to the nearest picked or `known` one.
     """
-    everything = vectors if known is None else torch.cat([vectors, known])
-    spread, mean = torch.std_mean(everything, dim=0, correction=0)
-    directions = F.normalize((everything - mean) / (spread + 0.01 * spread.mean() + 1e-12), dim=1)
-    cosines, to_known = (directions[: len(vectors)] @ directions.T).tensor_split([len(vectors)], dim=1)
-    nearest = to_known.amax(dim=1) if to_known.numel() else torch.full((len(vectors),), -1.0)
+    cosines, nearest = _cosines(vectors, known)
     gains = (cosines - nearest).clamp(min=0).sum(dim=1)
     picks: list[int] = []
     while len(picks) < count and (is_open := nearest < _SAME_IMAGE).any():
@@ -27,3 +23,17 @@ def representatives(vectors: Tensor, count: int, known: Tensor | None = None) ->
         nearest = nearest.maximum(cosines[pick])
         nearest[pick] = 1
     return picks
+
+
+def is_known(vectors: Tensor, known: Tensor) -> Tensor:
+    """Return whether each image is one of the `known` ones."""
+    return _cosines(vectors, known)[1] >= _SAME_IMAGE
+
+
+def _cosines(vectors: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the cosines between the standardised vectors, and each one's highest to a known one, or else −1."""
+    everything = vectors if known is None else torch.cat([vectors, known])
+    spread, mean = torch.std_mean(everything, dim=0, correction=0)
+    directions = F.normalize((everything - mean) / (spread + 0.01 * spread.mean() + 1e-12), dim=1)
+    cosines, to_known = (directions[: len(vectors)] @ directions.T).tensor_split([len(vectors)], dim=1)
+    return cosines, to_known.amax(dim=1) if to_known.numel() else torch.full((len(vectors),), -1.0)

@@ -66,7 +66,7 @@ def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
 
     config = read_config(path)
     with damage_named(path):
-        is_model = config["kind"] == "classifier"  # its encoder may have been fine-tuned
+        is_model = "branches" in config  # its encoder may have been fine-tuned
         spec = EncoderSpec.from_json(config["branches"][0]["encoder"] if is_model else config["encoder"])
         weights = read_weights(path, "branches.0.encoder.net." if is_model else "encoder.net.")
     if not weights:

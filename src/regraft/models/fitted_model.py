@@ -10,6 +10,7 @@ from torch import Tensor
 
 from regraft.base.errors import RegraftError, some
 from regraft.base.files import PathLike
+from regraft.base.notebook import html_paragraphs, html_table
 from regraft.base.progress import warn
 from regraft.base.text import counted
 from regraft.data.depth import DepthScale
@@ -39,6 +40,14 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         self._scale = scale
         self._inference = inference
 
+    def _repr_html_(self) -> str:
+        """Return the model as a notebook shows it: what it is, and the best evidence of how good it is."""
+        split, scores = ("test", self.test) if self.test else ("held-out", self.validation)
+        what = f"A regraft {self._task.model_kind} with a {self.head} head, cut at {self.cut}."
+        if scores is None:
+            return html_paragraphs([what, "No image was held out, so its accuracy is unknown."])
+        return html_paragraphs([what, *scores.summary(split), *scores.caveats()]) + html_table(*scores.table())
+
     def predict(self, images: Data) -> list[RowT]:
         """Return the rows that `regraft.predict` gives for some images, in order."""
         return list(self._rows(images))
@@ -50,6 +59,10 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
     @abstractmethod
     def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
         """Return an iterator that yields rows as they are ready. A bad path is refused before the first."""
+
+    def _records(self, images: Data) -> Iterator[dict[str, Any]]:
+        """Return an iterator of the rows as dictionaries, with a probability for each class."""
+        raise RegraftError(f"A {self._task.model_kind} gives one score an object. Leave --probabilities out.")
 
     @abstractmethod
     def _evaluate(self, labelled: Any) -> Evaluation[Any, Any]:

@@ -1,7 +1,6 @@
 """The two files that make a folder a model or an encoder: `config.json` and `model.safetensors`."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from regraft.base.files import PathLike, read_versioned, write_bytes, write_json
 from regraft.base.folders import content_names, current_file, written_together
 from regraft.train.run_folder import CONFIG, RUN, WEIGHTS
 
-FORMAT = 1
+FORMAT = 2
 _CHECKSUM = "weights_sha256"
 
 
@@ -26,12 +25,7 @@ def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Ma
     stored = {"format": FORMAT, "kind": kind, **config, _CHECKSUM: hashlib.sha256(content).hexdigest()}
     with written_together(folder) as staging:
         write_bytes(staging / WEIGHTS, content)
-        write_json(staging / CONFIG, json.loads(json.dumps(stored), object_hook=_without_empty_model_args))
-
-
-def _without_empty_model_args(table: dict[str, Any]) -> dict[str, Any]:
-    """The first release refuses an encoder with that key, so it is written only where it matters."""
-    return {key: value for key, value in table.items() if (key, value) != ("model_args", {})}
+        write_json(staging / CONFIG, stored)
 
 
 def folder_for_model(folder: PathLike, overwrite: bool) -> Path:

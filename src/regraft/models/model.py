@@ -71,7 +71,7 @@ class Model(FittedModel[RowT, ScoresT]):
 
     Attributes:
         task: The kind of question that it answers, such as "classification".
-        classes: The names of its classes.
+        classes: The names of its classes or tags. A model of a number has none.
         cut, head: The last stage of the encoder that it reads, and the kind of head on top.
         validation, test: The scores that `fit` measured on held-out and on test images, or None.
 
@@ -92,9 +92,10 @@ class Model(FittedModel[RowT, ScoresT]):
         self._network = network.eval().requires_grad_(False)
         # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
         self._extractor = FeatureExtractor(inference, cache="read", alone=True)
+        self._out_of_fold: Evaluation[ImageSet, ImageOutputs] | None = None
 
     def __repr__(self) -> str:
-        return f"<regraft.Model: {len(self.classes)} classes, cut at {self.cut}, head {self.head}>"
+        return f"<regraft.Model: {self._task.subject}, cut at {self.cut}, head {self.head}>"
 
     def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
         if draw is not None:
@@ -142,6 +143,48 @@ class Model(FittedModel[RowT, ScoresT]):
     @property
     def _chunk_size(self) -> int:
         return _BATCHES_A_CHUNK * self._inference.workers * self._inference.batch_size(self._network.size)
+
+    def probabilities(self, images: Data) -> np.ndarray:
+        """Return the probability of each of `classes` for each image, as (images, classes).
+
+        Raises:
+            RegraftError: An image cannot be read, as every image needs a row, or the model predicts a number.
+        """
+        self._check_has_probabilities()
+        rows = []
+        for name, outputs in self._each_image(open_images(images)):
+            if isinstance(outputs, str):
+                raise RegraftError(
+                    f"An array needs a row for every image, and {name} cannot be read ({outputs}). Remove it."
+                )
+            rows.append(outputs["probabilities"])
+        return np.stack(rows)
+
+    @property
+    def out_of_fold(self) -> list[dict[str, Any]]:
+        """The answer for each held-out training image, from a head that was fitted without it, beside its `truth`.
+
+        Only the model that `fit` returns has these. A loaded one has none.
+        """
+        if self._out_of_fold is None:
+            return []
+        task, images, outputs = self._task, self._out_of_fold.labelled, self._out_of_fold.outputs
+        records = []
+        for row, (item, cell) in enumerate(zip(images.items, images.class_names(), strict=True)):
+            record = task.record(
+                item.name, {name: values[row] for name, values in outputs.items()} | {"unfamiliar": False}
+            )
+            del record["unfamiliar"], record["error"]
+            records.append({"file": item.name, "truth": task.label_value(cell or "")} | record)
+        return records
+
+    def _check_has_probabilities(self) -> None:
+        if "probabilities" not in self._task.output_names:
+            raise RegraftError("A number has no probabilities. Its interval, from low to high, says how sure it is.")
+
+    def _records(self, images: Data) -> Iterator[dict[str, Any]]:
+        self._check_has_probabilities()
+        return (self._task.record(name, outputs) for name, outputs in self._each_image(open_images(images)))
 
     def _outputs_of_store(self, store: PixelStore, names: Sequence[str]) -> ImageOutputs:
         """Return some of the outputs for every image. The processes of a run share the work, and the cache keeps it."""

@@ -9,9 +9,16 @@ from regraft.report.figures import thumbnail
 from regraft.report.page import Section, write_page
 
 
-def write_contact_sheet(path: Path, picked: PixelStore, table: str, warnings: Sequence[str]) -> None:
+def write_contact_sheet(path: Path, picked: PixelStore, table: str, warnings: Sequence[str], is_random: bool) -> None:
     pictures = [thumbnail(picked, row, f"Row {row + 2}") for row in range(len(picked))]
-    reading = f"Most useful first, by their rows in {table}. Fill in its label column, and pass it to fit --labels."
+    reading = f"Write each image's label in its row of {table}, and pass that file to "
+    if is_random:
+        reading += "regraft evaluate --labels. They were picked at random, so they show how the model really does."
+    else:
+        reading += (
+            "regraft fit --labels. The most useful come first. They are typical images, so the accuracy that fit "
+            "states for them will be too high: regraft suggest --random picks a few to check it on."
+        )
     answer = f"Label {'these' if len(picked) > 1 else 'this'} {counted(len(picked), 'image')} next."
     write_page(
         path,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
-from regraft.base.text import counted, percent
+from regraft.base.text import counted
 from regraft.diagnosis.profile import FeatureMap
 from regraft.diagnosis.results import Diagnosis, Pictures
 from regraft.report.figures import COLD, MIXED, WARM, Figure, Line, line_chart, picture, scatter_chart
@@ -47,29 +47,28 @@ def _stage_curves(diagnosis: Diagnosis, colours: dict[str, str]) -> Section:
         )
     span = min(each.interval[0] for each in diagnosis.ranking), max(each.interval[1] for each in diagnosis.ranking)
     return Section(
-        "Accuracy by stage",
-        "A linear head on each stage, with 95% intervals. A drop towards the end means that the last layers have "
+        f"{diagnosis.metric.capitalize()} by stage",
+        "A linear head on each stage, with 95% intervals. Worse figures towards the end mean that the last layers have "
         "specialised to the pretraining task.",
-        [line_chart("", lines, "stage", percent=True, span=span) for lines in by_stages.values()],
+        [line_chart("", lines, "stage", percent=diagnosis.metric_is_share, span=span) for lines in by_stages.values()],
     )
 
 
 def ranking_table(diagnosis: Diagnosis) -> tuple[list[str], list[list[str]]]:
-    header = ["Encoder", "Stage", "Error", "Accuracy", "95% interval", "LogME"]
+    header = ["Encoder", "Stage", "Error", diagnosis.metric.capitalize(), "95% interval", "LogME"]
+    text = diagnosis.metric_text
     has_test, rows = diagnosis.ranking[0].test_accuracy is not None, []
     for each in diagnosis.ranking:
-        held_out = [f"{each.error:.3f}", percent(each.accuracy), " to ".join(map(percent, each.interval))]
-        rows.append(
-            [each.encoder, each.stage, *held_out, f"{each.logme:.3f}"] + [percent(each.test_accuracy)] * has_test
-        )
+        held_out = [f"{each.error:.3f}", text(each.accuracy), " to ".join(map(text, each.interval))]
+        rows.append([each.encoder, each.stage, *held_out, f"{each.logme:.3f}"] + [text(each.test_accuracy)] * has_test)
     return header + ["Test"] * has_test, rows
 
 
 def _ranking(diagnosis: Diagnosis) -> Section:
     reading = (
         f"By the {diagnosis.protocol} protocol on {counted(diagnosis.images, 'image')}, ordered by held-out error, "
-        "which is steadier than accuracy. Where intervals overlap, the order is uncertain. LogME is a second opinion: "
-        "the evidence for a linear model, higher being better."
+        "which is steadier than the metric. Where intervals overlap, the order is uncertain. LogME is a second "
+        "opinion: the evidence for a linear model, higher being better."
     )
     return Section("Ranking", reading, table=Table(*ranking_table(diagnosis), text_columns=2))
 

@@ -25,6 +25,7 @@ WARM = ("#e8762c", "#dc4458", "#c9a100", "#dd5fb4", "#a9714b")
 MIXED = tuple(colour for pair in zip(COLD, WARM, strict=True) for colour in pair)
 _INK = "#010203"  # a stand-in for the page's colour
 _MOST_POINTS = 200
+_MOST_DOTS = 1000
 _THUMBNAIL = 160
 
 
@@ -87,6 +88,21 @@ def scatter_chart(title: str, groups: Sequence[tuple[str, np.ndarray]], colours:
     return Figure(
         title, _svg(axes), [(name, colour) for (name, _), colour in zip(groups, colours, strict=False)], reading
     )
+
+
+def prediction_chart(truth: np.ndarray, values: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> Figure:
+    """Return predicted against true values, each with its interval."""
+    axes, kept = _axes(), slice(None, None, len(truth) // _MOST_DOTS + 1)
+    truth, values, lows, highs = truth[kept], values[kept], lows[kept], highs[kept]
+    ends = [min(truth.min(), values.min()), max(truth.max(), values.max())]
+    axes.plot(ends, ends, color=_INK, alpha=0.4, linewidth=1)
+    is_inside, kinds = (lows <= truth) & (truth <= highs), [("inside its interval", COLD[0]), ("outside", WARM[0])]
+    for rows, (_, colour) in zip((is_inside, ~is_inside), kinds, strict=True):
+        axes.vlines(truth[rows], lows[rows], highs[rows], color=colour, alpha=0.15, linewidth=1.5)
+        axes.plot(truth[rows], values[rows], "o", color=colour, markersize=3.5, markeredgewidth=0)
+    axes.set_xlabel("true value", color=_INK)
+    axes.set_ylabel("predicted", color=_INK)
+    return Figure("", _svg(axes), kinds)
 
 
 def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0, side: int = 192) -> Picture:

@@ -6,7 +6,7 @@ from pathlib import Path
 from regraft.base.text import counted
 from regraft.networks.encoder import PIXELS
 from regraft.networks.pooling import CELLS
-from regraft.report import classification, label_sections
+from regraft.report import classification, label_sections, multilabel, regression
 from regraft.report.figures import Line, line_chart
 from regraft.report.fit_results import BranchSummary, FitResults
 from regraft.report.measures import curves
@@ -15,6 +15,8 @@ from regraft.report.page import Section, Table, left_out, write_page
 # For each task: the opening sentence, and the sections on what the model gets right and wrong.
 _FINDINGS: dict[str, Callable[[FitResults], tuple[str, list[Section]]]] = {
     "classification": classification.findings,
+    "multilabel": multilabel.findings,
+    "regression": regression.findings,
 }
 _NETWORK_NAMES = {
     "facebook/dinov2-small": "DINOv2-S",

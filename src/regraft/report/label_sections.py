@@ -20,7 +20,11 @@ def doubts(results: FitResults) -> list[Section]:
     if not results.doubts:
         return []
     images = results.train.images
-    rows = [(images.items[row].name, images.classes[images.labels[row]], likelier) for row, likelier in results.doubts]
+    label_text = results.task.label_text
+    rows = [
+        (images.items[row].name, label_text(images.classes[images.labels[row]]), likelier)
+        for row, likelier in results.doubts
+    ]
     pictures = [
         thumbnail(results.train, doubt.row, f"{label} → {likelier}?")
         for doubt, (_, label, likelier) in zip(results.doubts[:_SHOWN_PICTURES], rows, strict=False)

@@ -10,15 +10,12 @@ from regraft.learners.ridge import Candidate, finish, first_candidate
 from regraft.runtime.processes import broadcast
 from regraft.search.proposal import Proposal, spare_seconds
 from regraft.search.proposals import QUICK, TIMED
-from regraft.search.proposals.pooling import branch_with_cells
 
 
 def search(context: FitContext) -> FitResult:
     """Fit the best ridge head that the proposals lead to. After Ctrl-C, it is the best one so far."""
-    started = time.monotonic()
-    context.features([branch_with_cells(context)])  # the cells cost nothing if they are read in the same pass
     best = first_candidate(context)
-    attempts = [Attempt("the quick model", "the start", time.monotonic() - started, best.score.value)]
+    attempts = [Attempt("the quick model", "the start", None, best.score.value)]
     was_interrupted = False
     try:
         for propose in TIMED if context.budget and best.score.images else QUICK:

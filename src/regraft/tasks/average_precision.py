@@ -45,8 +45,11 @@ class DetectionScores(TaskScores):
         masks = "" if self.mask_ap is None else f", mask AP {self.mask_ap:.1%} (AP50 {self.mask_ap50:.1%})"
         return f"box AP {self.box_ap:.1%} (AP50 {self.box_ap50:.1%}){masks}, on {counted(self.images, 'image')}"
 
+    def figures(self) -> list[tuple[str, str]]:
+        return [("average precision", str(self))]
+
     def summary(self, split: str = "") -> list[str]:
-        return [f"{split.capitalize() or 'Average precision'}: {self}"]
+        return [f"{split.capitalize()}: {self}"] if split else super().summary()
 
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         figures = [name for name in FIGURES if getattr(self, name) is not None]

@@ -1,8 +1,11 @@
 """Classification: each image has exactly one of the classes."""
 
-from collections.abc import Sequence
+import math
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,19 +13,24 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
-from regraft.base.errors import some
+from regraft.base.errors import RegraftError, look_up, some
 from regraft.base.progress import warn
 from regraft.base.text import percent
 from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.label_cells import cell_text, label_text
 from regraft.measure.intervals import effective_count, wilson_interval
-from regraft.measure.pseudo_labels import balanced_pseudo_labels
-from regraft.tasks.image_task import Calibration, CVScore, ImageOutputs, ImageTask
+from regraft.measure.label_noise import mislabel_probabilities
+from regraft.measure.pseudo_labels import balanced_pseudo_labels, skew
+from regraft.tasks.image_task import Calibration, ClassWeight, CVScore, ImageOutputs, ImageTask
+from regraft.tasks.labels import ClassLabels
 from regraft.tasks.task import TaskScores
 
 _UNEQUAL = 2  # classes are unequal if the largest has this many times the images of the smallest
 _SHARPENING = 2.0  # of the logits that become pseudo-labels
 _PSEUDO_LABEL_WEIGHT = 0.5  # of a certain one; a true label has weight 1
-_CALIBRATION_IMAGES, _CALIBRATION_VALUES = 5000, 5_000_000
+_LEAST_DOUBT = 0.25  # the probability of being wrong from which a label is worth a look
+_CALIBRATION_IMAGES = 5000
+_CALIBRATION_VALUES = 5_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,16 +72,16 @@ class Scores(TaskScores):
         sizes = [own["images"] for own in self.per_class.values() if own["images"]]
         return max(sizes) >= _UNEQUAL * min(sizes)
 
+    def figures(self) -> list[tuple[str, str]]:
+        plain = ("accuracy", str(self))
+        balanced = ("balanced accuracy", self._with_interval(self.balanced_accuracy, self.balanced_interval))
+        return [*([balanced, plain] if self.has_unequal_classes else [plain, balanced]), ("loss", f"{self.loss:.3f}")]
+
     def summary(self, split: str = "") -> list[str]:
-        lines = [f"{split} accuracy: {self}"]
-        balanced = f"{split} balanced accuracy: {self._with_interval(self.balanced_accuracy, self.balanced_interval)}"
+        lines = super().summary(split)
         if self.has_unequal_classes:
-            lines.insert(0, f"{balanced}. The classes differ in size, and this figure counts each alike.")
-        elif not split:
-            lines.append(balanced)
-        if not split:
-            lines.append(f"loss: {self.loss:.3f}")
-        return [line.lstrip()[0].upper() + line.lstrip()[1:] for line in lines]
+            lines[0] += ". The classes differ in size, and this figure counts each alike."
+        return lines[: 1 + self.has_unequal_classes] if split else lines
 
     def caveats(self) -> list[str]:
         scored = {name: own for name, own in self.per_class.items() if own["images"]}
@@ -131,24 +139,20 @@ class TemperatureScaling(Calibration):
 class Classification(ImageTask):
     name = "classification"
     model_kind = "classifier"
+    labels = ClassLabels()
     scores_type = Scores
     row_type = Prediction
     output_names = ("probabilities",)
     likeliest_of = "probabilities"
     metric_name = "accuracy"
+    learns_from_unlabelled = True
+    # An image's weight falls with the root of its class's size. That goes half way to equal classes: a rare class is
+    # found more often, at little cost to plain accuracy.
+    _power = -0.5
+    _chosen_weights: Mapping[str, float] = MappingProxyType({})
 
-    @classmethod
-    def for_training(cls, train: ImageSet) -> tuple[Self, ImageSet]:
-        images = train.for_classification()
-        return cls(images.classes), images
-
-    def scorable(self, labelled: ImageSet) -> ImageSet:
-        images = labelled.labelled()
-        images.labels_among(self.classes)  # this stops if no class is shared
+    def as_classes(self, images: ImageSet) -> ImageSet:
         return images
-
-    def strata(self, labelled: ImageSet) -> np.ndarray:
-        return labelled.labels
 
     def targets(self, images: ImageSet) -> Tensor:
         """Return one-hot rows, in bytes because there may be thousands of classes."""
@@ -158,13 +162,20 @@ class Classification(ImageTask):
         targets[known, labels[known]] = 1
         return targets
 
-    def label_weights(self, images: ImageSet) -> Tensor:
-        """Return weights that fall with the root of the class's size, and average 1 over the images.
+    def weigh_classes(self, class_weight: ClassWeight) -> None:
+        if isinstance(class_weight, str):
+            self._power = look_up("class_weight", class_weight, {"balanced": -1.0})
+            return
+        weights = {label_text(cell_text(name)): weight for name, weight in class_weight.items()}
+        for name, weight in weights.items():
+            look_up("class in class_weight called", name, dict.fromkeys(self.classes))
+            if not (isinstance(weight, numbers.Real) and 0 < weight < math.inf):
+                raise RegraftError(f"class_weight gives '{name}' the weight {weight!r}. Make it a number above 0.")
+        self._power, self._chosen_weights = 0.0, weights
 
-        That goes half way to equal classes: a rare class is found more often, at little cost to plain accuracy.
-        """
-        weights = np.bincount(images.labels, minlength=len(images.classes)).clip(min=1) ** -0.5
-        return torch.from_numpy(weights / weights[images.labels].mean()).float()
+    def label_weights(self, images: ImageSet) -> Tensor:
+        chosen = np.array([self._chosen_weights.get(name, 1.0) for name in images.classes], float)
+        return _normalised(chosen * _class_sizes(images) ** self._power, images)
 
     def warn_of_unvalidated(self, images: ImageSet, validated: np.ndarray) -> None:
         if lone := [images.classes[label] for label in np.unique(images.labels[~validated])]:
@@ -185,14 +196,27 @@ class Classification(ImageTask):
 
     def pseudo_labels(self, scores: Tensor, calibration: Calibration, labelled: Tensor) -> tuple[Tensor, Tensor]:
         logits = _SHARPENING * calibration.get_buffer("logit_factor") * scores
-        targets = balanced_pseudo_labels(logits, labelled.sum(dim=0) / len(labelled))
-        return targets, _PSEUDO_LABEL_WEIGHT * targets.amax(dim=1) ** 2
+        shares = labelled.sum(dim=0) / len(labelled)
+        targets = balanced_pseudo_labels(logits, shares)
+        # A skewed pool would teach its own shares, which costs more than its images bring.
+        trust = 1 / max(1.0, skew(logits, shares)) ** 2
+        return targets, trust * _PSEUDO_LABEL_WEIGHT * targets.amax(dim=1) ** 2
+
+    def review_weights(self, images: ImageSet) -> Tensor:
+        return _normalised(1 / _class_sizes(images), images)  # so that a label is not doubted for being rare
 
     def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
-        best, likelier = scores.max(dim=1)
-        leads = best - scores.gather(1, targets.argmax(dim=1, keepdim=True))[:, 0]
-        worst = leads.argsort(descending=True)[: len(scores) // 5].tolist()
-        return [(row, self.classes[likelier[row]]) for row in worst if leads[row] > 0.05]
+        labels, likelier = targets.argmax(dim=1), scores.argmax(dim=1)
+        chances = mislabel_probabilities(scores, labels)
+        is_doubted = (chances > _LEAST_DOUBT) & (likelier != labels)
+        # If half of a class is contradicted, the class is hard to learn, and its labels are not to blame.
+        sizes, doubted = labels.bincount(), labels.bincount(is_doubted.float())
+        is_doubted &= (2 * doubted < sizes)[labels]
+        worst_first = chances.argsort(descending=True, stable=True)
+        return [(row, self.classes[likelier[row]]) for row in worst_first[is_doubted[worst_first]].tolist()]
+
+    def answers(self, row: Prediction) -> list[str]:
+        return [] if row.label is None else [row.label]
 
     def row(self, file: str, outputs: dict[str, Any]) -> Prediction:
         best = int(outputs["probabilities"].argmax())
@@ -233,3 +257,12 @@ class Classification(ImageTask):
             unknown_classes=unknown,
             skipped=tuple(skip._asdict() for skip in labelled.skipped),
         )
+
+
+def _class_sizes(images: ImageSet) -> np.ndarray:
+    return np.bincount(images.labels, minlength=len(images.classes)).clip(min=1)
+
+
+def _normalised(class_weights: np.ndarray, images: ImageSet) -> Tensor:
+    """Return the weights, scaled so that they average 1 over the images."""
+    return torch.from_numpy(class_weights / class_weights[images.labels].mean()).float()

@@ -9,7 +9,7 @@ import numpy as np
 
 from regraft.base.errors import RegraftError, some
 from regraft.base.settings import DetectSettings
-from regraft.data.annotations import Annotation, SceneSet
+from regraft.data.annotations import Annotation, SceneSet, describe_scenes
 from regraft.data.coco import read_coco
 from regraft.data.coco_layout import coco_files, coco_for_scoring
 from regraft.data.image_set import ImageSet
@@ -56,7 +56,7 @@ class ImagesToSearch:
 class Detection(Task[SceneSet, Detections]):
     name = "detection"
     model_kind = "detector"
-    labels_needed = "COCO annotations or YOLO labels"
+    labels_needed = "COCO annotations or YOLO's label files"
     settings_type = DetectSettings
     scores_type = DetectionScores
     row_formats = (".json",)
@@ -81,6 +81,10 @@ class Detection(Task[SceneSet, Detections]):
     @classmethod
     def read_for_scoring(cls, source: LabelledData) -> SceneSet:
         return read_coco(coco_for_scoring(coco_files(source.data, source.labels)))
+
+    @classmethod
+    def describe(cls, splits: dict[str, SceneSet]) -> str:
+        return describe_scenes(splits)
 
     @classmethod
     def for_training(cls, train: SceneSet) -> tuple[Self, SceneSet]:

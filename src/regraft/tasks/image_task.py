@@ -7,7 +7,8 @@ labels into a target matrix, out-of-fold scores into that calibration, and its o
 import json
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, ClassVar, Self, TextIO
 
 import numpy as np
@@ -15,10 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from regraft.base.csv_output import Cell, write_table
+from regraft.base.errors import RegraftError
+from regraft.base.keywords import ClassWeight
 from regraft.base.settings import FitSettings
+from regraft.base.text import counted, percent, significant
 from regraft.data.coco_layout import coco_files
 from regraft.data.image_set import ImageSet
-from regraft.data.sources import open_for_scoring, open_splits
+from regraft.data.sources import describe, open_for_scoring, open_splits
+from regraft.tasks.labels import LabelReader
 from regraft.tasks.task import LabelledData, Task
 
 ImageOutputs = dict[str, np.ndarray]  # each has a row for each image
@@ -50,10 +55,12 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     settings_type = FitSettings
     exports_to_onnx = True
     row_formats = (".csv", ".jsonl")
+    labels: ClassVar[LabelReader]
     row_type: ClassVar[type]  # a dataclass that starts with `file`, and has `unfamiliar` and `error`
     output_names: ClassVar[tuple[str, ...]]  # of what its calibration gives
     likeliest_of: ClassVar[str | None] = None  # the output whose highest column is the answer, if there is one
     metric_name: ClassVar[str]  # of CVScore.value
+    learns_from_unlabelled: ClassVar[bool] = False
     metric_is_share: ClassVar[bool] = True
 
     def __init__(self, classes: tuple[str, ...]) -> None:
@@ -65,11 +72,52 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
 
     @classmethod
     def read(cls, source: LabelledData) -> dict[str, ImageSet]:
-        return open_splits(source.data, source.labels, source.columns)
+        return open_splits(
+            source.data, source.labels, cls.labels.columns(source.columns), unlabelled_too=source.unlabelled_too
+        )
 
     @classmethod
     def read_for_scoring(cls, source: LabelledData) -> ImageSet:
-        return open_for_scoring(source.data, source.labels, source.columns)
+        return open_for_scoring(source.data, source.labels, cls.labels.columns(source.columns))
+
+    @classmethod
+    def describe(cls, splits: dict[str, ImageSet]) -> str:
+        return describe(splits)
+
+    @classmethod
+    def for_training(cls, train: ImageSet) -> tuple[Self, ImageSet]:
+        images = cls.labels.for_training(train)
+        return cls(tuple(cls.labels.class_counts(images))), images
+
+    def scorable(self, labelled: ImageSet) -> ImageSet:
+        return self.labels.for_scoring(labelled, self.classes)
+
+    @abstractmethod
+    def as_classes(self, images: ImageSet) -> ImageSet:
+        """Return the images, each labelled with one of a few classes that summarise its label. They are its strata."""
+
+    def strata(self, labelled: ImageSet) -> np.ndarray:
+        return self.as_classes(labelled).labels
+
+    def label_value(self, cell: str) -> Any:
+        """Return a label as a row of `predict` would hold it."""
+        return cell
+
+    def label_text(self, cell: str) -> str:
+        """Return a label as the user would write it."""
+        return str(self.cell(self.label_value(cell)))
+
+    @property
+    def subject(self) -> str:
+        """What the model is to learn, for the user: "7 classes"."""
+        return counted(len(self.classes), "class")
+
+    def encodings(self, images: ImageSet) -> list["ImageTask"]:
+        """Return this task with each of its ways of turning labels into targets, the plainest first."""
+        return [self]
+
+    def weigh_classes(self, class_weight: ClassWeight) -> None:
+        raise RegraftError(f"class_weight is for classification, and the task is {self.name}. Leave it out.")
 
     @property
     def output_labels(self) -> tuple[str, ...]:
@@ -100,7 +148,7 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
         """Return the main metric of a ridge head's uncalibrated scores, and its 95% interval."""
 
     def metric_text(self, value: float) -> str:
-        return f"{value:.1%}" if self.metric_is_share else f"{value:.3g}"
+        return percent(value) if self.metric_is_share else significant(value)
 
     def has_room_to_gain(self, score: CVScore) -> bool:
         """Return whether held-out images hold enough mistakes to show that a costly change helps."""
@@ -109,9 +157,16 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     @abstractmethod
     def new_calibration(self) -> Calibration: ...
 
-    @abstractmethod
     def pseudo_labels(self, scores: Tensor, calibration: Calibration, labelled: Tensor) -> tuple[Tensor, Tensor]:
-        """Return targets and sample weights for unlabelled images, given their scores and the labels' targets."""
+        """Return targets and sample weights for unlabelled images, given their scores and the labels' targets.
+
+        Only a task that `learns_from_unlabelled` is asked.
+        """
+        raise NotImplementedError
+
+    def review_weights(self, images: ImageSet) -> Tensor:
+        """Return `label_weights` for the probe that looks for wrong labels."""
+        return self.label_weights(images)
 
     @abstractmethod
     def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
@@ -121,12 +176,22 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     def row(self, file: str, outputs: dict[str, Any]) -> Any:
         """Return the row of `predict` for one image, from its part of each output."""
 
+    def record(self, file: str, outputs: dict[str, Any] | str) -> dict[str, Any]:
+        """Return an image's row as a dictionary, with each class's probability. Text says why it has no outputs."""
+        if isinstance(outputs, str):
+            return asdict(self.row_type(file, error=outputs)) | {f"p_{name}": None for name in self.classes}
+        probabilities = outputs["probabilities"].tolist() if self.classes else []
+        return asdict(self.row(file, outputs)) | dict(
+            zip((f"p_{name}" for name in self.classes), probabilities, strict=True)
+        )
+
     def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
+        records = (row if isinstance(row, dict) else asdict(row) for row in rows)
         if suffix == ".jsonl":
-            out.writelines(json.dumps(asdict(row)) + "\n" for row in rows)
+            out.writelines(json.dumps(record) + "\n" for record in records)
             return
-        columns = [column.name for column in fields(self.row_type)]
-        write_table(columns, ([self.cell(getattr(row, column)) for column in columns] for row in rows), out)
+        first = next(records)  # there is a row for every image, and at least one image
+        write_table(list(first), (list(map(self.cell, record.values())) for record in chain([first], records)), out)
 
     def cell(self, value: Any) -> Cell:
         """Return one field of a row as a CSV file holds it."""

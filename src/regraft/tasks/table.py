@@ -1,24 +1,35 @@
-"""The table of tasks, and the choice among them. A task is imported only when it is used, as some need an extra."""
+"""The table of tasks, and the choice among them. A task is imported only when it is used: all need torch."""
 
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from regraft.base.errors import RegraftError, look_up
 from regraft.base.extras import require_extra
 from regraft.data.coco_layout import coco_files
+from regraft.data.image_set import ImageSet, Splits
+from regraft.tasks.labels import ClassLabels, LabelReader
+from regraft.tasks.number_labels import NumberLabels
+from regraft.tasks.tag_labels import TagLabels
 from regraft.tasks.task import LabelledData, Task
+
+if TYPE_CHECKING:
+    from regraft.tasks.image_task import ImageTask
 
 
 class _Entry(NamedTuple):
     class_name: str  # in the module that is named after the task
     model_kind: str
+    labels: LabelReader | None = None  # for a task that gives one answer for each whole image
     extra: str | None = None
 
 
 TASKS = {
-    "classification": _Entry("Classification", "classifier"),
+    "classification": _Entry("Classification", "classifier", ClassLabels()),
+    "multilabel": _Entry("Multilabel", "tagger", TagLabels()),
+    "regression": _Entry("Regression", "regressor", NumberLabels()),
     "detection": _Entry("Detection", "detector", extra="detect"),
 }
+LABEL_READERS = {name: entry.labels for name, entry in TASKS.items() if entry.labels}
 
 
 def task_named(name: str) -> type[Task[Any, Any]]:
@@ -34,10 +45,25 @@ def task_of_model(kind: str) -> type[Task[Any, Any]]:
 
 
 def task_for(source: LabelledData, name: str | None) -> type[Task[Any, Any]]:
-    """Return the task that the user has named, or else the one that the layout of the data calls for."""
+    """Return the task that the user has named, or else the first one that the layout of the data allows."""
     if name is None:
         return task_named("detection" if coco_files(source.data, source.labels) else "classification")
     task = task_named(name)
     if not task.can_read(source):
         raise RegraftError(f"--task {name} needs {task.labels_needed}, and this data has none. Leave --task out.")
     return task
+
+
+def image_task_name(name: str | None, train: ImageSet | None = None) -> str:
+    """Return the task of whole images that the user has named, or else the one that the training labels call for."""
+    if name is not None:
+        look_up("task of whole images called", name, LABEL_READERS)
+        return name
+    suited = (task for task, labels in LABEL_READERS.items() if train is not None and labels.suits(train))
+    return next(suited, "classification")
+
+
+def read_image_task(source: LabelledData, name: str | None) -> tuple[type["ImageTask"], Splits]:
+    """Return the task of some labelled images, and their splits."""
+    splits = task_named(image_task_name(name)).read(source)
+    return cast(type["ImageTask"], task_named(image_task_name(name, splits.get("train")))), splits

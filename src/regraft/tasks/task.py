@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Generic, Self, TextIO, TypeVar
 
 import numpy as np
 
+from regraft.base.errors import RegraftError
+from regraft.base.notebook import html_paragraphs, html_table
 from regraft.base.settings import DetectSettings, FitSettings
 from regraft.data.sources import Data
 from regraft.data.tables import Columns
@@ -22,6 +24,7 @@ class LabelledData:
     data: Data
     labels: Any = None
     columns: Columns = field(default_factory=Columns)
+    unlabelled_too: bool = False  # whether images without a label are put to use, and so are not reported as skipped
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,13 @@ class TaskScores(ABC):
     images: int
 
     @abstractmethod
+    def figures(self) -> list[tuple[str, str]]:
+        """Return the name and the text of each main figure, the most telling first."""
+
     def summary(self, split: str = "") -> list[str]:
-        """Return the main figures as lines of text, the most telling first. `split` goes before their names."""
+        """Return the main figures as lines of text. `split` goes before their names."""
+        lines = [f"{split} {name}: {text}".lstrip() for name, text in self.figures()]
+        return [line[0].upper() + line[1:] for line in lines]
 
     def caveats(self) -> list[str]:
         """Return a sentence for each way in which the summary would mislead."""
@@ -41,6 +49,10 @@ class TaskScores(ABC):
     @abstractmethod
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         """Return the header and the rows of the detailed figures."""
+
+    def _repr_html_(self) -> str:
+        """Return the scores as a notebook shows them."""
+        return html_paragraphs([*self.summary(), *self.caveats()]) + html_table(*self.table())
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -87,6 +99,11 @@ class Task(ABC, Generic[Labelled, Outputs]):
 
     @classmethod
     @abstractmethod
+    def describe(cls, splits: dict[str, Labelled]) -> str:
+        """Return a line or two on how the data was understood."""
+
+    @classmethod
+    @abstractmethod
     def for_training(cls, train: Labelled) -> tuple[Self, Labelled]:
         """Return the task that these labels pose and the images that can be learnt from, or say what is missing."""
 
@@ -101,6 +118,10 @@ class Task(ABC, Generic[Labelled, Outputs]):
     @abstractmethod
     def metrics(self, labelled: Labelled, outputs: Outputs, groups: np.ndarray) -> TaskScores:
         """Score a model's outputs. The images of one group count as one in an interval."""
+
+    def answers(self, row: Any) -> list[str]:
+        """Return the classes that a row of `predict` gives its image: none, one or several."""
+        raise RegraftError(f"A {self.model_kind} gives no classes to sort images by. Leave --sort-into out.")
 
     @abstractmethod
     def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:

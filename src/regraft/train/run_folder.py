@@ -37,6 +37,7 @@ _FILES_OF = {
     "pretrain": (*_TRAINING_FILES, rf"{SNAPSHOTS}/epoch-\d{{4,}}/({CONFIG}|{WEIGHTS})"),
     "diagnose": (RUN, DIAGNOSIS, REPORT),
 }
+_INPUTS_IN_WORDS = {"unlabelled": "the --unlabelled images", "class_weight": "the class weights"}
 _EDITABLE = (DOUBTS,)  # users correct these in place, and their corrections are not regraft's to replace
 
 
@@ -67,6 +68,10 @@ class RunFolder:
             "records_every_input": True,
         }
         self.path = on_first_process(lambda: self._begin(record, defaults=_as_json(type(settings)())))
+
+    @property
+    def was_begun_by_first_release(self) -> bool:
+        return "records_every_input" not in _read_record(self.path)
 
     def write_metrics(self, history: list[dict[str, float]]) -> None:
         write_bytes(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history).encode())
@@ -232,13 +237,14 @@ def _differences(stored: dict[str, Any], record: dict[str, Any], defaults: dict[
     if differences:  # the fingerprints depend on the settings, so they would only mislead
         return differences
     for name in stored["inputs"] | record["inputs"]:
+        words = _INPUTS_IN_WORDS.get(name, f"the {name}")
         if name not in record["inputs"]:
-            differences.append(f"--{name} was given before, and is missing now")
+            differences.append(f"it had {words}, and now has none")
         elif name not in stored["inputs"]:
             if stored.get("records_every_input"):  # the first release did not record --unlabelled
-                differences.append(f"--{name} is given now, and was not before")
+                differences.append(f"it ran without {words}")
         elif stored["inputs"][name] != record["inputs"][name]:
-            differences.append(f"the {name} changed" if name != "unlabelled" else "the unlabelled images changed")
+            differences.append(f"{words} changed")
     return differences
 
 

@@ -122,6 +122,7 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         layout=some(f"{kind} ({some(dict.fromkeys(names), 3)}: {used})" for (kind, used), names in layouts.items()),
         unused=tuple(dict.fromkeys(unused)),
         unlabelled_expected=True,
+        without_row=sum(skip.reason.startswith(NO_ROW) for skip in skipped),
     )
     return divided(whole, splits)
 

@@ -70,6 +70,7 @@ def _run(context: FitContext, best: Candidate, halves: list[np.ndarray]) -> Cand
     return Candidate(
         branches=[*best.branches, branch],
         kernel_weights=torch.cat([best.kernel_weights * (1 - _KERNEL_WEIGHT), added_weights]),
+        probe=sample,
         out_of_fold=out_of_fold,
         score=score,
     )

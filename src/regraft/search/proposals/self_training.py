@@ -1,68 +1,144 @@
-"""Self-training: the head's own answers for unlabelled images become soft labels, which it then learns from too."""
+"""Self-training: the head's own answers for unlabelled images become soft labels, which it then learns from too.
 
-import math
+Pseudo-labels carry every label that they came from. So the whole procedure is repeated without each fold's labels, and
+only those nested scores say whether it helps, set the confidence, and give the accuracy that is stated.
+"""
+
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from regraft.base.progress import progress
+from regraft.base.progress import progress, say, warn
+from regraft.base.text import counted
 from regraft.data.store import PixelStore
 from regraft.features.extraction import Features, tensors
 from regraft.learners.context import FitContext
-from regraft.learners.costs import MARGIN, solving_seconds
-from regraft.learners.probe import standardising_head
-from regraft.learners.ridge import Candidate, PseudoLabels
+from regraft.learners.costs import MARGIN, OPERATIONS_A_SECOND, solving_seconds
+from regraft.learners.probe import Probe, standardising_head
+from regraft.learners.ridge import TAUGHT_SHARE, Candidate, PseudoLabels
+from regraft.measure.ridge import GroupedRidgeCV
+from regraft.models.out_of_distribution import MOST_REFERENCES, OutOfDistributionDetector, joint_embedding
 from regraft.runtime.processes import broadcast, process_count
 from regraft.search.proposal import Proposal, spare_seconds, width_of
+from regraft.tasks.image_task import Calibration
 
+MOST_LABELS = 2000  # with more, the unlabelled images add little, and the nested folds cost minutes
 _LEAST_IMAGES = 16
 _ROUNDS = 3
-_STRAY_SHARE = 0.02
+_FOLDS = 10
+_FOLDS_OF_MANY_LABELS = 4
+_MANY_LABELS = 400
+_NO_WEIGHT = 1e-6  # an image with this weight is scored by a fit, and has no say in it
+_USUAL_QUANTILE = 0.75  # of the labelled images' novelty
+_LEAST_NATIVE_SHARE = 0.5
+_FOREIGN_QUANTILE = 0.98
 
 
 def propose(context: FitContext, best: Candidate) -> Proposal | None:
-    if (unlabelled := context.unlabelled) is None or not best.score.images:
+    if (unlabelled := context.unlabelled) is None:
+        return None
+    if not best.score.images:
+        warn("The unlabelled images are not used: with one label a class, nothing could check that they help.")
         return None
     seconds = _seconds_for(context, best, min(len(unlabelled), _LEAST_IMAGES)) if context.budget else 0
     return Proposal("learning from the unlabelled images", seconds, lambda: _run(context, best, unlabelled), None)
 
 
-def _seconds_for(context: FitContext, best: Candidate, images: int, extracted: int = 0) -> float:
-    width = width_of(best)
-    extracting = MARGIN * (images - extracted) * context.seconds_per_image(*best.branches)
-    solving = solving_seconds(len(context.train) + images, width)
-    return extracting + solving + 2 * solving_seconds(len(context.sample.rows) + images, width)
-
-
 def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candidate | None:
-    sample, features = context.sample, _affordable_features(context, best, unlabelled)
-    known = tensors(context.features(best.branches), sample.rows)
-    head = standardising_head(known, 1, best.kernel_weights)
-    embeddings = torch.cat([head.embed(known), head.embed(tensors(features))])
-    kernel, count = embeddings @ embeddings.T, len(sample.rows)
-
-    groups = torch.from_numpy(sample.folds.groups)
-    usual = kernel[:count, :count].masked_fill(groups[:, None] == groups, -1).amax(dim=1).quantile(_STRAY_SHARE)
-    if not len(kept := (kernel[count:, :count].amax(dim=1) >= usual).nonzero()[:, 0]):
+    probe, labelled = context.probe, context.features(best.branches)
+    features = _affordable_features(context, best, unlabelled)
+    native = broadcast(
+        _native_rows(probe, *([own[place] for place in best.compared_stages] for own in (labelled, features)))
+    )
+    if not len(native):
+        warn("The unlabelled images are not used, as most of them are unlike the labelled ones. Check their folder.")
         return None
-    used = torch.cat([torch.arange(count), count + kept])
-    kernel = kernel[used[:, None], used]
+    say(f"Using {len(native):,} of {counted(len(unlabelled), 'unlabelled image')}.")
+    features = [stage[native] for stage in features]
 
-    calibration, validated = context.task.new_calibration(), sample.folds.validated
-    calibration.fit(best.out_of_fold[validated], sample.targets[validated])
-    first = sample.ridge.fit(embeddings[:count])
-    scores = embeddings[count + kept] @ first.weight.T + first.bias
+    # Adapted features have seen every label too, so the nested folds do without them.
+    kernel = _kernel(labelled, features, best.kernel_weights, best.frozen_stages)
+    calibration, validated = context.task.new_calibration(), best.probe.folds.validated
+    calibration.fit(best.out_of_fold[validated], best.probe.targets[validated])
+    alone, taught = torch.empty(probe.targets.shape), torch.empty(probe.targets.shape)
+    for rows in probe.folds.merged(_fold_count(context)):
+        weights = probe.weights.index_fill(0, torch.from_numpy(rows), _NO_WEIGHT)
+        before, after, _, _ = _self_train(probe, weights, kernel, calibration)
+        alone[rows], taught[rows] = before[rows], before[rows].lerp(after[rows], TAUGHT_SHARE)
+    if broadcast(_is_clearly_worse(probe, taught, alone)):
+        return None
+
+    if len(best.frozen_stages) < len(labelled):
+        kernel = _kernel(labelled, features, best.kernel_weights, list(range(len(labelled))))
+    _, _, targets, weights = _self_train(probe, probe.weights, kernel, calibration)
+    return replace(
+        best,
+        probe=probe,
+        out_of_fold=taught,
+        score=probe.score(taught, probe.ridge.error_of(taught)),
+        pseudo_labels=PseudoLabels(features, targets, weights),
+    )
+
+
+def _native_rows(probe: Probe, labelled: Features, unlabelled: Features) -> np.ndarray:
+    """Return the unlabelled images that look like the labelled ones, or none if most of them do not.
+
+    Where most are foreign, so are many of those that slip through, and they would outnumber the rest.
+    """
+    references = probe.sample(MOST_REFERENCES, seed=0)
+    embeddings, groups = joint_embedding(tensors(labelled, references.rows)), references.folds.groups
+    detector = OutOfDistributionDetector.fitted(embeddings)
+    usual = detector.held_out_novelty(embeddings, groups, groups)
+    novelty = detector.novelty(joint_embedding(tensors(unlabelled)))
+    native_share = (novelty <= usual.quantile(_USUAL_QUANTILE)).float().mean() / _USUAL_QUANTILE
+    return np.flatnonzero((novelty <= usual.quantile(_FOREIGN_QUANTILE)) & (native_share >= _LEAST_NATIVE_SHARE))
+
+
+def _kernel(labelled: Features, unlabelled: Features, weights: Tensor, stages: list[int]) -> Tensor:
+    """Return the joined head's kernel on some stages, for the labelled images followed by the unlabelled ones."""
+    known, unknown = (tensors([features[place] for place in stages]) for features in (labelled, unlabelled))
+    head = standardising_head(known, 1, weights[stages] / weights[stages].sum())
+    embeddings = torch.cat([head.embed(known), head.embed(unknown)])
+    return embeddings @ embeddings.T
+
+
+def _self_train(
+    probe: Probe, label_weights: Tensor, kernel: Tensor, calibration: Calibration
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the labelled images' out-of-fold scores before and after, and the last pseudo-labels and weights."""
+    count, ridge = len(probe.rows), GroupedRidgeCV(probe.targets, probe.folds.ids, label_weights)
+    targets = torch.zeros(len(kernel) - count, probe.targets.shape[1])
+    weights = torch.full((len(targets),), _NO_WEIGHT)
+    before = scores = ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0]
     for _ in range(_ROUNDS):
-        targets, weights = context.task.pseudo_labels(scores, calibration, context.probe.targets)
-        out_of_fold, scores = (
-            sample.ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0].tensor_split([count])
-        )
+        # Each image's scores come from a fit without it, so that no pseudo-label confirms itself.
+        targets, weights = probe.task.pseudo_labels(scores[count:], calibration, probe.targets)
+        scores = ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0]
+    return before[:count], scores[:count], targets, weights
 
-    before, after = best.score.value or 0, sample.score(out_of_fold, 0).value or 0
-    if broadcast((before - after) * count > 1 + math.sqrt(count * (1 - before))):
-        return None
-    return replace(best, pseudo_labels=PseudoLabels([stage[kept.numpy()] for stage in features], targets, weights))
+
+def _is_clearly_worse(probe: Probe, scores: Tensor, baseline: Tensor) -> bool:
+    """Return whether the calibrated Brier score has risen by more than its standard error."""
+    validated, briers = probe.folds.validated, []
+    for own in (scores[validated], baseline[validated]):
+        calibration = probe.task.new_calibration()
+        calibration.fit(own, probe.targets[validated])
+        briers.append((calibration(own)["probabilities"] - probe.targets[validated]).square().sum(dim=1))
+    rise = briers[0] - briers[1]
+    return bool(rise.mean() > rise.std() / len(rise) ** 0.5)
+
+
+def _fold_count(context: FitContext) -> int:
+    return _FOLDS_OF_MANY_LABELS if len(context.train) > _MANY_LABELS else _FOLDS
+
+
+def _seconds_for(context: FitContext, best: Candidate, images: int, extracted: int = 0) -> float:
+    total = len(context.train) + images
+    extracting = MARGIN * (images - extracted) * context.seconds_per_image(*best.branches)
+    inversions = (_fold_count(context) + 1) * (_ROUNDS + 1)
+    return extracting + 2 * solving_seconds(total, width_of(best)) + inversions * 3 * total**3 / OPERATIONS_A_SECOND
 
 
 def _affordable_features(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Features:

@@ -1,0 +1,50 @@
+"""How a task reads the text of its labels. This needs no torch, so that `check` answers at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.tables import Columns
+
+
+class LabelReader(ABC):
+    def columns(self, named: Columns) -> Columns:
+        """Return how a table is to be read for this task, given the columns that the user has named."""
+        return named
+
+    def suits(self, train: ImageSet) -> bool:
+        """Return whether these labels call for this task, even if the user has not named it."""
+        return False
+
+    @abstractmethod
+    def for_training(self, images: ImageSet) -> ImageSet:
+        """Return the labelled images with each label in one spelling, or say why nothing can be learnt from them."""
+
+    @abstractmethod
+    def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
+        """Return the same for images that a model of the `known` classes is to be scored on."""
+
+    @abstractmethod
+    def class_counts(self, images: ImageSet) -> dict[str, int]:
+        """Return the number of images of each class or tag. The images may be as a reader gave them."""
+
+
+class ClassLabels(LabelReader):
+    def for_training(self, images: ImageSet) -> ImageSet:
+        return images.for_classification()
+
+    def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
+        labelled = images.labelled()
+        labelled.labels_among(known)  # this stops if no class is shared
+        return labelled
+
+    def class_counts(self, images: ImageSet) -> dict[str, int]:
+        return label_counts(images)
+
+
+def label_counts(images: ImageSet) -> dict[str, int]:
+    """Return the number of images with each distinct label."""
+    counts = np.bincount(images.labels[images.labels != UNLABELLED], minlength=len(images.classes))
+    return dict(zip(images.classes, counts.tolist(), strict=True))
