@@ -54,7 +54,7 @@ FLAGS = {
     "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json "
     "task group_column",
     "evaluate": f"{TABLE} group_column device json",
-    "predict": "out draw probabilities overwrite device json",
+    "predict": "out draw sort_into probabilities overwrite device json",
     "check": f"{TABLE} task group_column json",
     "export": "out overwrite",
     "label": "out classes task model port no_browser encoder size device",

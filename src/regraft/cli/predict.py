@@ -14,6 +14,9 @@ def predict(
     ] = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Add p_NAME for each class or tag.")] = False,
     draw: Annotated[str | None, Option(metavar="FOLDER", help="Where to draw what a detector finds.")] = None,
+    sort_into: Annotated[
+        str | None, Option(metavar="FOLDER", help="Copy the images here, into a folder for each class or tag.")
+    ] = None,
     overwrite: options.Overwrite = False,
     device: options.Device = None,
     json: options.Json = False,
@@ -25,7 +28,14 @@ def predict(
     from regraft.commands.predict import PredictionStream
 
     stream = PredictionStream(
-        model, images, out=out, probabilities=probabilities, draw=draw, overwrite=overwrite, device=device or "auto"
+        model,
+        images,
+        out=out,
+        probabilities=probabilities,
+        draw=draw,
+        sort_into=sort_into,
+        overwrite=overwrite,
+        device=device or "auto",
     )
     if out is None:
         stream.print(sys.stdout, json)

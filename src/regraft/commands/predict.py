@@ -7,6 +7,7 @@ from typing import Any, Literal, TextIO, TypedDict, Unpack, overload
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike, atomic, new_file
 from regraft.commands.load import ModelOrFolder, opened
+from regraft.commands.sorting import Sorter
 from regraft.data.sources import Data
 from regraft.models.fitted_model import FittedModel, RowT
 from regraft.tasks.classification import Prediction
@@ -15,6 +16,7 @@ from regraft.tasks.classification import Prediction
 class _Keywords(TypedDict, total=False):
     out: PathLike | None
     draw: PathLike | None
+    sort_into: PathLike | None
     overwrite: bool
     device: str
 
@@ -46,6 +48,7 @@ def predict(
     out: PathLike | None = None,
     probabilities: bool = False,
     draw: PathLike | None = None,
+    sort_into: PathLike | None = None,
     overwrite: bool = False,
     device: str = "auto",
 ) -> list[Any]:
@@ -57,6 +60,8 @@ def predict(
         out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
         probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
         draw: A new folder, into which a detector draws what it finds.
+        sort_into: A folder that gets a copy of each image, in a subfolder for each of its classes or tags. No file is
+            moved or replaced.
         overwrite: Replace the file `out`.
         device: Where to run a model that is given as a folder.
 
@@ -74,7 +79,14 @@ def predict(
     ('down', True)
     """
     stream = PredictionStream(
-        model, images, out=out, probabilities=probabilities, draw=draw, overwrite=overwrite, device=device
+        model,
+        images,
+        out=out,
+        probabilities=probabilities,
+        draw=draw,
+        sort_into=sort_into,
+        overwrite=overwrite,
+        device=device,
     )
     rows = list(stream.rows)
     if out is not None:
@@ -83,7 +95,7 @@ def predict(
 
 
 class PredictionStream:
-    """Its `rows` come as they are ready. A fault of the model or of a path shows at once, before any row."""
+    """A prediction whose `rows` come as they are ready. A bad model or path stops it at once, before any row."""
 
     def __init__(
         self,
@@ -93,6 +105,7 @@ class PredictionStream:
         out: PathLike | None,
         probabilities: bool,
         draw: PathLike | None,
+        sort_into: PathLike | None,
         overwrite: bool,
         device: str,
     ) -> None:
@@ -101,7 +114,11 @@ class PredictionStream:
         if probabilities and draw is not None:
             raise RegraftError("--draw is for a detector, and --probabilities for classes or tags. Leave one out.")
         folder = None if draw is None else _empty_folder(draw)
-        self.rows: Iterator[Any] = fitted._records(images) if probabilities else fitted._rows(images, folder)
+        sorter = None if sort_into is None else Sorter(sort_into, images, self._task)
+        if sorter:
+            images = sorter.images
+        rows: Iterator[Any] = fitted._records(images) if probabilities else fitted._rows(images, folder)
+        self.rows = sorter.copying(rows) if sorter else rows
         self._path = None if out is None else new_file(out, self._task.row_formats, overwrite)
 
     def print(self, stream: TextIO, as_json: bool) -> None:
@@ -114,7 +131,7 @@ class PredictionStream:
 
 
 def _empty_folder(name: PathLike) -> Path:
-    """A folder that holds anything is refused even with --overwrite, as it might be the photos themselves."""
+    """Return the folder if it is new or empty. Even --overwrite allows no other, as it might hold the photos."""
     folder = Path(name).expanduser()
     if folder.is_file() or any(folder.glob("*")):
         raise RegraftError(f"{folder} is not an empty folder. Choose a new one for --draw.")
