@@ -280,6 +280,28 @@ def test_tags_tell_an_image_without_any_from_one_that_nobody_confirmed(folder, t
     assert session_on(folder, table, is_tags=True).snapshot.labels == session.snapshot.labels
 
 
+def test_a_table_of_tags_goes_to_fit_and_that_model_back_to_the_page(serve, folder, table):
+    session = session_on(folder, table, is_tags=True)
+    tags = {"across": ["wide, flat"], "checks": [], "down": ["straight up"]}
+    session.label("a", {image: tags[name.partition("/")[0]] for image, name in enumerate(session.folder.names)})
+    model = regraft.fit(folder, table, task="multilabel", **TINY)
+    assert model.classes == ("straight up", "wide, flat")
+
+    table.unlink()
+    page = serve(model=model)
+    answers = {os.path.relpath(row.file, folder): row.labels for row in model.predict(folder)}
+    offered = tiles(page, "offers", "straight up")
+    assert offered and all(tile["guess"] == answers[tile["name"]] for tile in offered)
+
+
+def test_tags_that_may_be_separated_by_spaces_must_be_made_clear(folder, table):
+    table.write_text("file,labels\ndown/0.png,a b\n")
+    with pytest.raises(RegraftError, match="Put ; between tags"):
+        session_on(folder, table, is_tags=True)
+    table.write_text("file,labels\ndown/0.png,a;b\n")
+    assert list(session_on(folder, table, is_tags=True).snapshot.labels.values()) == [("a", "b")]
+
+
 def test_images_in_a_test_folder_stay_test_images(photos, table):
     session = session_on(photos, table)
     give(session, "test/down/12.png", "down")

@@ -22,6 +22,7 @@ _ROWS_AT_ONCE = 2000
 _EVEN_LABELS = 30  # with this many labels of a class, the head counts as much for it as the model of --model
 _TAG_THRESHOLD = 0.5
 _DOUBT_MARGIN = 0.1
+_TAG_DOUBT_MARGIN = 0.35  # wider, as each of an image's many tags is a chance of a false alarm
 
 
 class Embeddings:
@@ -124,7 +125,7 @@ def refit(
     scores[:, ~is_possible] = -1
 
     margins = _margins(scores, is_tags)
-    doubt = np.where(targets, -margins, margins).max(axis=1) - _DOUBT_MARGIN
+    doubt = np.where(targets, -margins, margins).max(axis=1) - (_TAG_DOUBT_MARGIN if is_tags else _DOUBT_MARGIN)
     if not is_tags:
         doubt[(targets & (counts < 2)).any(axis=1)] = 0  # no other image could speak for the only one of a class
     is_rejected = np.zeros_like(targets)

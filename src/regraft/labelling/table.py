@@ -140,6 +140,11 @@ class LabelTable:
                 f"{self.path} states its splits in a column that is not called split. "
                 "Give it that name, and write train, validation or test in it."
             )
+        if self.is_tags and _is_unclear_tags(labelling.labels):
+            raise RegraftError(
+                f"It is unclear whether the commas and spaces in {self.path} separate tags. "
+                "Put ; between tags, or after a tag that stands alone."
+            )
         if not label_columns:
             header.append("labels" if self.is_tags else "label")
         self._label_column = label_columns[0] if label_columns else len(header) - 1
@@ -158,7 +163,7 @@ class LabelTable:
             return (cell,) if cell else None
         if not cell and split not in _LABELLED_SPLITS:
             return None
-        return sorted_labels(re.split("[;|]", cell) if tags is None else tags)
+        return sorted_labels(re.split("[;|]", cell if tags is None else ";".join(tags)))
 
     def _merged(self, name: str, entry: Entry, place: str) -> Entry:
         """Return one entry for an image that may have had a row already."""
@@ -206,7 +211,8 @@ class LabelTable:
 
     def _filled(self, row: list[str], entry: Entry) -> list[str]:
         row = list(row)
-        row[self._label_column] = ";".join(entry.labels or ())
+        cell = ";".join(entry.labels or ())
+        row[self._label_column] = f"{cell};" if self.is_tags and _is_unclear_tags([cell]) else cell
         row[self._split_column] = "unlabelled" if self.is_tags and entry.labels is None else entry.split
         return row
 
@@ -234,6 +240,12 @@ def check_writable(path: Path) -> None:
 def sorted_labels(names: list[str]) -> tuple[str, ...]:
     """Return the distinct names in natural order, each in the spelling under which labels are kept."""
     return tuple(sorted({label_text(name) for name in names} - {""}, key=natural_order))
+
+
+def _is_unclear_tags(cells: Sequence[str]) -> bool:
+    """Return whether `fit` would cut these cells at their commas or spaces, for want of any other separator."""
+    has_separator = any(set(cell) & set(";|") or listed_tags(cell) for cell in cells)
+    return not has_separator and any(set(cell) & set(", ") for cell in cells)
 
 
 def _stamp_of(path: Path) -> tuple[int, ...] | None:

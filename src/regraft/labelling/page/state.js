@@ -9,7 +9,7 @@ export const VIEWS = {
   },
   offers: {
     tab: "Offers",
-    hint: "Point at a wrong one and press its number, or click to untick it. Then accept the rest.",
+    hint: "Point at a wrong one and press its class's number, or click to untick it. Accept the rest.",
     empty: "The model has nothing more to offer for this class.",
     needsModel: true,
   },
