@@ -1,5 +1,6 @@
 """A study's charts, as SVG files: its table's figures beside the paper's, and its training curves."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,15 @@ from regraft.report.study_table import FIGURES, Row, StudyTable
 _STYLE: Any = {"svg.hashsalt": "regraft", "text.parse_math": False, "font.size": 9}
 _ORDERED_COLUMNS = ("stage", "cut")  # their values are names, but have an order, so their points are joined
 _PAPER = "_paper"
+_LEGEND_COLUMNS = 3
+# In inches. matplotlib could work the margins out itself, but that takes it longer than the drawing does.
+_PANEL_WIDTH = 3.9
+_PANEL_HEIGHT = 2.0
+_LEFT_MARGIN = 0.85
+_TITLE_HEIGHT = 0.35
+_X_AXIS_HEIGHT = 0.55
+_LEGEND_ROW_HEIGHT = 0.2
+_SLANTED_LETTER_HEIGHT = 0.04
 _CURVES = {
     "training_accuracy": "Training top-1, %",
     "held_out_accuracy": "Held-out top-1, %",
@@ -33,6 +43,19 @@ class _XAxis(NamedTuple):
     def is_ordered(self) -> bool:
         return self.column in _ORDERED_COLUMNS or not any(isinstance(value, str) for value in self.values)
 
+    @property
+    def labels(self) -> list[str]:
+        return ["" if value is None else printable(str(value)) for value in self.values]
+
+    @property
+    def is_slanted(self) -> bool:
+        return sum(map(len, self.labels)) > 45
+
+    @property
+    def height(self) -> float:
+        """The inches that it needs below a panel."""
+        return _X_AXIS_HEIGHT + (_SLANTED_LETTER_HEIGHT * max(map(len, self.labels)) if self.is_slanted else 0)
+
 
 def write_figure(path: Path, table: StudyTable, along: str) -> None:
     """Write a row of panels for each reported figure, with ours on the left and the paper's on the right."""
@@ -45,9 +68,7 @@ def write_figure(path: Path, table: StudyTable, along: str) -> None:
         labels = [str(row[name]) for name in table.columns if name != column and row[name] is not None]
         series[", ".join(labels)].append(row)
 
-    size = (max(6, 4.6 * len(suffixes)), 0.4 + 2.6 * len(names) + 0.1 * len(series))
-    with _svg_figure(path, table.title, size) as figure:
-        panels = figure.subplots(len(names), len(suffixes), squeeze=False)
+    with _svg_panels(path, table.title, (len(names), len(suffixes)), x_axis.height, len(series)) as panels:
         for axes, (name, source) in zip(panels.flat, product(names, suffixes), strict=True):
             if suffixes[source] == _PAPER and not table.has_published(name):
                 axes.set_axis_off()
@@ -58,8 +79,9 @@ def write_figure(path: Path, table: StudyTable, along: str) -> None:
             ]
             _label_x_axis(axes, x_axis)
             _lighten(axes)
-            axes.set(title=source, ylabel=FIGURES[name].title + (", %" if FIGURES[name].is_share else ""))
-        _add_legend(figure, handles, list(series))
+            axes.set_title(source, y=1)  # a stated height saves matplotlib from measuring the whole panel
+            axes.set_ylabel(FIGURES[name].title + (", %" if FIGURES[name].is_share else ""))
+        _add_legend(axes.figure, handles, list(series))
 
 
 def write_curves(folder: Path, title: str, histories: Sequence[tuple[str, Sequence[Row]]]) -> None:
@@ -69,29 +91,41 @@ def write_curves(folder: Path, title: str, histories: Sequence[tuple[str, Sequen
     rows = [[trial, str(row["epoch"]), *map(row.get, _CURVES)] for trial, history in histories for row in history]
     save_table(folder / "curves.csv", ["trial", "epoch", *_CURVES], rows)
 
-    with _svg_figure(folder / "curves.svg", title, (9.2, 5.6 + 0.1 * len(histories))) as figure:
-        for axes, name in zip(figure.subplots(2, 2).flat, _CURVES, strict=True):
+    with _svg_panels(folder / "curves.svg", title, (2, 2), _X_AXIS_HEIGHT, len(histories)) as panels:
+        for axes, name in zip(panels.flat, _CURVES, strict=True):
             factor = 100 if name.endswith("accuracy") else 1
             for (_, history), colour in zip(histories, cycle(MIXED)):
                 scored = [row for row in history if name in row]
                 axes.plot([row["epoch"] for row in scored], [factor * row[name] for row in scored], color=colour)
             axes.set(xlabel="epoch", ylabel=_CURVES[name])
             _lighten(axes)
-        _add_legend(figure, axes.lines, [trial for trial, _ in histories])
+        _add_legend(axes.figure, axes.lines, [trial for trial, _ in histories])
 
 
 @contextmanager
-def _svg_figure(path: Path, title: str, inches: tuple[float, float]) -> Iterator[Any]:
-    """Yield a matplotlib figure, and write it to `path` after the block."""
+def _svg_panels(path: Path, title: str, shape: tuple[int, int], x_axis_height: float, series: int) -> Iterator[Any]:
+    """Yield a grid of matplotlib axes with room for a legend below. After the block, write the figure to `path`."""
     import matplotlib.figure  # slow to import
 
+    rows, columns = shape
+    legend_height = _LEGEND_ROW_HEIGHT * (math.ceil(series / _LEGEND_COLUMNS) + 0.5) if series > 1 else 0
+    width = max(6, columns * (_LEFT_MARGIN + _PANEL_WIDTH))
+    height = _TITLE_HEIGHT + rows * (_TITLE_HEIGHT + _PANEL_HEIGHT + x_axis_height) + legend_height
+    margins = {
+        "left": _LEFT_MARGIN / width,
+        "right": 0.98,
+        "top": 1 - 2 * _TITLE_HEIGHT / height,
+        "bottom": (legend_height + x_axis_height) / height,
+        "wspace": _LEFT_MARGIN / _PANEL_WIDTH,
+        "hspace": (_TITLE_HEIGHT + x_axis_height) / _PANEL_HEIGHT,
+    }
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", "Glyph"
         )  # the viewer's fonts draw the text, so ours need not have every glyph
-        figure = matplotlib.figure.Figure(inches, layout="constrained")
-        figure.suptitle(printable(title))
-        yield figure
+        figure = matplotlib.figure.Figure((width, height))
+        figure.suptitle(printable(title), y=1 - 0.1 / height)
+        yield figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins)
         write_bytes(path, svg_text(figure).encode())
 
 
@@ -109,8 +143,8 @@ def _draw_series(axes: Any, rows: list[Row], name: str, suffix: str, x_axis: _XA
 
 
 def _label_x_axis(axes: Any, x_axis: _XAxis) -> None:
-    labels = ["" if value is None else printable(str(value)) for value in x_axis.values]
-    slant = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 45 else {}
+    labels = x_axis.labels
+    slant = {"rotation": 30, "ha": "right"} if x_axis.is_slanted else {}
     axes.set_xticks(range(len(labels)), labels, **slant)
     axes.set(xlabel=printable(x_axis.column.replace("_", " ")), xlim=(-0.5, len(labels) - 0.5))
 
@@ -123,4 +157,4 @@ def _lighten(axes: Any) -> None:
 
 def _add_legend(figure: Any, lines: Sequence[Any], names: Sequence[str]) -> None:
     if len(names) > 1:
-        figure.legend(lines, map(printable, names), loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(lines, map(printable, names), loc="lower center", ncols=_LEGEND_COLUMNS, frameon=False)
