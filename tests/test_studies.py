@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from filelock import FileLock
-from helpers import TINY, striped_set, write_classes
+from helpers import TINY, assert_same_weights, striped_set, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import TOML_VALUES
@@ -70,6 +70,12 @@ def own(photos, tmp_path_factory):
     return regraft.study(written(folder), data=photos, out=folder / "out")
 
 
+@pytest.fixture(autouse=True)
+def without_reports_of_pretraining(monkeypatch):
+    """Their charts take longer than these runs. The study `own`, which is made before this takes effect, has them."""
+    monkeypatch.setattr("regraft.commands.pretrain.write_pretrain_page", lambda *arguments, **keywords: None)
+
+
 @pytest.fixture
 def copied(own, tmp_path):
     return shutil.copytree(own.folder.parent, tmp_path / "out")
@@ -115,6 +121,15 @@ def test_a_users_study_gives_what_the_commands_give(own, photos, tmp_path):
     assert (late["loss"], late["loss_sd"]) == pytest.approx((fmean(losses), stdev(losses)), abs=1e-3)
     assert (late["runs"], late["accuracy_paper"], early["accuracy_paper"]) == (2, 0.625, None)
     assert len(list(own.folder.parent.glob("work/encoders/*"))) == 2
+
+
+def test_the_smoke_scale_trains_the_same_encoder_without_report_or_checkpoints(own, photos, tmp_path):
+    regraft.study(written(tmp_path), scale="smoke", data=photos, out=tmp_path, part="1/2")
+    (brief,) = tmp_path.glob("work/encoders/*")
+    full = own.folder.parent / "work" / "encoders" / brief.name
+    assert_same_weights(brief, full)
+    for name in ("report.html", "checkpoints"):
+        assert (full / name).exists() and not (brief / name).exists()
 
 
 def test_names_stay_text_in_the_table_and_the_figure(own):

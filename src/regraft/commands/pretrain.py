@@ -73,11 +73,23 @@ def pretrain(
             raise RegraftError("Pretraining needs `out`. Name a folder to write the encoder to.")
         splits = open_splits(data, labels, Columns(image_column, label_column))
         warn_of_unused_settings(chosen, pinned)
-        _train_and_report(splits, chosen, fabric, run, warnings, pinned_batch="batch_size" in pinned)
+        _train(splits, chosen, fabric, run, warnings, pinned_batch="batch_size" in pinned)
     return run.out
 
 
-def _train_and_report(
+def pretrain_briefly(images: ImageSet, out: Path, pinned: Mapping[str, Any]) -> None:
+    """Write the same encoder as `pretrain` does, but without the monitor, the checkpoints and the report.
+
+    This is for runs of a few steps, in which those would take most of the time.
+    """
+    settings = resolved_settings(pinned)
+    fabric = launch(settings.device, settings.precision)
+    with claimed_run(out, resume=True) as run:
+        assert run is not None
+        _train({"train": images}, settings, fabric, run, (), pinned_batch=True, is_brief=True)
+
+
+def _train(
     splits: Splits,
     settings: PretrainSettings,
     fabric: Fabric,
@@ -85,8 +97,9 @@ def _train_and_report(
     warnings: Sequence[str],
     *,
     pinned_batch: bool,
+    is_brief: bool = False,
 ) -> None:
-    """Train an encoder, and write it, its snapshots and its report to the run's folder."""
+    """Train an encoder, and write it and its snapshots to the run's folder, with a report unless the run is brief."""
     objective_class = OBJECTIVES[settings.objective]
     preset = preset_named(settings.augment)
     images = _training_images(splits, objective_class.needs_labels)
@@ -103,7 +116,7 @@ def _train_and_report(
     say(f"Pretraining with {settings.objective} on {counted(len(store), 'image')} at {size} px.")
 
     inference = Inference.on(fabric.device, settings.precision)
-    monitor = PretrainingMonitor(encoder, monitored, inference, settings.epochs, len(store))
+    monitor = None if is_brief else PretrainingMonitor(encoder, monitored, inference, settings.epochs, len(store))
 
     def save(folder: Path, epoch: int) -> None:
         on_first_process(lambda: save_encoder(folder, objective, settings, images.classes, epoch))
@@ -111,7 +124,7 @@ def _train_and_report(
     def after_epoch(epoch: int) -> dict[str, float]:
         if _has_snapshot(epoch, settings):
             save(snapshot_folder(run.path, epoch), epoch)
-        figures = monitor(epoch)
+        figures = monitor(epoch) if monitor else {}
         if figures:
             probe = f"probe {figures['probe_accuracy']:.1%}, " if "probe_accuracy" in figures else ""
             say(f"Epoch {epoch} of {settings.epochs}: {probe}RankMe {figures['rankme']:.1f}")
@@ -119,8 +132,10 @@ def _train_and_report(
 
     viewer = Viewer(store, size, fabric.device, resident=True)
     batches = LiveViews(viewer, preset, objective_class.view_count, settings.seed)
-    history = Loop(objective, batches, settings, fabric, run, after_epoch, pinned_batch).train()
+    history = Loop(objective, batches, settings, fabric, None if is_brief else run, after_epoch, pinned_batch).train()
     save(run.path, settings.epochs)
+    if is_brief:
+        return
     on_first_process(
         lambda: write_pretrain_page(
             run.path / REPORT,

@@ -119,6 +119,8 @@ def _fitted_model(trial: Trial, device: str, *data: Any) -> Any:
     default_size = trial.encoder.get("size") if trial.scenes is None else None  # a detector's follows from its images
     settings: dict[str, Any] = pinned | trial.encoder
     settings |= {"size": pinned.get("size", default_size), "device": device}
+    if trial.scenes is None:
+        settings["task"] = "classification"  # or classes that are named by numbers could be taken for measurements
     folder = _model_folder(trial)
     needs_folder = broadcast(
         pinned.get("score_each_epoch") or folder.exists() or seconds_for([trial], device) > _WORTH_RESUMING_SECONDS

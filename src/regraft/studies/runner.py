@@ -100,7 +100,7 @@ def study(
     if estimate:
         return StudyResult(folder=folder, estimated_seconds=seconds, rows=[], table="")
     on_first_process(lambda: write_json(folder / _RECORD, {"format": FORMAT, "results": result_names}))
-    run_trials(left, device)
+    run_trials(left, device, are_brief=scale == "smoke")
     table = on_first_process(lambda: _write_outputs(config, trials, folder, validate))
     return StudyResult(folder=folder, estimated_seconds=seconds, rows=table.rows, table=table.markdown())
 

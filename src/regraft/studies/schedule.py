@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from regraft.base.errors import RegraftError
 from regraft.base.files import read_versioned, write_json
 from regraft.base.progress import say
-from regraft.commands.pretrain import pretrain
+from regraft.commands.pretrain import pretrain, pretrain_briefly
 from regraft.runtime.processes import broadcast, on_first_process
 from regraft.studies.config import FORMAT
 from regraft.studies.evaluators import EVALUATORS, delete_model
@@ -42,12 +42,15 @@ def unfinished(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial, is_missing in zip(trials, missing, strict=True) if is_missing]
 
 
-def run_trials(trials: Sequence[Trial], device: str) -> None:
-    """Return once every trial has a result, from this process or from another."""
+def run_trials(trials: Sequence[Trial], device: str, are_brief: bool) -> None:
+    """Return once every trial has a result, from this process or from another.
+
+    Brief trials, those of the smoke scale, pretrain without checkpoints and without a report.
+    """
     has_waited = False
     while left := unfinished(trials):
         for trial in left:
-            _run_if_unclaimed(trial, device)
+            _run_if_unclaimed(trial, device, are_brief)
         if len(unfinished(trials)) == len(left):
             if not has_waited:
                 say("Waiting for another process, which holds the rest of the work.")
@@ -55,10 +58,10 @@ def run_trials(trials: Sequence[Trial], device: str) -> None:
             time.sleep(_WAIT_SECONDS)
 
 
-def _run_if_unclaimed(trial: Trial, device: str) -> None:
+def _run_if_unclaimed(trial: Trial, device: str, is_brief: bool) -> None:
     """Do those steps of a trial that neither are in another process's hands nor wait for such a step."""
     if trial.encoder_folder:
-        _run_once(trial.encoder_folder, trial.encoder_folder / CONFIG, partial(_pretrain, trial, device))
+        _run_once(trial.encoder_folder, trial.encoder_folder / CONFIG, partial(_pretrain, trial, device, is_brief))
     if broadcast(trial.lacks_encoder):
         return
     for candidate in unfinished(trial.candidates):
@@ -90,11 +93,14 @@ def _claimed(target: Path) -> Iterator[bool]:
         lock.release()
 
 
-def _pretrain(trial: Trial, device: str) -> None:
+def _pretrain(trial: Trial, device: str, is_brief: bool) -> None:
     assert trial.source and trial.encoder_folder
     say(f"Pretraining for: {trial.settings}.")
     settings: dict[str, Any] = trial.settings.pretrain | {"device": device}
-    pretrain(trial.source.images, out=trial.encoder_folder, resume=True, **settings)
+    if is_brief:
+        pretrain_briefly(trial.source.images, trial.encoder_folder, settings)
+    else:
+        pretrain(trial.source.images, out=trial.encoder_folder, resume=True, **settings)
 
 
 def _evaluate(trial: Trial, device: str) -> None:
