@@ -1,10 +1,12 @@
 import json
 import math
 import tomllib
-from dataclasses import fields
+from dataclasses import asdict, fields
 
+import numpy as np
 import pytest
-from helpers import striped_set
+import torch
+from helpers import opened, striped_set, write_scenes
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
@@ -14,6 +16,7 @@ import regraft
 from regraft import RegraftError
 from regraft.base.recipes import pinned_settings, shipped_recipes
 from regraft.base.settings import FitSettings
+from regraft.models.folder import write_folder
 
 WRITERS = (
     "regraft.train.loop.save_checkpoint",
@@ -47,6 +50,30 @@ def test_every_shipped_recipe_takes_real_steps(name, tmp_path, monkeypatch):
     assert second != first
     used = json.loads((tmp_path / "run.json").read_text())["settings"]
     assert (used["lr"], used["augment"], used["epochs"]) == (recipe["lr"], recipe["augment"], 2)
+
+
+def test_the_detection_recipe_is_the_usual_1x_baseline(tmp_path, monkeypatch):
+    """detectron2's: short sides of 640 to 800 px, 1,000 proposals of 2,000, and frozen BatchNorm in a batch of 16."""
+
+    class StoppedError(Exception):
+        pass
+
+    def stop(objective, batches, *others, **keywords):
+        raise StoppedError(objective.network.train(), batches)
+
+    monkeypatch.setattr("regraft.learners.detector.Loop", stop)
+    encoder = opened("resnet10-narrow", scratch=True, size=96)
+    write_folder(
+        tmp_path / "encoder", "encoder", {"encoder": asdict(encoder.spec)}, encoder.state_dict(prefix="encoder.")
+    )
+    with pytest.raises(StoppedError) as stopped:
+        regraft.fit(write_scenes(tmp_path / "scenes", 2), recipe="mask-rcnn-1x", encoder=tmp_path / "encoder")
+    network, batches = stopped.value.args
+    assert (network.rpn.pre_nms_top_n(), network.rpn.post_nms_top_n()) == (2000, 1000)
+    norms = [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    assert norms and not any(norm.training or norm.weight.requires_grad for norm in norms)
+    extents = [batches.prepare(np.arange(2), epoch)()[1] for epoch in range(12)]
+    assert set(torch.cat(extents)[:, 0].tolist()) == {640, 672, 704, 736, 768, 800}
 
 
 def read(tmp_path, content, **flags):

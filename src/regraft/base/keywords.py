@@ -50,11 +50,14 @@ class FitKeywords(_TrainingKeywords, total=False):
     score_each_epoch: bool | None
     # The rest are for a detector.
     short_side: int | None
+    training_short_sides: Sequence[int] | None
     pyramid_width: int | None
     anchor_size: float | None
     anchor_ratios: Sequence[float] | None
     proposals: int | None
+    training_proposals: int | None
     regions: int | None
+    freeze_batch_norm: bool | None
 
 
 class FitArguments(FitKeywords, total=False):

@@ -125,11 +125,14 @@ class DetectSettings(EncoderSettings, TrainSettings):
     encoder: str = "resnet18.a1_in1k"
     head: Literal["mask-rcnn", "faster-rcnn"] | None = None
     short_side: int | None = within(None, 8, 4096)
+    training_short_sides: tuple[int, ...] = within((), 8, 4096)  # each training image is resized to one of them
     pyramid_width: int | None = within(None, 8, 1024)
     anchor_size: float | None = within(None, 1, 1024)
     anchor_ratios: tuple[float, ...] | None = within(None, 0.01, 100)
     proposals: int | None = within(None, 1, 10_000)
+    training_proposals: int | None = within(None, 1, 20_000)
     regions: int | None = within(None, 4, 10_000)
+    freeze_batch_norm: bool | None = None
     holdout: float = within(0.1, 0, 0.9)
     augment: str = "flip-scale"
     epochs: int = within(24, 1)

@@ -20,12 +20,14 @@ from regraft.runtime.seeds import seeded
 from regraft.tasks.detection import Detection
 from regraft.train.loop import History, Loop
 
-_BATCH_NORM_IMAGES = 16  # with fewer in a process's batch, a pretrained encoder keeps its BatchNorm statistics
+_BATCH_NORM_IMAGES = 16  # a process's batch needs this many for usable BatchNorm statistics
 _TIMED_IMAGES = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DetectorContext(Job[DetectSettings]):
+    """All that the detector's learner may use. Validation and test images are not here, so they steer nothing."""
+
     task: Detection
     train: SceneSet
     scale: DepthScale
@@ -33,6 +35,7 @@ class DetectorContext(Job[DetectSettings]):
 
 
 def untrained_detector(context: DetectorContext) -> Detector:
+    """Return a detector that suits the training set, with new heads and with the stages up to the cut frozen."""
     settings, fabric = context.settings, context.fabric
     # A detector's `size` is the longer side of its images, and says nothing of the encoder.
     encoder = open_encoder(
@@ -42,15 +45,19 @@ def untrained_detector(context: DetectorContext) -> Detector:
     )
     design = design_for(context.train, encoder, settings, fabric.device.type)
     cut = settings.cut or (PIXELS if settings.scratch else design.stages[0])
-    has_small_batches = settings.batch_size // fabric.world_size < _BATCH_NORM_IMAGES
-    freeze(encoder, cut, design.stages[-1], has_small_batches and not settings.scratch)
+    freezes_batch_norm = settings.freeze_batch_norm
+    if freezes_batch_norm is None:
+        freezes_batch_norm = settings.batch_size // fabric.world_size < _BATCH_NORM_IMAGES
+    # An encoder with random weights has no statistics worth keeping.
+    freeze(encoder, cut, design.stages[-1], freezes_batch_norm and not settings.scratch)
     with seeded(settings.seed, 1):
-        network = build_detector(encoder, design, len(context.task.classes))
+        network = build_detector(encoder, design, len(context.task.classes), settings.training_proposals)
     task = Detection(context.task.category_ids, has_masks=design.head == "mask-rcnn")
     return Detector(task, network, design=design, cut=cut, scale=context.scale, inference=context.inference)
 
 
 def train_detector(context: DetectorContext, detector: Detector) -> History:
+    """Train the detector in place, and return a row of figures for each epoch."""
     settings, fabric = context.settings, context.fabric
     budget = context.budget and context.budget.less(_seconds_to_score(context, detector))
     batches = SceneBatches(context.train, detector.classes, detector._design, context.scale, settings, fabric.device)
@@ -61,8 +68,8 @@ def train_detector(context: DetectorContext, detector: Detector) -> History:
 
 def _seconds_to_score(context: DetectorContext, detector: Detector) -> float:
     """Return the time that the validation and test images will take, from the pace on a few training images."""
-    few = context.train.images.subset(np.arange(min(_TIMED_IMAGES, len(context.train), context.images_to_score)))
+    sample = context.train.images.subset(np.arange(min(_TIMED_IMAGES, len(context.train), context.images_to_score)))
     started = time.monotonic()
-    for _ in detector._detect(few):
+    for _ in detector._detect(sample):
         pass
-    return REPORT_SECONDS + MARGIN * context.images_to_score * (time.monotonic() - started) / max(1, len(few))
+    return REPORT_SECONDS + MARGIN * context.images_to_score * (time.monotonic() - started) / max(1, len(sample))

@@ -69,15 +69,20 @@ class _RoIPooling(MultiScaleRoIAlign):
         return super().forward(*tree_map(lambda each: each.cpu(), (maps, boxes)), image_sizes).to(boxes[0].device)
 
 
-def build_detector(encoder: Encoder, design: DetectorDesign, classes: int) -> nn.Module:
-    """Return a detector whose class 0 is the background. At a width of 256, the heads are the standard ones."""
+def build_detector(
+    encoder: Encoder, design: DetectorDesign, classes: int, training_proposals: int | None = None
+) -> nn.Module:
+    """Return a detector whose class 0 is the background. At a width of 256, the heads are the standard ones.
+
+    `training_proposals` is how many proposals of an image are kept in training. By default it is twice the design's.
+    """
     width, stages = design.pyramid_width, list(design.stages)
     strides = stage_strides(encoder, stages)
     sizes = tuple(map(tuple, design.anchor_sizes))
     parts = {
         "rpn_anchor_generator": AnchorGenerator(sizes, (tuple(design.anchor_ratios),) * len(sizes)),
-        "rpn_pre_nms_top_n_train": 2 * design.proposals,
-        "rpn_post_nms_top_n_train": 2 * design.proposals,
+        "rpn_pre_nms_top_n_train": max(2 * design.proposals, training_proposals or 0),
+        "rpn_post_nms_top_n_train": training_proposals or 2 * design.proposals,
         "rpn_pre_nms_top_n_test": design.proposals,
         "rpn_post_nms_top_n_test": design.proposals,
         "box_roi_pool": _RoIPooling(stages, strides, _BOX_CELLS),
