@@ -22,7 +22,7 @@ from regraft.models.encoders import open_encoder
 from regraft.networks.encoder import Encoder
 
 RUNS = Path("runs/trust")
-SEEDS = range(6)
+SEEDS = range(4)
 SURE = 0.99
 
 

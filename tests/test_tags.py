@@ -13,6 +13,7 @@ import regraft
 from regraft import RegraftError
 from regraft.data.sources import open_splits
 from regraft.measure.thresholds import best_f1
+from regraft.networks.pooling import pool
 from regraft.tasks.multilabel import Multilabel, TagCalibration
 from regraft.tasks.task import LabelledData
 
@@ -100,6 +101,11 @@ def test_the_best_f1_is_that_of_scikit_learns_curve():
     precision, recall, _ = metrics.precision_recall_curve(truth, scores)
     expected = (2 * precision * recall / (precision + recall).clip(min=1e-9)).max()
     assert best_f1(scores, truth.float()).item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_tagger_also_reads_how_much_each_feature_varies_over_the_picture(tagger):
+    assert "layer1:spread" in tagger._network.branches[0].stages
+    assert pool(torch.tensor([[[[1.0, 1], [5, 5]]]]), "mean", "layer1:spread").item() == pytest.approx(2)
 
 
 def test_a_rare_tag_is_still_given():

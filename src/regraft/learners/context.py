@@ -16,6 +16,7 @@ from regraft.features.extraction import FeatureExtractor, Features
 from regraft.learners.probe import Probe
 from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder
+from regraft.networks.pooling import SPREAD
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import Fabric, broadcast
 from regraft.tasks.image_task import CVScore, ImageTask
@@ -57,6 +58,13 @@ class FitContext(Job[FitSettings]):
         """Every stage of the encoder up to the cut."""
         stages = self.encoder.stages_through(self.settings.cut or self.encoder.stages[-1])
         return Branch(self.encoder, stages, "grid" if PIXELS in stages else "mean")  # the pixels' mean is only a colour
+
+    def with_spreads(self, branch: Branch) -> Branch:
+        """Return the branch that a joined head reads: with each map's spread too, if the task gains from those."""
+        if not (self.task.reads_spreads and self.settings.head == "joined" and branch.pooling == "mean"):
+            return branch
+        maps = [stage for stage in branch.stages if branch.encoder.shapes[stage][1] > 1]
+        return branch.changed(stages=[*branch.stages, *(stage + SPREAD for stage in maps)])
 
     @cached_property
     def probe(self) -> Probe:

@@ -1,6 +1,6 @@
 """How the default model is fitted: a linear head on several frozen stages of an encoder, solved in closed form.
 
-1. Extract the mean features of every stage up to the cut (`first_candidate`).
+1. Extract the mean features of every stage up to the cut, and for tags their spreads too (`first_candidate`).
 2. Weigh the stages by how much each lowers the cross-validated error (`kernel_weights`).
 3. Solve a ridge regression from the joined stages to the task's targets. Its out-of-fold scores come from the same
    decomposition, so every label both trains and validates (`finish`).
@@ -25,7 +25,7 @@ from regraft.learners.context import FitContext, FitResult, best_stage
 from regraft.learners.probe import Probe
 from regraft.measure.ridge import PENALTIES, USUAL_PENALTY, GroupedRidgeCV
 from regraft.models.out_of_distribution import MOST_REFERENCES, joint_embedding
-from regraft.networks.pooling import CELLS
+from regraft.networks.pooling import base_stage
 from regraft.tasks.image_task import CVScore
 
 _GREEDY_STEPS = 6  # with few labels a free search overfits, so the even weights keep about half of the total
@@ -69,9 +69,9 @@ class Candidate:
 
     @property
     def compared_stages(self) -> list[int]:
-        """The places of the stages that tell an unfamiliar image. Cells say more of the layout than of the domain."""
+        """The places of the stages' plain means, which tell an unfamiliar image. Cells say more of the layout."""
         stages = [stage for branch in self.branches for stage in branch.stages]
-        return [place for place in self.frozen_stages if not stages[place].endswith(CELLS)]
+        return [place for place in self.frozen_stages if stages[place] == base_stage(stages[place])]
 
     @property
     def has_learnt_labels(self) -> bool:
@@ -85,7 +85,7 @@ def fit_ridge(context: FitContext) -> FitResult:
 
 def first_candidate(context: FitContext) -> Candidate:
     """Return every stage up to the cut, joined. The head `linear` reads the cut alone, or else the best stage."""
-    branch = context.branch
+    branch = context.with_spreads(context.branch)
     if context.settings.head == "linear":
         stage = context.settings.cut or best_stage(context.stage_scores(context.sample), branch.stages)
         branch = branch.changed(stages=[stage])
@@ -147,7 +147,7 @@ def finish(context: FitContext, candidate: Candidate) -> FitResult:
         context,
         branches=candidate.branches,
         head=head,
-        cut=next(stage for stage in reversed(candidate.leading_branch.stages) if not stage.endswith(CELLS)),
+        cut=next(stage for stage in reversed(candidate.leading_branch.stages) if stage == base_stage(stage)),
         references=embedded(sample_by_class(context.folds.strata, MOST_REFERENCES, least_a_class=1)),
         compared=compared,
         held_out=embedded(probe.rows[validated]),

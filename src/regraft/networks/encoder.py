@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from regraft.base.errors import RegraftError, unknown
 from regraft.base.settings import EncoderSettings
 from regraft.networks.architectures import build_network
-from regraft.networks.pooling import CELLS, Pooling, pool, pooled_shape
+from regraft.networks.pooling import Pooling, base_stage, pool, pooled_shape
 
 PIXELS = "pixels"
 POOLED = "pooled"
@@ -113,7 +113,7 @@ class Encoder(nn.Module):
     def maps(self, images: Tensor, stages: Sequence[str]) -> list[Tensor]:
         """Return each stage's map, (images, channels, height, width). No layer after the last of them is run."""
         found = {PIXELS: self.normalised(images)}
-        stages = [name.removesuffix(CELLS) for name in stages]
+        stages = [base_stage(name) for name in stages]
         tapped = [name for name in self.taps if name in stages]
         indices = [self.taps[name] for name in tapped]
         if POOLED in stages:
@@ -130,7 +130,7 @@ class Encoder(nn.Module):
         return [pool(maps, pooling, stage) for stage, maps in zip(stages, self.maps(images, stages), strict=True)]
 
     def feature_shape(self, stage: str, pooling: Pooling) -> tuple[int, ...]:
-        return pooled_shape(self.shapes[stage.removesuffix(CELLS)], pooling, stage)
+        return pooled_shape(self.shapes[base_stage(stage)], pooling, stage)
 
     def stages_through(self, cut: str) -> tuple[str, ...]:
         """Return the stages before a cut, and the cut itself."""

@@ -10,6 +10,12 @@ from torch import Tensor
 Pooling = Literal["mean", "grid", "map"]
 _GRID_VALUES = 9216
 CELLS = ":3x3"  # a suffix to a stage's name: pool to a 3 x 3 grid, for tasks where position matters
+SPREAD = ":spread"  # another: each channel's standard deviation over the map, which a small object raises
+
+
+def base_stage(name: str) -> str:
+    """Return a stage's name without the suffix that says how it is pooled."""
+    return name.removesuffix(CELLS).removesuffix(SPREAD)
 
 
 def pooled_shape(shape: tuple[int, ...], pooling: Pooling, stage: str = "") -> tuple[int, ...]:
@@ -22,6 +28,8 @@ def pool(maps: Tensor, pooling: Pooling, stage: str = "") -> Tensor:
     """Return features in float32: `mean` keeps one value per channel, `grid` about 9,000 in all, `map` everything."""
     if pooling == "map":
         return maps.float()
+    if stage.endswith(SPREAD):  # the floor gives a dead channel a gradient
+        return (maps.float().var(dim=(2, 3), correction=0) + 1e-8).sqrt()
     _, channels, height, width = maps.shape
     cells = _grid_side(channels, height, pooling, stage)
     if maps.is_mps and (height % cells or width % cells):  # there, adaptive pooling needs sides that divide evenly

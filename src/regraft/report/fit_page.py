@@ -5,7 +5,7 @@ from pathlib import Path
 
 from regraft.base.text import counted
 from regraft.networks.encoder import PIXELS
-from regraft.networks.pooling import CELLS
+from regraft.networks.pooling import base_stage
 from regraft.report import classification, label_sections, multilabel, regression
 from regraft.report.figures import Line, line_chart
 from regraft.report.fit_results import BranchSummary, FitResults
@@ -79,7 +79,7 @@ def _description(results: FitResults) -> str:
         return f"A small transformer network ({head}), trained on {read}."
     if len(first.stages) > 1 or len(results.branches) > 1:
         read = "features from " + ", and ".join(
-            f"{counted(sum(not stage.endswith(CELLS) for stage in branch.stages), 'depth')} of {_branch_name(branch)}"
+            f"{counted(len(set(map(base_stage, branch.stages))), 'depth')} of {_branch_name(branch)}"
             for branch in results.branches
         )
     return f"A linear model on {read}."

@@ -61,6 +61,7 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     likeliest_of: ClassVar[str | None] = None  # the output whose highest column is the answer, if there is one
     metric_name: ClassVar[str]  # of CVScore.value
     learns_from_unlabelled: ClassVar[bool] = False
+    reads_spreads: ClassVar[bool] = False  # of each map beside its mean, for labels that name small parts of an image
     metric_is_share: ClassVar[bool] = True
 
     def __init__(self, classes: tuple[str, ...]) -> None:

@@ -127,6 +127,7 @@ class Multilabel(ImageTask):
     row_type = TagPrediction
     output_names = ("probabilities", "present")
     metric_name = "mean average precision"
+    reads_spreads = True
 
     def as_classes(self, images: ImageSet) -> ImageSet:
         """Return each image under its rarest tag. Tags that would then have very few images are lumped together."""

@@ -50,7 +50,7 @@ def with_encoder(context: FitContext, best: Candidate, name: str, size: int, cut
     stages = encoder.stages_through(cut or encoder.stages[-1])
     if stages[-2:] == ("layer4", POOLED):  # a ResNet's pooled features are the mean of layer4
         stages = stages[:-1]
-    branch = Branch(encoder, stages)
+    branch = context.with_spreads(Branch(encoder, stages))
     # The estimate was made from another encoder, and the download may have been slow.
     if broadcast(adding_seconds(context, best, context.seconds_per_image(branch)) > spare_seconds(context, best)):
         return None

@@ -14,10 +14,10 @@ _LEAST_GAIN_OF_A_VIEW = 0.02  # it is high because a view makes every prediction
 
 def branch_with_cells(context: FitContext) -> Branch:
     """Return the context's branch, which also reads each stage's mean in 3×3 cells if the search may try those."""
-    branch = context.branch
+    branch = context.with_spreads(context.branch)
     if not context.budget or context.settings.head != "joined" or len(context.train) > _MOST_IMAGES_FOR_CELLS:
         return branch
-    shapes = {stage: branch.encoder.shapes[stage] for stage in branch.stages if stage != PIXELS}
+    shapes = {stage: branch.encoder.shapes[stage] for stage in context.branch.stages if stage != PIXELS}
     divisible = [
         stage for stage, (channels, side, _) in shapes.items() if channels <= _MOST_CHANNELS_FOR_CELLS and side >= 3
     ]
@@ -27,7 +27,7 @@ def branch_with_cells(context: FitContext) -> Branch:
 def propose_cells(context: FitContext, best: Candidate) -> Proposal | None:
     """The cells help where it matters in which part of the frame something lies."""
     branch = branch_with_cells(context)
-    if branch.stages == context.branch.stages:
+    if not any(stage.endswith(CELLS) for stage in branch.stages):
         return None
     seconds = adding_seconds(context, best, 0, branch.shapes)
     return Proposal("noting where in the picture things are", seconds, lambda: candidate_of(context, [branch]))

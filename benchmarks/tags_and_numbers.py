@@ -1,0 +1,107 @@
+"""`fit` for tags and for numbers, beside scikit-learn's linear models on DINOv2-S's class token.
+
+The facades' boxes give a second set of each kind, scored on their validation split: which parts an image shows, and
+how many windows. It resumes from runs/tags-and-numbers. The runs with a time limit start from an empty cache, and need
+a quiet machine.
+"""
+
+import csv
+import json
+import shutil
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from baselines import class_tokens
+from common import arguments, cache_in, command, record, remembered
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.metrics import average_precision_score, f1_score
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import MultiLabelBinarizer
+
+import regraft
+
+RUNS = Path("runs/tags-and-numbers")
+FIGURES = {
+    "multilabel": ("mean_average_precision", "micro_f1"),
+    "regression": ("mean_absolute_error", "coverage"),
+}
+
+
+def from_table(folder, split, parse):
+    with (folder / f"{split}.csv").open() as table:
+        rows = list(csv.reader(table))[1:]
+    return [str(folder / "images" / Path(row[0]).name) for row in rows], [parse(row[1]) for row in rows]
+
+
+def from_boxes(folder, label):
+    coco, parts = json.loads((folder / "_annotations.coco.json").read_text()), defaultdict(list)
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    for box in coco["annotations"]:
+        parts[box["image_id"]].append(names[box["category_id"]])
+    return [str(folder / image["file_name"]) for image in coco["images"]], [
+        label(parts[image["id"]]) for image in coco["images"]
+    ]
+
+
+def sets(data):
+    """Each set's task, whether it also runs with a time limit, and its training and its scored images."""
+    for name, task, parse in (
+        ("tags/landuse", "multilabel", lambda cell: [tag for tag in cell.split(";") if tag]),
+        ("numbers/aquarium", "regression", float),
+    ):
+        yield name, task, True, *(from_table(data / name, split, parse) for split in ("train", "test"))
+    for name, task, label in (
+        ("facades' parts", "multilabel", lambda parts: sorted(set(parts))),
+        ("facades' windows", "regression", lambda parts: parts.count("window")),
+    ):
+        yield name, task, False, *(from_boxes(data / "coco" / "facades" / split, label) for split in ("train", "valid"))
+
+
+def probe(task, train, test):
+    known, unknown = class_tokens(train[0]), class_tokens(test[0])
+    if task == "regression":
+        values = RidgeCV(np.logspace(-2, 5, 15)).fit(known, train[1]).predict(unknown).clip(min=0)
+        return {"mean_absolute_error": float(np.abs(values - test[1]).mean())}
+    tags = MultiLabelBinarizer().fit(train[1])
+    model = OneVsRestClassifier(LogisticRegression(max_iter=1000)).fit(known, tags.transform(train[1]))
+    probabilities, truth = model.predict_proba(unknown), tags.transform(test[1])
+    present = truth.any(axis=0)
+    return {
+        "mean_average_precision": average_precision_score(truth[:, present], probabilities[:, present]),
+        "micro_f1": f1_score(truth, probabilities > 0.5, average="micro"),
+    }
+
+
+def scored(model, test):
+    scores = regraft.evaluate(model, *test)
+    return {name: getattr(scores, name) for name in FIGURES[model.task]}
+
+
+def timed_fit(run, folder, task):
+    shutil.rmtree(run, ignore_errors=True)
+    with cache_in(run):
+        return command("fit", folder / "train.csv", "--task", task, "--time", "5m", "--out", run / "model")[1]
+
+
+def measure(data, name, task, is_timed, train, test, parts):
+    run, figures = RUNS / name.replace("/", " "), {}
+    if "quick" in parts:
+        figures["no flags"] = remembered(run / "quick.json", lambda: scored(regraft.fit(*train, task=task), test))
+        figures["probe"] = remembered(run / "probe.json", partial(probe, task, train, test))
+    if is_timed and "timed" in parts:
+        figures["seconds"] = remembered(run / "5m" / "seconds.json", partial(timed_fit, run / "5m", data / name, task))
+        if "scores" in parts:
+            model = regraft.load(run / "5m" / "model")
+            figures["5m"] = remembered(run / "5m" / "scores.json", partial(scored, model, test))
+    return figures
+
+
+if __name__ == "__main__":
+    parser, everything = arguments(__doc__), ["quick", "timed", "scores"]
+    parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
+    options = parser.parse_args()
+    figures = {each[0]: measure(options.data, *each, options.parts) for each in sets(options.data)}
+    if set(options.parts) == set(everything):
+        record("tags-and-numbers", figures)
