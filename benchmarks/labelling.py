@@ -1,0 +1,257 @@
+"""Measure `regraft label`: what a simulated user gains over labelling at random, and how soon the page answers.
+
+The part `user` is not timed. The parts `start` and `scale` are, so they need a quiet machine, and Chromium.
+"""
+
+import io
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from common import TASKS, arguments, as_files, empty_cache, record, revealed
+from playwright.sync_api import Page, sync_playwright
+
+import regraft
+from regraft.base.csv_output import save_table
+from regraft.labelling.views import Views
+
+ACTIONS = 60
+CLASS_KEYS = 10
+HABITS = ("corrects", "unticks")
+SCALE_IMAGES, SCALE_LABELS = 20_000, 2000
+TIMED_ACTIONS = 12
+
+
+class OutOfActionsError(Exception):
+    pass
+
+
+class User:
+    """Knows every image's class, and pays one action for each key or click that the page would need.
+
+    One who `corrects` points at each wrong image of an offer and presses its class's key. The other only unticks it.
+    """
+
+    def __init__(self, page, truth: dict[str, str], corrects: bool) -> None:
+        self.session, self.worker = page._session, page._worker
+        self.truth = [truth[name] for name in self.session.folder.names]
+        self.classes = self.session.snapshot.classes
+        self.corrects = corrects
+        self.actions_left = ACTIONS
+
+    def work(self) -> None:
+        """Label the first screen until every class has come up, and then take the offers in turn."""
+        unseen = set(self.classes)
+        for image in self.screen("start"):
+            if not unseen:
+                self.pay(1)  # the key O; after a whole screen, the page goes to the offers by itself
+                break
+            self.label_each([image])
+            unseen.discard(self.truth[image])
+        else:
+            self.answer_checks()
+        while any(self.screen("offers", name) for name in self.classes):
+            for name in self.classes:
+                self.take_offer(name)
+
+    def take_offer(self, name: str) -> None:
+        offered = self.screen("offers", name)
+        if not offered:
+            return
+        right = [image for image in offered if self.truth[image] == name]
+        wrong = [image for image in offered if self.truth[image] != name]
+        if self.corrects:
+            for image in wrong:
+                # A class without a key takes a click on it, after a click on the image that fixes the cursor.
+                self.pay(self.classes.index(self.truth[image]) >= CLASS_KEYS)
+                self.label_each([image])
+        else:
+            self.pay(len(wrong))
+        self.pay(1)  # Enter
+        self.session.accept("", name, {image: [name] for image in right}, [] if self.corrects else wrong)
+        self.answer_checks()
+
+    def answer_checks(self) -> None:
+        self.label_each(self.screen("check")[: self.session.checks_due])
+
+    def label_each(self, images: list[int]) -> None:
+        for image in images:
+            self.pay(1)  # the class's key, or a click on it; the cursor moves on by itself
+            self.session.label("", {image: [self.truth[image]]})
+
+    def screen(self, view: str, name: str = "") -> list[int]:
+        self.worker.wait(for_all_images=True)
+        return [tile["id"] for tile in Views(self.session, self.worker).grid(view, name)["tiles"]]
+
+    def pay(self, actions: int) -> None:
+        if actions > self.actions_left:
+            raise OutOfActionsError
+        self.actions_left -= actions
+
+
+def one_user(task: Path, scored_on: str, seed: int, scratch: Path) -> dict[str, float]:
+    """Return the accuracy of the default `fit` on each user's table, and on as many random labels as actions."""
+    files, labels = revealed(task)
+    if scored_on == "test":
+        more = sorted((task / "train").glob("*/*"))
+        files, labels = files + list(map(str, more)), labels + [file.parent.name for file in more]
+    # The page's random order follows from the names, so each seed gives other ones.
+    random = np.random.default_rng(seed)
+    names = [
+        f"{seed}-{number}{Path(file).suffix}"
+        for number, file in zip(random.permutation(len(files)), files, strict=True)
+    ]
+    folder = scratch / "photos"
+    folder.mkdir()
+    for name, file in zip(names, files, strict=True):
+        shutil.copy(file, folder / name)
+    picks = random.choice(len(files), ACTIONS, replace=False)
+    at_random = regraft.fit([files[pick] for pick in picks], [labels[pick] for pick in picks])
+    figures = {"random": regraft.evaluate(at_random, task / scored_on).accuracy}
+    for habit in HABITS:
+        table = scratch / f"{habit}.csv"
+        with redirect_stdout(io.StringIO()):
+            page = regraft.label(folder, table, classes=sorted(set(labels)), browser=False, wait=False)
+        with page, suppress(OutOfActionsError):
+            User(page, dict(zip(names, labels, strict=True)), corrects=habit == "corrects").work()
+        figures[habit] = regraft.evaluate(regraft.fit(folder, table), task / scored_on).accuracy
+        figures[f"{habit}_labels"] = len(page._session.snapshot.labels)
+    return figures
+
+
+def user(data: Path, scored_on: str, seeds: int) -> dict[str, object]:
+    runs: dict[str, list[dict[str, float]]] = {task: [] for task in TASKS}
+    for task in TASKS:
+        for seed in range(seeds):
+            with tempfile.TemporaryDirectory() as scratch:
+                runs[task].append(one_user(data / "tasks" / task, scored_on, seed, Path(scratch)))
+            print(task, seed, runs[task][-1], flush=True)
+    gains = {
+        habit: np.mean([[run[habit] - run["random"] for run in own] for own in runs.values()], axis=0).tolist()
+        for habit in HABITS
+    }
+    means = {task: {key: np.mean([run[key] for run in own]) for key in own[0]} for task, own in runs.items()}
+    return {"scored_on": scored_on, "gain_by_seed": gains, "means": means, "runs": runs}
+
+
+@contextmanager
+def browser_tab() -> Iterator[Page]:
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(bypass_csp=True)
+
+
+@contextmanager
+def served(*command: object) -> Iterator[tuple[str, int]]:
+    """Run Python with these arguments, and yield the address that it prints and its process id."""
+    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip(), process.pid
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def start(data: Path) -> dict[str, float]:
+    """Return the seconds from the command to a whole screen of images, and to the first features."""
+    with empty_cache() as scratch, browser_tab() as tab:
+        started = time.perf_counter()
+        flags = ["--out", scratch / "labels.csv", "--no-browser"]
+        with served("-m", "regraft", "label", data / "tasks/flowers/unlabelled", *flags) as (url, _):
+            tab.goto(url)
+            tab.wait_for_function(
+                "[...document.querySelectorAll('.tile img')].filter(i => i.naturalWidth).length == 24"
+            )
+            first_images = time.perf_counter() - started
+            while not tab.request.get(f"{url}api/state").json()["hasFeatures"]:
+                time.sleep(0.25)
+            return {"first_images_seconds": first_images, "first_picks_seconds": time.perf_counter() - started}
+
+
+# From a key to the frame that shows its result: the saved count, or the next offer in place of this one.
+TIMED_KEY = """([key, watched]) => new Promise((resolve) => {
+    const read = () => watched == "count" ? document.querySelector("#progress b").textContent
+                                          : document.querySelector(".tile").title;
+    const before = read(), started = performance.now();
+    document.querySelector("#grid").dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+    const look = () => read() == before ? requestAnimationFrame(look) : resolve((performance.now() - started) / 1000);
+    look();
+})"""
+
+
+def scale(data: Path) -> dict[str, object]:
+    """Return the page's answering times and the server's peak memory, with many images and labels."""
+    with empty_cache() as scratch, browser_tab() as tab:
+        folder = as_files(data / "cifar100/train.parquet", SCALE_IMAGES // 100, scratch / "photos")
+        rows = [(f"{file.parent.name}/{file.name}", file.parent.name, "train") for file in sorted(folder.glob("*/*"))]
+        save_table(scratch / "labels.csv", ("file", "label", "split"), rows[:: SCALE_IMAGES // SCALE_LABELS])
+        with served(__file__, scratch, "--parts", "stand-in") as (url, process_id):
+            tab.set_default_timeout(600_000)
+            tab.goto(url)
+
+            def seconds(key: str, watched: str) -> float:
+                tab.wait_for_selector("#grid[aria-busy=false] .tile")
+                tab.wait_for_function("[...document.images].every(image => image.complete)")
+                return tab.evaluate(TIMED_KEY, [key, watched])
+
+            labelling = [seconds("1", "count") for _ in range(TIMED_ACTIONS)]
+            offers = []
+            while len(offers) < TIMED_ACTIONS:
+                if tab.get_attribute("#grid", "data-view") == "offers":
+                    took = seconds("Enter", "tile")
+                    if tab.get_attribute("#grid", "data-view") == "offers":
+                        offers.append(took)
+                else:
+                    seconds("1" if tab.get_attribute("#grid", "data-view") == "check" else "o", "tile")
+            peak = next(line for line in Path(f"/proc/{process_id}/status").read_text().splitlines() if "VmHWM" in line)
+    return {
+        "images": SCALE_IMAGES,
+        "labels": SCALE_LABELS,
+        "action_seconds": {"median": np.median(labelling), "worst": max(labelling)},
+        "new_offers_seconds": {"median": np.median(offers), "worst": max(offers)},
+        "peak_gigabytes": int(peak.split()[1]) * 1024 / 1e9,
+    }
+
+
+def serve_with_stand_in(scratch: Path) -> None:
+    """Serve the page with the default encoder loaded, but with random projections of the pixels as its features.
+
+    They have the real features' shapes, which is all that the timed work depends on. Real ones take many minutes.
+    """
+    projection = np.random.default_rng(0).standard_normal((3 * 8 * 8, 4096), np.float32)
+
+    def features(self, branches, store):
+        pixels = store.take(np.arange(len(store)))[:, :: store.side // 8, :: store.side // 8]
+        values = np.sin(pixels.reshape(len(store), -1).astype(np.float32) @ projection / 2000)
+        ends = np.cumsum([shape[0] for shape in branches[0].shapes])
+        return np.split(values, ends, axis=1)[:-1]
+
+    with mock.patch("regraft.features.extraction.FeatureExtractor.__call__", features):
+        with redirect_stdout(io.StringIO()):
+            page = regraft.label(scratch / "photos", scratch / "labels.csv", size=56, browser=False, wait=False)
+        with page, suppress(KeyboardInterrupt):
+            page._worker.wait(for_all_images=True)
+            print(page.url, flush=True)
+            time.sleep(3600)
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=("user", "start", "scale", "stand-in"), default=["user"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--scored-on", choices=("train", "test"), default="test", help="train is for development")
+    given = parser.parse_args()
+    if "stand-in" in given.parts:  # the server of the part `scale`
+        serve_with_stand_in(given.data)
+    if "user" in given.parts:
+        record("labelling-user", user(given.data, given.scored_on, given.seeds))
+    if "start" in given.parts:
+        record("labelling-start", start(given.data))
+    if "scale" in given.parts:
+        record("labelling-scale", scale(given.data))
