@@ -20,6 +20,7 @@ from common import TASKS, arguments, as_files, empty_cache, record, revealed
 from playwright.sync_api import Page, sync_playwright
 
 import regraft
+from regraft.base.allocator import keep_freed_memory
 from regraft.base.csv_output import save_table
 from regraft.labelling.views import Views
 
@@ -224,6 +225,7 @@ def serve_with_stand_in(scratch: Path) -> None:
 
     They have the real features' shapes, which is all that the timed work depends on. Real ones take many minutes.
     """
+    keep_freed_memory()  # as the command does
     projection = np.random.default_rng(0).standard_normal((3 * 8 * 8, 4096), np.float32)
 
     def features(self, branches, store):

@@ -26,13 +26,16 @@ _TAG_DOUBT_MARGIN = 0.35  # wider, as each of an image's many tags is a chance o
 
 
 class Embeddings:
-    """A unit vector for each image whose features are ready. Its methods take and give positions in the folder."""
+    """A unit vector for each image whose features are ready. Its methods take and give positions in the folder.
 
-    def __init__(self, features: Sequence[np.ndarray], is_ready: np.ndarray) -> None:
+    It takes over the memory of the `earlier` embeddings, if there are any: 20,000 images need 150 MB.
+    """
+
+    def __init__(self, features: Sequence[np.ndarray], is_ready: np.ndarray, earlier: "Embeddings | None") -> None:
         self.is_ready = is_ready.copy()
         ready = np.flatnonzero(is_ready)
         head = standardising_head(tensors(features, ready[:: 1 + len(ready) // _ROWS_AT_ONCE]), 1)
-        self.vectors = torch.zeros(len(is_ready), head.width)
+        self.vectors: torch.Tensor = earlier.vectors if earlier else torch.zeros(len(is_ready), head.width)
         for rows in np.split(ready, range(_ROWS_AT_ONCE, len(ready), _ROWS_AT_ONCE)):
             self.vectors[rows] = head.embed(tensors(features, rows))
 

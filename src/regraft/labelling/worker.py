@@ -96,7 +96,7 @@ class Worker:
                 has_grown = ready >= max(_FIRST_IMAGES, _GROWTH * embedded)
                 is_due = has_grown and time.monotonic() - embedded_at > _LEAST_SECONDS
                 if ready and (is_due or self.images_read == len(self._is_ready)):
-                    self.embeddings = Embeddings(self._features, self._is_ready)
+                    self.embeddings = Embeddings(self._features, self._is_ready, self.embeddings)
                     self._search_for_copies(helper)
                     self._session.changed.set()
                     embedded, embedded_at = ready, time.monotonic()
