@@ -1,6 +1,7 @@
-"""`fit` on the test images of six small tasks and two larger sets, beside the plain probe and fastai.
+"""`fit` on the test images of six small tasks, beside plain probes and fastai. `--larger` takes two other sets.
 
-It resumes from runs/tasks. The part `fits` is timed, each command from an empty cache, and needs a quiet machine.
+It resumes from runs/tasks. The parts `fastai` and `fits` are timed, each fit from an empty cache, and need a quiet
+machine.
 """
 
 import json
@@ -9,26 +10,26 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from baselines import fastai_fine_tune, plain_probe
+from baselines import BASE, SMALL, fastai_fine_tune, plain_probe
 from common import TASKS, arguments, as_files, cache_in, command, record, remembered
 
 import regraft
 from regraft.data.sources import open_splits
 
 RUNS = Path("runs/tasks")
-STRANGERS = 10  # of each other task, to be found unfamiliar
 
 
-def sets(data):
+def small_sets(data):
     """Each set's folder, and the flags of each of its arms."""
+    for name in TASKS:
+        yield name, data / "tasks" / name, {"no flags": [], "1m": ["--time", "1m"]}
+
+
+def larger_sets(data):
     imagenette = RUNS / "imagenette"
     for split, each in (("train", 100), ("test", 50)):
         if not (imagenette / split).exists():
             as_files(data / "imagenette96" / f"{split}.parquet", each, imagenette / split)
-    for name in TASKS:
-        task = data / "tasks" / name
-        longer = ["--time", "10m", "--unlabelled", task / "unlabelled"]
-        yield name, task, {"no flags": [], "1m": ["--time", "1m"], "10m": longer}
     yield "imagenette", imagenette, {"2m": ["--time", "2m"]}
     yield "eggs", data / "wild" / "eggs", {"2m": ["--time", "2m"]}
 
@@ -38,11 +39,16 @@ def labelled_files(folder):
     return [item.name for item in images.items], images.class_names()
 
 
-def peers(name, folder):
-    arms = {"probe": lambda: plain_probe([folder / "train"], [folder / "test"])}
-    if name in TASKS:
-        arms["fastai"] = lambda: fastai_fine_tune(folder)
-    return {arm: {"accuracy": remembered(RUNS / f"{name} {arm}.json", work)} for arm, work in arms.items()}
+def peers(name, folder, parts):
+    def probe(encoder):
+        return {"accuracy": plain_probe([folder / "train"], [folder / "test"], encoder)}
+
+    arms = {"probe": partial(probe, SMALL)} if "probes" in parts else {}
+    if name in TASKS and "probes" in parts:
+        arms["probe on DINOv2-B"] = partial(probe, BASE)
+    if name in TASKS and "fastai" in parts:
+        arms["fastai"] = partial(fastai_fine_tune, folder, seconds=60)
+    return {arm: remembered(RUNS / f"{name} {arm}.json", work) for arm, work in arms.items()}
 
 
 def fitted(run, train, flags):
@@ -58,31 +64,20 @@ def fitted(run, train, flags):
     return {"stated": json.loads(stated)["validation"]["accuracy"], "seconds": seconds, "kept": kept}
 
 
-def scored(run, test, strangers):
+def scored(run, test):
     files, labels = labelled_files(test)
-    rows = regraft.predict(run / "model", files + strangers)
-    rows, strange = rows[: len(files)], rows[len(files) :]
+    rows = regraft.predict(run / "model", files)
     answers = [(row.confidence, row.label == label) for row, label in zip(rows, labels, strict=True)]
-    figures = {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(files), "answers": answers}
-    if strangers:
-        figures["caught"] = np.mean([row.unfamiliar for row in strange])
-        figures["false_alarms"] = np.mean([row.unfamiliar for row in rows])
-    return figures
+    return {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(files), "answers": answers}
 
 
-def strangers_to(name, data):
-    others = [labelled_files(data / "tasks" / other / "test")[0] for other in TASKS if other != name]
-    return [file for files in others for file in files[:: len(files) // STRANGERS][:STRANGERS]] * (name in TASKS)
-
-
-def measure(data, name, folder, arms, parts):
-    figures = peers(name, folder) if "peers" in parts else {}
+def measure(name, folder, arms, parts):
+    figures = peers(name, folder, parts)
     for arm, flags in arms.items() if "fits" in parts else ():
         run = RUNS / f"{name} {arm}"
         figures[arm] = remembered(run / "fit.json", partial(fitted, run, folder / "train", flags))
         if "scores" in parts:
-            work = partial(scored, run, folder / "test", strangers_to(name, data))
-            figures[arm] |= remembered(run / "scores.json", work)
+            figures[arm] |= remembered(run / "scores.json", partial(scored, run, folder / "test"))
     return figures
 
 
@@ -102,13 +97,16 @@ def pooled(rows):
 
 
 if __name__ == "__main__":
-    parser, everything = arguments(__doc__), ["peers", "fits", "scores"]
+    parser, everything = arguments(__doc__), ["probes", "fastai", "fits", "scores"]
     parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--larger", action="store_true")
     options = parser.parse_args()
-    figures = {each[0]: measure(options.data, *each, options.parts) for each in sets(options.data)}
+    chosen = (larger_sets if options.larger else small_sets)(options.data)
+    figures = {each[0]: measure(*each, options.parts) for each in chosen}
     if set(options.parts) == set(everything):
-        figures["mean"] = {arm: pooled([figures[name][arm] for name in TASKS]) for arm in figures[TASKS[0]]}
+        if not options.larger:
+            figures["mean"] = {arm: pooled([figures[name][arm] for name in TASKS]) for arm in figures[TASKS[0]]}
         for arms in figures.values():
             for arm in arms.values():
                 arm.pop("answers", None)
-        record("tasks", figures)
+        record("larger-sets" if options.larger else "tasks", figures)

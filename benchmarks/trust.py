@@ -8,6 +8,7 @@ import csv
 import tempfile
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -153,9 +154,8 @@ if __name__ == "__main__":
     data = arguments(__doc__).parse_args().data
     work = {name: partial(measure, data, name) for name in TASKS} | {"commutators": partial(measure_defects, data)}
     with without_repeated_work():
-        runs = {
-            name: [remembered(RUNS / f"{name} {seed}.json", partial(own, seed)) for seed in SEEDS]
-            for name, own in work.items()
-        }
+        runs = {name: [] for name in work}
+        for seed, name in product(SEEDS, work):
+            runs[name].append(remembered(RUNS / f"{name} {seed}.json", partial(work[name], seed)))
     everything = [run for name in TASKS for run in runs[name]]
     record("trust", {name: summary(own) for name, own in runs.items()} | {"six tasks": summary(everything)})
