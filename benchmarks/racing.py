@@ -18,7 +18,7 @@ from regraft.data.sources import open_splits
 from regraft.data.store import build_store, side_for_crops
 from regraft.models.encoders import open_encoder
 from regraft.objectives.table import OBJECTIVES
-from regraft.runtime.processes import launch
+from regraft.runtime.launching import launch
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop
 

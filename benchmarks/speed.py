@@ -28,7 +28,7 @@ from regraft.features.extraction import FeatureExtractor
 from regraft.models.encoders import open_encoder
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import launch
+from regraft.runtime.launching import launch
 
 HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 

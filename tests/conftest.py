@@ -13,7 +13,14 @@ import torch
 from helpers import TINY, write_classes
 
 import regraft
+from regraft.base.allocator import collect_garbage_less_often, keep_freed_memory
 from regraft.runtime import device
+
+
+def pytest_configure():
+    """The command line does the same, for speed."""
+    keep_freed_memory()
+    collect_garbage_less_often()
 
 
 def pytest_unconfigure():

@@ -19,7 +19,7 @@ from regraft.models.encoders import open_encoder
 from regraft.networks.pooling import pool
 from regraft.objectives.table import OBJECTIVES
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import launch
+from regraft.runtime.launching import launch
 from regraft.runtime.seeds import seeded
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop

@@ -16,7 +16,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 import regraft
 from regraft import RegraftError
-from regraft.runtime import processes
+from regraft.runtime import launching
 from regraft.runtime.cluster import Placement, placement
 from regraft.train.checkpoints import load_checkpoint
 from regraft.train.loop import Loop
@@ -166,18 +166,18 @@ def test_the_tasks_of_a_step_meet_at_its_first_node(monkeypatch):
 @pytest.mark.parametrize(("visible", "index"), [(4, 3), (1, 0)], ids=["--gpus-per-node=4", "--gpus-per-task=1"])
 def test_each_task_takes_a_gpu_that_it_can_see(monkeypatch, visible, index):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    assert processes._own_device(torch.device("cuda"), Placement(4, 3, 3)) == torch.device("cuda", index)
+    assert launching._own_device(torch.device("cuda"), Placement(4, 3, 3)) == torch.device("cuda", index)
 
 
 def test_more_processes_than_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     for device, message in (("cuda", "one process for each GPU"), ("mps", "Start only one")):
         with pytest.raises(RegraftError, match=message):
-            processes._own_device(torch.device(device), Placement(4, 3, 3))
+            launching._own_device(torch.device(device), Placement(4, 3, 3))
 
 
 def test_processes_wait_for_hours_while_one_decodes(monkeypatch):
     asked = {}
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **options: asked.update(options))
-    processes._join(Placement(2, 1, 1), torch.device("cpu"))
+    launching._join(Placement(2, 1, 1), torch.device("cpu"))
     assert asked["timeout"].total_seconds() >= 24 * 3600

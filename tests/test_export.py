@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from helpers import TINY, opened, striped_set
+from helpers import TINY, measured_set, opened, striped_set, tagged_set
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
@@ -32,7 +32,7 @@ def everything_kept(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"time": "1h", "encoder": "test_vit", "size": 64},
+        {"time": "1h", "encoder": "test_vit", "size": 64, "cut": "block2"},
         {"head": "linear", "cut": "pixels"},
         {"head": "finetune", "epochs": 2},
         {"head": "vit-1/2", "cut": "layer2", "epochs": 2},
@@ -55,10 +55,22 @@ def test_onnx_answers_as_predict_does(tmp_path, monkeypatch, settings):
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
 
 
-def test_a_file_that_answers_otherwise_is_not_written(model_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("labelled", [tagged_set, measured_set])
+def test_onnx_gives_tags_and_numbers_as_predict_does(tmp_path, labelled):
+    model, images = regraft.fit(*labelled(24), cut="stem", **TINY), labelled(4, seed=1)[0]
+    session = onnxruntime.InferenceSession(regraft.export(model, tmp_path / "model.onnx"))
+    outputs, rows = session.run(None, {"images": images}), model.predict(images)
+    if model.task == "multilabel":
+        assert [np.array(model.classes)[present].tolist() for present in outputs[1]] == [row.labels for row in rows]
+    else:
+        np.testing.assert_allclose(np.stack(outputs[:3], axis=1), [(r.value, r.low, r.high) for r in rows], atol=1e-3)
+
+
+def test_a_file_that_answers_otherwise_is_not_written(tmp_path, monkeypatch):
+    model = regraft.fit(*striped_set(8), cut="pixels", size=16)
     monkeypatch.setattr(to_onnx, "as_images", lambda pixels: pixels.permute(0, 3, 2, 1) / 255)
     with pytest.raises(RegraftError, match="was not written"):
-        regraft.export(model_folder, tmp_path / "model.onnx")
+        regraft.export(model, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
 

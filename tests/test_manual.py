@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from helpers import downloaded, write_classes, write_scenes
+from helpers import downloaded, measured_set, save, tagged_set, write_classes, write_labelled, write_scenes
 from typer.testing import CliRunner
 
 from regraft.augment.presets import ALIASES, PRESETS
@@ -33,6 +33,8 @@ def blocks(page, language):
         "diagnosing.md",
         "python.md",
         "search.md",
+        "tags-and-numbers.md",
+        "tutorial.md",
         "detection.md",
         "input.md",
         "exporting.md",
@@ -45,6 +47,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     write_classes(tmp_path / "photos" / "train", 2), write_classes(tmp_path / "photos" / "test", 1, seed=1)
     write_classes(tmp_path / "photos" / "more", 2, seed=2)
     write_scenes(tmp_path / "scenes" / "train", 2), write_scenes(tmp_path / "scenes" / "test", 1, seed=1)
+    write_labelled(tmp_path / "tagged", *tagged_set(4)), write_labelled(tmp_path / "measured", *measured_set(4))
+    write_classes(tmp_path / "demo" / "train", 2), save(tmp_path / "demo" / "new" / "a-7.png")
     commands = [
         shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")
     ]

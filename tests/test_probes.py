@@ -18,7 +18,7 @@ from regraft.learners.ridge import kernel_weights
 from regraft.measure import ridge as ridge_module
 from regraft.measure.intervals import wilson_interval
 from regraft.measure.ridge import USUAL_PENALTY, GroupedRidgeCV
-from regraft.runtime.processes import launch
+from regraft.runtime.launching import launch
 from regraft.tasks.classification import Classification, TemperatureScaling
 
 

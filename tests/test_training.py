@@ -17,7 +17,7 @@ from regraft import RegraftError
 from regraft.base.settings import TrainSettings
 from regraft.objectives.supervised import Supervised
 from regraft.runtime.kernels import fast_kernels
-from regraft.runtime.processes import launch
+from regraft.runtime.launching import launch
 from regraft.train import loop as loop_module
 from regraft.train.batches import CachedViews
 from regraft.train.checkpoints import load_checkpoint, save_checkpoint

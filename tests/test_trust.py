@@ -89,8 +89,8 @@ def test_a_foreign_pool_is_left_out(tmp_path, caplog):
 
 
 def test_unlabelled_images_are_used_beside_a_thousand_labels(capsys):
-    images = np.random.default_rng(0).integers(0, 256, (1030, 4, 4, 3), np.uint8)
-    regraft.fit(images[:1000], np.arange(1000) % 10, unlabelled=images[1000:], cut="pixels", size=4)
+    images = np.random.default_rng(0).integers(0, 256, (1030, 8, 8, 3), np.uint8)
+    regraft.fit(images[:1000], np.arange(1000) % 10, unlabelled=images[1000:], **PIXELS)
     assert "of 30 unlabelled images" in capsys.readouterr().err
 
 

@@ -1,6 +1,12 @@
-"""Tuning the C library's memory allocator for large tensors."""
+"""Tuning how memory is allocated and collected.
 
+Neither change can be undone, so only a program that owns its process makes them: the command line, the benchmarks and
+the tests.
+"""
+
+import atexit
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD = -1  # the numbers of mallopt's options, from glibc's malloc.h
@@ -11,10 +17,15 @@ _GIBIBYTE = 1 << 30
 def keep_freed_memory() -> None:
     """Make glibc reuse freed memory. On other systems this does nothing.
 
-    By default glibc returns each large tensor to the system, and the next step pays to fault it in again. The change
-    cannot be undone, so only a program that owns its process makes it: the command line and the benchmarks.
+    By default glibc returns each large tensor to the system, and the next step pays to fault it in again.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_THRESHOLD, _GIBIBYTE)
         libc.mallopt(_M_TRIM_THRESHOLD, _GIBIBYTE)
+
+
+def collect_garbage_less_often() -> None:
+    """Spare Python's collector most of its passes over torch's million objects, which add seconds to every command."""
+    gc.set_threshold(50_000, 10, 10)
+    atexit.register(gc.freeze)  # the last pass would only free what the system is about to

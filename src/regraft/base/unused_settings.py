@@ -10,7 +10,7 @@ from regraft.base.settings import FitSettings, PretrainSettings, TrainSettings
 
 Unused = Iterator[tuple[Iterable[str], str]]  # some settings, and the choice under which they have no effect
 _LOOP = {setting.name for setting in fields(TrainSettings)} - {"seed", "device", "precision"}
-_TRANSFORMER = ("cached_views",)
+_TRANSFORMER = ("cached_views", "drop_path", "standardise")
 _OF_OBJECTIVES = {
     "cosine_scale": ("cosine",),
     "temperature": ("moco", "supcon"),
@@ -43,11 +43,12 @@ def _of_heads(settings: TrainSettings) -> Unused:
         return
     head = f"The head {settings.head}"
     if settings.head in ("joined", "linear"):
-        yield {*_LOOP, *_TRANSFORMER, "holdout"}, f"{head} is solved in one step, so it"
+        yield {*_LOOP, *_TRANSFORMER, "holdout", "score_each_epoch"}, f"{head} is solved in one step, so it"
     if settings.head == "finetune":
         yield _TRANSFORMER, head
     elif settings.cut == "pixels":
-        yield ("encoder", "scratch", "stem_stride", "cached_views"), f"{head} reads the pixels, so it"
+        of_encoder = ("encoder", "scratch", "stem_stride", *(["cached_views"] if settings.cached_views else []))
+        yield of_encoder, f"{head} reads the pixels, so it"
 
 
 def _of_pretraining(settings: TrainSettings) -> Unused:

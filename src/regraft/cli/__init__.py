@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
+from regraft.base.allocator import collect_garbage_less_often, keep_freed_memory
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
 from regraft.cli import cache, check, diagnose, evaluate, export, fit, label, predict, pretrain, study, suggest
@@ -43,6 +43,7 @@ def _regraft(
 
 def main() -> None:
     keep_freed_memory()
+    collect_garbage_less_often()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app(prog_name="regraft")

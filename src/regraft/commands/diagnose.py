@@ -20,7 +20,8 @@ from regraft.diagnosis.profile import feature_maps
 from regraft.diagnosis.results import Diagnosis, Pictures, StageResult
 from regraft.models.encoders import newest_encoder
 from regraft.report.diagnose_page import write_diagnose_page
-from regraft.runtime.processes import launch, on_first_process
+from regraft.runtime.launching import launch
+from regraft.runtime.processes import on_first_process
 from regraft.tasks.table import read_image_task
 from regraft.tasks.task import LabelledData
 from regraft.train.run_folder import DIAGNOSIS, FORMAT, REPORT, claimed_run

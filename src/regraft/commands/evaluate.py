@@ -8,7 +8,7 @@ from regraft.commands.load import ModelOrFolder, opened
 from regraft.data.sources import Data
 from regraft.data.tables import Columns
 from regraft.models.fitted_model import FittedModel, ScoresT
-from regraft.runtime.processes import launch
+from regraft.runtime.launching import launch
 from regraft.tasks.classification import Scores
 from regraft.tasks.task import LabelledData, TaskScores
 

@@ -20,7 +20,8 @@ from regraft.learners.detector_batches import AUGMENTATIONS
 from regraft.models.detector import Detector
 from regraft.report.detect_page import DetectorResults, write_detect_page
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import launch, on_first_process
+from regraft.runtime.launching import launch
+from regraft.runtime.processes import on_first_process
 from regraft.tasks.average_precision import classes_in
 from regraft.tasks.detection import Detection
 from regraft.train.run_folder import REPORT

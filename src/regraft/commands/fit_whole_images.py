@@ -27,7 +27,8 @@ from regraft.models.encoders import open_encoder
 from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import broadcast, launch, on_first_process
+from regraft.runtime.launching import launch
+from regraft.runtime.processes import broadcast, on_first_process
 from regraft.search.loop import search
 from regraft.search.proposals.pooling import branch_with_cells
 from regraft.search.proposals.self_training import MOST_LABELS

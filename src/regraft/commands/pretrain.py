@@ -24,7 +24,8 @@ from regraft.networks.projector import LAYOUTS
 from regraft.objectives.table import OBJECTIVES
 from regraft.report.pretrain_page import write_pretrain_page
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import Fabric, launch, on_first_process
+from regraft.runtime.launching import Fabric, launch
+from regraft.runtime.processes import on_first_process
 from regraft.runtime.seeds import seeded
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop

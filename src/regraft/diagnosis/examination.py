@@ -20,7 +20,7 @@ from regraft.diagnosis.results import EncoderResult, StageResult
 from regraft.diagnosis.survey import Survey
 from regraft.models.encoders import open_encoder, pretraining_classifier, pretraining_of, snapshots_of
 from regraft.networks.encoder import POOLED, Encoder
-from regraft.runtime.processes import Fabric
+from regraft.runtime.launching import Fabric
 from regraft.tasks.image_task import ImageTask
 
 

@@ -19,7 +19,7 @@ from regraft.data.folds import Folds
 from regraft.measure.intervals import effective_count, wilson_interval
 from regraft.networks.pooling import Pooling
 from regraft.objectives.probe_grid import ProbeGrid
-from regraft.runtime.processes import Fabric
+from regraft.runtime.launching import Fabric
 from regraft.tasks.image_task import CVScore
 from regraft.train.batches import CachedViews
 from regraft.train.loop import Loop

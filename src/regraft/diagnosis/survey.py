@@ -15,7 +15,7 @@ from regraft.learners.probe import Probe
 from regraft.measure.spectrum import logme
 from regraft.networks.encoder import POOLED, Encoder
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import Fabric
+from regraft.runtime.launching import Fabric
 from regraft.tasks.image_task import CVScore, ImageTask
 
 

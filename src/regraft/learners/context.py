@@ -18,7 +18,8 @@ from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder
 from regraft.networks.pooling import SPREAD
 from regraft.runtime.inference import Inference
-from regraft.runtime.processes import Fabric, broadcast
+from regraft.runtime.launching import Fabric
+from regraft.runtime.processes import broadcast
 from regraft.tasks.image_task import CVScore, ImageTask
 from regraft.tasks.task import Evaluation
 from regraft.train.loop import History

@@ -20,7 +20,8 @@ from regraft.measure.transfer import feature_mixtureness
 from regraft.models.encoders import open_encoder, pretraining_classifier
 from regraft.networks.encoder import Encoder
 from regraft.report.figures import picture
-from regraft.runtime.processes import broadcast, launch, on_first_process
+from regraft.runtime.launching import launch
+from regraft.runtime.processes import broadcast, on_first_process
 from regraft.studies.costs import seconds_for
 from regraft.studies.trial_settings import SimulationSettings
 from regraft.studies.trials import Trial

@@ -12,7 +12,8 @@ from regraft.base.text import counted
 from regraft.report.study_figure import write_curves, write_figure
 from regraft.report.study_pictures import write_pictures
 from regraft.report.study_table import FIGURES, StudyTable
-from regraft.runtime.processes import launch, on_first_process
+from regraft.runtime.launching import launch
+from regraft.runtime.processes import on_first_process
 from regraft.studies.config import FORMAT, Study, read_study
 from regraft.studies.costs import seconds_for
 from regraft.studies.data_sets import DataSets

@@ -22,7 +22,8 @@ from regraft.objectives.objective import Objective
 from regraft.runtime.device import choose_dtype, cudnn_benchmark, is_out_of_memory
 from regraft.runtime.inference import place
 from regraft.runtime.kernels import fast_kernels
-from regraft.runtime.processes import Fabric, broadcast, gather, on_first_process
+from regraft.runtime.launching import Fabric
+from regraft.runtime.processes import broadcast, gather, on_first_process
 from regraft.runtime.seeds import seeded
 from regraft.runtime.threads import core_count, map_ahead
 from regraft.train.batches import Batches, CachedViews, LiveViews
