@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -65,29 +65,44 @@ def flagged(files, labels):
             return np.isin(files, [row["file"] for row in csv.DictReader(table)])
 
 
-def measure(data, name, seed):
+def redrawn(data, name, seed):
+    """A task's files and labels, what `drawn` gives for them, and the generator that drew it."""
     (files, labels), random = pool(data / "tasks" / name), np.random.default_rng([seed, 13])
     classes = np.unique(labels)
     shots = len(list((data / "tasks" / name).glob("train/*/*"))) // len(classes)
-    parts = drawn(labels, [shots] * len(classes), random)
+    return files, labels, drawn(labels, [shots] * len(classes), random), random
+
+
+def intervals(data, name, seed):
+    files, labels, parts, _ = redrawn(data, name, seed)
+    train = np.concatenate([part[0] for part in parts])
+    rest = np.setdiff1d(np.arange(len(files)), train)
+    # Each original is followed by three copies: a smaller one twice, and itself again.
+    copied = [each for file in files[train] for each in (file, smaller_copy(file), file, smaller_copy(file))]
+    models = {
+        "interval holds": regraft.fit(list(files[train]), list(labels[train])),
+        "interval holds with copies": regraft.fit(copied, list(labels[train].repeat(4))),
+    }
+    figures = {}
+    for key, model in models.items():
+        low, high = model.validation.interval
+        figures[key] = float(low <= accuracy(model, files[rest], labels[rest]) <= high)
+    return figures
+
+
+def measure(data, name, seed):
+    files, labels, parts, random = redrawn(data, name, seed)
+    classes = np.unique(labels)
     train, unlabelled, scored = (np.concatenate(each) for each in zip(*parts, strict=True))
     rest = np.concatenate([unlabelled, scored])
     others = [random.permutation(pool(data / "tasks" / other)[0]) for other in TASKS if other != name]
     fit = partial(regraft.fit, list(files[train]), list(labels[train]))
 
-    plain = fit()
-    truth = accuracy(plain, files[rest], labels[rest])
-    figures = {"interval holds": plain.validation.interval[0] <= truth <= plain.validation.interval[1]}
+    plain, figures = fit(), {}
     figures["labels alone"] = accuracy(plain, files[scored], labels[scored])
     figures["false alarms"] = np.mean([row.unfamiliar for row in plain.predict(list(files[rest]))])
     strangers = [file for own in others for file in own[:20]]
     figures["other tasks caught"] = np.mean([row.unfamiliar for row in plain.predict(strangers)])
-
-    # Each original is followed by three copies: a smaller one twice, and itself again.
-    copied = [each for file in files[train] for each in (file, smaller_copy(file), file, smaller_copy(file))]
-    with_copies = regraft.fit(copied, list(labels[train].repeat(4)))
-    low, high = with_copies.validation.interval
-    figures["interval holds with copies"] = low <= accuracy(with_copies, files[rest], labels[rest]) <= high
 
     left_out = classes[seed % len(classes)]
     kept = train[labels[train] != left_out]
@@ -157,5 +172,9 @@ if __name__ == "__main__":
         runs = {name: [] for name in work}
         for seed, name in product(SEEDS, work):
             runs[name].append(remembered(RUNS / f"{name} {seed}.json", partial(work[name], seed)))
+            if name in TASKS:
+                runs[name][-1] |= remembered(
+                    RUNS / f"{name} {seed} intervals.json", partial(intervals, data, name, seed)
+                )
     everything = [run for name in TASKS for run in runs[name]]
     record("trust", {name: summary(own) for name, own in runs.items()} | {"six tasks": summary(everything)})

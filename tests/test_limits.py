@@ -14,6 +14,8 @@ from regraft.data.sources import open_images, open_splits
 
 CAPPED = """
 import json, resource, sys, time
+from regraft.base.allocator import collect_garbage_less_often
+collect_garbage_less_often()
 import regraft.commands.fit, regraft.commands.predict, regraft.data.coco, regraft.studies.runner
 from regraft.cli import main
 

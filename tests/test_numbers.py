@@ -69,7 +69,7 @@ def test_fractions_are_numbers_unasked_and_are_learnt(regressor):
 
 def test_labels_that_the_images_do_not_show_are_said_to_be_so():
     model = regraft.fit(measured_set(40)[0], measured_set(40, seed=5)[1], **TINY)
-    assert "no better than the mean" in "\n".join(model.validation.summary())
+    assert "no better than the mean" in model.validation.caveats()[0]
 
 
 def test_a_number_has_no_probabilities(regressor):

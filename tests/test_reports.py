@@ -67,9 +67,8 @@ def test_reports_are_self_contained_and_readable(reports, browser):
             brightness = np.median(Image.open(io.BytesIO(page.screenshot())).convert("L"))
             assert brightness > 200 if scheme == "light" else brightness < 50
             ink = page.evaluate("getComputedStyle(document.body).color")
-            assert set(
-                page.evaluate("[...document.querySelectorAll('svg text')].map(t => getComputedStyle(t).fill)")
-            ) == {ink}
+            fills = page.evaluate("[...document.querySelectorAll('svg text')].map(t => getComputedStyle(t).fill)")
+            assert set(fills) == (set() if name == "a thousand classes" else {ink})  # two images a class give no curve
             if name in ("two classes", "diagnose"):
                 assert all(text in page.text_content("body") for text in HOSTILE)
                 assert not page.locator("[onerror]").count()

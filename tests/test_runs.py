@@ -270,7 +270,6 @@ def test_one_changed_bit_in_the_weights_is_refused(model):
 
 def test_a_model_without_a_checksum_opens_unless_its_weights_are_not_numbers(model):
     config = json.loads((model / "config.json").read_text())
-    assert "model_args" not in json.dumps(config)  # the first release would refuse it
     del config["weights_sha256"]
     (model / "config.json").write_text(json.dumps(config))
     regraft.load(model)

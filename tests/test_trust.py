@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import SMALL_PROJECTOR, TINY, assert_same_weights, save, striped_set, write_classes
 from PIL import Image
+from scipy.stats import binomtest
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct
 from typer.testing import CliRunner
@@ -42,6 +43,12 @@ def test_copies_do_not_narrow_the_interval():
     alone, copied = regraft.fit(images, labels, **PIXELS), regraft.fit(images * 5, labels * 5, **PIXELS)
     assert np.diff(copied.validation.interval) == pytest.approx(np.diff(alone.validation.interval), abs=0.03)
     assert effective_count(np.array([0, 0, 0, 1])) == pytest.approx(4**2 / (3**2 + 1**2))
+
+
+def test_a_cross_validated_interval_is_a_quarter_wider_than_wilsons():
+    scores = regraft.fit(blotches(30), [0, 1] * 15, **PIXELS).validation
+    low, high = binomtest(round(30 * scores.accuracy), 30).proportion_ci(method="wilson")
+    assert scores.interval[1] - scores.interval[0] == pytest.approx(1.25 * (high - low))
 
 
 @pytest.mark.parametrize("settings", [{}, {"head": "finetune", "epochs": 1}], ids=["joined", "finetune"])

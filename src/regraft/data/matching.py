@@ -29,15 +29,17 @@ class FileFinder:
 
     def __init__(self, folder: Path, files: Sequence[str]) -> None:
         self._under_folder = _Index(folder, files)
-        self._elsewhere: dict[Path, _Index] = {}
+        self._elsewhere: dict[tuple[Path, str], _Index] = {}
 
     def find(self, name: str, bases: Sequence[Path]) -> Match:
         """Return the files that a cell may mean. `bases` are the other folders that a relative path may start from."""
         spellings = _spellings(name)
         for written in spellings:
-            files = self._under_folder.find(written)
+            if files := self._under_folder.find(written):
+                return Match(files, is_exact=True)
+            parent, last = str(written.parent), PurePosixPath(written.name)
             for base in bases:
-                files = files or self._listing(base / written.parent).find(PurePosixPath(written.name))
+                files = files or self._listing(base, parent).find(last)
             if files:
                 return Match(files, is_exact=True)
         for written in spellings:
@@ -46,11 +48,12 @@ class FileFinder:
                 return Match(files, is_exact=False)
         return Match(self._under_folder.find_uploaded(spellings[-1]), is_exact=False)
 
-    def _listing(self, folder: Path) -> "_Index":
-        if folder not in self._elsewhere:
+    def _listing(self, base: Path, parent: str) -> "_Index":
+        if (base, parent) not in self._elsewhere:
+            folder = base / parent
             files = files_in(folder) if os.path.isdir(folder) else []
-            self._elsewhere[folder] = _Index(folder, [f for f in files if os.path.isfile(f) and is_image(f)])
-        return self._elsewhere[folder]
+            self._elsewhere[base, parent] = _Index(folder, [f for f in files if os.path.isfile(f) and is_image(f)])
+        return self._elsewhere[base, parent]
 
 
 def _spellings(name: str) -> list[PurePosixPath]:
@@ -90,6 +93,8 @@ class _Index:
         """Return the files with this very path, else those that end in it, else those it reaches through the root."""
         name = canonical(written.as_posix())
         candidates = self._by_name.get(_folded(name.rpartition("/")[2]), [])
+        if not candidates:
+            return []
         folds: tuple[Callable[[str], str], ...] = (str, _folded)  # Windows and macOS find files in any case
         for fold in folds:
             wanted = fold(f"/{name}")

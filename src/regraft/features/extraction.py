@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -54,6 +55,10 @@ class FeatureExtractor:
         self._remembered: WeakKeyDictionary[PixelStore, dict[object, np.ndarray]] = WeakKeyDictionary()
         self._fingerprints: WeakKeyDictionary[Encoder, str] = WeakKeyDictionary()
         self._paces: WeakKeyDictionary[Encoder, float] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model leaves behind what its extractor has noted about this process."""
+        return partial(FeatureExtractor, cache=self._cache, alone=self._alone), (self.inference,)
 
     def __call__(self, branches: Sequence[Branch], store: PixelStore) -> Features:
         """Return the features of every stage of every branch, in order."""

@@ -37,6 +37,7 @@ def calibrated_model(
     compared: Sequence[int] | None,
     held_out: Embedded,
     scores: Tensor,
+    is_cross_validated: bool,
 ) -> tuple[Model[Any, Any], Evaluation[Any, Any] | None]:
     """Return the finished model, and its outputs and metrics on the held-out training images, if there are any.
 
@@ -57,7 +58,8 @@ def calibrated_model(
         targets = context.probe.targets[held_out.rows]
         calibration.fit(scores, targets)
         outputs = _cross_fitted_outputs(task, scores, targets, folds)
-        evaluation = Evaluation(images, outputs, task.metrics(images, outputs, folds.groups))
+        metrics = task.metrics(images, outputs, folds.groups)
+        evaluation = Evaluation(images, outputs, task.cross_validated(metrics) if is_cross_validated else metrics)
 
     network = Network(branches, head, calibration, ood_detector)
     model: Model[Any, Any] = Model(

@@ -81,7 +81,7 @@ class Probe:
         value, interval = self.task.metric(
             out_of_fold[validated], self.targets[validated], self.folds.groups[validated]
         )
-        return CVScore(value, interval, int(validated.sum()), error)
+        return CVScore(value, self.task.widened(value, interval), int(validated.sum()), error)
 
     @property
     def _selection(self) -> np.ndarray | slice:

@@ -152,6 +152,7 @@ def finish(context: FitContext, candidate: Candidate) -> FitResult:
         compared=compared,
         held_out=embedded(probe.rows[validated]),
         scores=scores if validated.all() else scores[validated],
+        is_cross_validated=True,
     )
     return FitResult(
         model=model,

@@ -82,6 +82,7 @@ class HeadTraining:
             compared=None,
             held_out=held_out,
             scores=head.cpu().classifier(held_out.embeddings),
+            is_cross_validated=False,
         )
         return FitResult(
             model=model,

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -145,6 +145,7 @@ class Classification(ImageTask):
     output_names = ("probabilities",)
     likeliest_of = "probabilities"
     metric_name = "accuracy"
+    metric_of_interval: ClassVar = {"interval": "accuracy", "balanced_interval": "balanced_accuracy"}
     learns_from_unlabelled = True
     # An image's weight falls with the root of its class's size. That goes half way to equal classes: a rare class is
     # found more often, at little cost to plain accuracy.

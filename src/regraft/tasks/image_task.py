@@ -5,9 +5,10 @@ labels into a target matrix, out-of-fold scores into that calibration, and its o
 """
 
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar, Self, TextIO
 
@@ -23,6 +24,7 @@ from regraft.base.text import counted, percent, significant
 from regraft.data.coco_layout import coco_files
 from regraft.data.image_set import ImageSet
 from regraft.data.sources import describe, open_for_scoring, open_splits
+from regraft.measure.intervals import widened_for_cross_validation
 from regraft.tasks.labels import LabelReader
 from regraft.tasks.task import LabelledData, Task
 
@@ -60,6 +62,7 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     output_names: ClassVar[tuple[str, ...]]  # of what its calibration gives
     likeliest_of: ClassVar[str | None] = None  # the output whose highest column is the answer, if there is one
     metric_name: ClassVar[str]  # of CVScore.value
+    metric_of_interval: ClassVar[dict[str, str]]  # for each interval among the scores, the field that it belongs to
     learns_from_unlabelled: ClassVar[bool] = False
     reads_spreads: ClassVar[bool] = False  # of each map beside its mean, for labels that name small parts of an image
     metric_is_share: ClassVar[bool] = True
@@ -147,6 +150,15 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     @abstractmethod
     def metric(self, scores: Tensor, targets: Tensor, groups: np.ndarray) -> tuple[float, tuple[float, float]]:
         """Return the main metric of a ridge head's uncalibrated scores, and its 95% interval."""
+
+    def widened(self, value: float, interval: tuple[float, float]) -> tuple[float, float]:
+        """Return the interval of a metric that was cross-validated."""
+        return widened_for_cross_validation(value, interval, most=1.0 if self.metric_is_share else math.inf)
+
+    def cross_validated(self, scores: Any) -> Any:
+        """Return the scores with their intervals widened, for outputs that came from cross-validation."""
+        pairs = self.metric_of_interval.items()
+        return replace(scores, **{own: self.widened(getattr(scores, of), getattr(scores, own)) for own, of in pairs})
 
     def metric_text(self, value: float) -> str:
         return percent(value) if self.metric_is_share else significant(value)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -127,6 +127,7 @@ class Multilabel(ImageTask):
     row_type = TagPrediction
     output_names = ("probabilities", "present")
     metric_name = "mean average precision"
+    metric_of_interval: ClassVar = {"interval": "mean_average_precision"}
     reads_spreads = True
 
     def as_classes(self, images: ImageSet) -> ImageSet:

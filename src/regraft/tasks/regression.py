@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -168,6 +168,7 @@ class Regression(ImageTask):
     row_type = NumberPrediction
     output_names = ("value", "low", "high")
     metric_name = "mean absolute error"
+    metric_of_interval: ClassVar = {"interval": "mean_absolute_error"}
     metric_is_share = False
 
     def __init__(self, encoding: Encoding, label_mean: float) -> None:
