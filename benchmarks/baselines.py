@@ -5,6 +5,7 @@ import tempfile
 import time
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression
 
 from regraft.base.settings import EncoderSettings
@@ -31,26 +32,31 @@ def plain_probe(train, test, encoder=SMALL):
     return probe.score(class_tokens(test, encoder), test.labels_among(train.classes))
 
 
-def fastai_fine_tune(task, seconds):
+def fastai_fine_tune(task, core_seconds):
     """ResNet-18 at batch 16 with fastai's standard augmentation, on every label, at the rate that `lr_find` suggests.
 
-    The finder is not counted in the seconds, and its pace sets the number of epochs of `fine_tune`.
+    The time is processor time on one thread, which goes further than half as much on two. The finder is not counted, and
+    its pace sets the number of epochs of `fine_tune`.
     """
     from fastai.vision.all import ImageDataLoaders, Resize, aug_transforms, set_seed, vision_learner
 
     set_seed(0)
+    torch.set_num_threads(1)
     train, test = (sorted(task.glob(f"{split}/*/*")) for split in ("train", "test"))
     options = {"valid_pct": 0, "bs": 16, "item_tfms": Resize(224), "batch_tfms": aug_transforms(), "num_workers": 0}
     loaders = ImageDataLoaders.from_lists(task, train, [path.parent.name for path in train], **options)
     with tempfile.TemporaryDirectory() as folder:
         learner = vision_learner(loaders, "resnet18.a1_in1k", path=folder)
         with learner.no_bar(), learner.no_logging():
-            started = time.perf_counter()
-            rate = learner.lr_find(start_lr=1e-5, end_lr=1, num_it=30, show_plot=False).valley
-            epoch_seconds = (time.perf_counter() - started) / len(learner.recorder.lrs) * len(loaders.train)
-            epochs, started = max(1, math.ceil(seconds / epoch_seconds) - 1), time.perf_counter()  # one more is frozen
+            started = time.process_time()
+            rate = learner.lr_find(start_lr=1e-5, end_lr=1, num_it=24, show_plot=False).valley
+            epoch_seconds = (time.process_time() - started) / len(learner.recorder.lrs) * len(loaders.train)
+            epochs, started = (
+                max(1, math.ceil(core_seconds / epoch_seconds) - 1),
+                time.process_time(),
+            )  # one more is frozen
             learner.fine_tune(epochs, rate)
-            seconds = time.perf_counter() - started
+            core_seconds = time.process_time() - started
             guesses = learner.get_preds(dl=loaders.test_dl(test))[0].argmax(dim=1)
     is_right = [loaders.vocab[int(guess)] == path.parent.name for guess, path in zip(guesses, test, strict=True)]
-    return {"accuracy": np.mean(is_right), "seconds": seconds, "epochs": epochs, "rate": rate}
+    return {"accuracy": np.mean(is_right), "core_seconds": core_seconds, "epochs": epochs, "rate": rate}

@@ -101,7 +101,9 @@ def measure(data, name, task, is_timed, train, test, parts):
 if __name__ == "__main__":
     parser, everything = arguments(__doc__), ["quick", "timed", "scores"]
     parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--only", help="the name of one set, to run each on a core of its own")
     options = parser.parse_args()
-    figures = {each[0]: measure(options.data, *each, options.parts) for each in sets(options.data)}
-    if set(options.parts) == set(everything):
+    chosen = [each for each in sets(options.data) if options.only in (None, each[0])]
+    figures = {each[0]: measure(options.data, *each, options.parts) for each in chosen}
+    if set(options.parts) == set(everything) and not options.only:
         record("tags-and-numbers", figures)

@@ -1,7 +1,6 @@
 """`fit` on the test images of six small tasks, beside plain probes and fastai. `--larger` takes two other sets.
 
-It resumes from runs/tasks. The parts `fastai` and `fits` are timed, each fit from an empty cache, and need a quiet
-machine.
+It resumes from runs/tasks. The part `fits` is timed, each command from an empty cache, and needs a quiet machine.
 """
 
 import json
@@ -47,7 +46,7 @@ def peers(name, folder, parts):
     if name in TASKS and "probes" in parts:
         arms["probe on DINOv2-B"] = partial(probe, BASE)
     if name in TASKS and "fastai" in parts:
-        arms["fastai"] = partial(fastai_fine_tune, folder, seconds=60)
+        arms["fastai"] = partial(fastai_fine_tune, folder, core_seconds=120)
     return {arm: remembered(RUNS / f"{name} {arm}.json", work) for arm, work in arms.items()}
 
 

@@ -23,7 +23,7 @@ from regraft.models.encoders import open_encoder
 from regraft.networks.encoder import Encoder
 
 RUNS = Path("runs/trust")
-SEEDS = range(4)
+SEEDS = range(3)
 SURE = 0.99
 
 
