@@ -35,8 +35,8 @@ def plain_probe(train, test, encoder=SMALL):
 def fastai_fine_tune(task, core_seconds):
     """ResNet-18 at batch 16 with fastai's standard augmentation, on every label, at the rate that `lr_find` suggests.
 
-    The time is processor time on one thread, which goes further than half as much on two. The finder is not counted, and
-    its pace sets the number of epochs of `fine_tune`.
+    The time is processor time on one thread, which goes further than half as much on two. The finder is not counted,
+    and its pace sets the number of epochs of `fine_tune`.
     """
     from fastai.vision.all import ImageDataLoaders, Resize, aug_transforms, set_seed, vision_learner
 

@@ -10,7 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
-from helpers import TINY, write_classes
+from helpers import TINY, unavailable, write_classes
 
 import regraft
 from regraft.base.allocator import collect_garbage_less_often, keep_freed_memory
@@ -53,3 +53,13 @@ def model_folder(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     regraft.fit(photos / "train", out=folder, precision="float32", **TINY)
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # the GPU tests must run without it
+
+    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+        unavailable("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)

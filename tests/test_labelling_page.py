@@ -2,24 +2,15 @@
 
 import csv
 import re
-import shutil
 
 import pytest
-from helpers import CLASSES, unavailable, write_classes
-from playwright.sync_api import expect, sync_playwright
+from helpers import CLASSES, write_classes
+from playwright.sync_api import expect
 
 import regraft
 
 MARKUP = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
-        unavailable("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 class Tab:

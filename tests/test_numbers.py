@@ -31,6 +31,7 @@ def numbers_read(data, labels=None):
         (["1,5", "−2,25", "3"], [1.5, -2.25, 3]),
         (["1.234,5", "1 000,25", "7"], [1234.5, 1000.25, 7]),
         (["1,234.5", " 8 ", "+2"], [1234.5, 8, 2]),
+        (["１２．５", "3"], [12.5, 3]),
         (["1", "NaN", "", "n/a", "3"], [1, 3]),
     ],
 )
@@ -50,6 +51,14 @@ def test_numbers_are_read_as_people_write_them(tmp_path, cells, expected):
 def test_what_is_no_number_is_named(tmp_path, cells, message):
     with pytest.raises(RegraftError, match=message):
         numbers_read(write_labelled(tmp_path, measured_set(3)[0], cells))
+
+
+def test_a_spreadsheets_total_does_not_flatter_the_model_against_the_mean(tmp_path):
+    images, values = measured_set(12)
+    with (write_labelled(tmp_path, images, values) / "labels.csv").open("a") as table:
+        table.write(f"Total,{sum(values)}\n")
+    scores = regraft.fit(tmp_path, cut="pixels", size=8).validation
+    assert scores.baseline_error == pytest.approx(np.abs(values - np.mean(values)).mean())
 
 
 def test_minus_one_is_a_number_like_the_others():

@@ -1,13 +1,11 @@
 """The reports in a real browser."""
 
 import io
-import shutil
 
 import numpy as np
 import pytest
-from helpers import SMALL_PROJECTOR, TINY, striped_set, unavailable
+from helpers import SMALL_PROJECTOR, TINY, striped_set
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import regraft
 
@@ -26,14 +24,6 @@ def reports(tmp_path_factory):
     seen = list(zip(*striped_set(5), strict=True))
     regraft.diagnose(encoder, images, names, seen=seen, out=folder / "diagnose", channels="stem:3")
     return folder
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
-        unavailable("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
 
 
 PAGES = {

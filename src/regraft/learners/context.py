@@ -93,7 +93,7 @@ def with_best_encoding(context: FitContext) -> FitContext:
     """Return the context with the encoding of its labels, such as their logarithm, that cross-validates best."""
     options = [replace(context, task=task) for task in context.task.encodings(context.train.images)]
     if len(options) == 1 or not context.folds.validated.any():
-        return context
+        return options[0]
     kernel = context.sample.kernels(context.features([context.branch])).mean(dim=0)
     errors = [option.sample.score(*option.sample.ridge.fit_kernel(kernel)).value or 0 for option in options]
     errors[0] *= 1 - _LEAST_GAIN_OF_AN_ENCODING

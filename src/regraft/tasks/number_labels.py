@@ -12,6 +12,7 @@ from regraft.data.image_set import ImageSet, Skipped
 from regraft.data.tables import Columns
 from regraft.tasks.labels import LabelReader, label_counts
 
+_ASCII_FORMS = str.maketrans("−０１２３４５６７８９．，＋－", "-0123456789.,+-")
 _LARGEST_VALUE = 1e30  # models compute in float32
 _MISSING = re.compile(r"n/?a|nan|none|null|[-–?]|#[\w/]+[!?]?", re.IGNORECASE)  # the last is a spreadsheet's error
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
@@ -52,7 +53,7 @@ def number_in(cell: str, decimal_mark: str) -> float | None:
     >>> number_in("1.234,5", ","), number_in("1,234.5", "."), number_in("−2,5", ","), number_in("2,5", ".")
     (1234.5, 1234.5, -2.5, None)
     """
-    cell = cell.replace("−", "-")
+    cell = cell.translate(_ASCII_FORMS)
     thousands = "[ '’.]" if decimal_mark == "," else "[ '’,]"
     if re.fullmatch(_GROUPED.format(thousands, re.escape(decimal_mark)), cell):
         cell = re.sub(thousands, "", cell)

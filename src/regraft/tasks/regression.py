@@ -18,6 +18,7 @@ from regraft.tasks.image_task import Calibration, ImageOutputs, ImageTask
 from regraft.tasks.number_labels import NumberLabels
 from regraft.tasks.task import TaskScores
 
+Transform = Literal["none", "sqrt", "log"]
 COVERAGE = 0.9
 _BANDS = 5  # of values, as strata
 _LEAST_A_BAND = 4
@@ -88,14 +89,14 @@ class NumberScores(TaskScores):
 class Encoding:
     """How a value becomes the head's target: by a transform that evens out skewed values, and then standardised."""
 
-    transform: Literal["none", "sqrt", "log"]
+    transform: Transform
     shift: float  # that is added before the logarithm, so that 0 has one
     mean: float
     spread: float
     is_non_negative: bool  # if no label is negative, no prediction is
 
     @classmethod
-    def of(cls, values: Tensor, transform: Literal["none", "sqrt", "log"]) -> Self:
+    def of(cls, values: Tensor, transform: Transform) -> Self:
         shift = float(values[values > 0].median()) / 4 if transform == "log" else 0.0
         unscaled = cls(transform, shift, 0.0, 1.0, bool(values.min() >= 0))
         spread, mean = torch.std_mean(unscaled.encode(values), correction=0)
@@ -209,10 +210,11 @@ class Regression(ImageTask):
         return ("a higher value",)
 
     def encodings(self, images: ImageSet) -> list[ImageTask]:
-        if not self.encoding.is_non_negative:
+        values = _values(images)  # without the rows whose images could not be read, such as a spreadsheet's total
+        transforms: Sequence[Transform] = ("none", "sqrt", "log") if values.min() >= 0 else ("none",)
+        if values.min() == values.max():
             return [self]
-        values = _values(images)
-        return [self, *(Regression(Encoding.of(values, transform), self.label_mean) for transform in ("sqrt", "log"))]
+        return [Regression(Encoding.of(values, transform), float(values.mean())) for transform in transforms]
 
     def targets(self, images: ImageSet) -> Tensor:
         return self.encoding.encode(_values(images)).float()[:, None]
