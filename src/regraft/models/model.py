@@ -97,6 +97,10 @@ class Model(FittedModel[RowT, ScoresT]):
     def __repr__(self) -> str:
         return f"<regraft.Model: {self._task.subject}, cut at {self.cut}, head {self.head}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled model, like a saved one, does without the training images behind `out_of_fold`."""
+        return self.__dict__ | {"_out_of_fold": None}
+
     def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
         if draw is not None:
             raise RegraftError("Only a detector's predictions can be drawn. Leave --draw out.")
