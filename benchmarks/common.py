@@ -100,3 +100,9 @@ def revealed(task: Path) -> tuple[list[str], list[str]]:
     with (task / "unlabelled.csv").open() as table:
         rows = list(csv.DictReader(table))
     return [str(task / row["file"]) for row in rows], [row["label"] for row in rows]
+
+
+def pool(task: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The files and the true classes of a task's training and unlabelled images together."""
+    labelled, (files, labels) = sorted(task.glob("train/*/*")), revealed(task)
+    return np.array([*map(str, labelled), *files]), np.array([*(file.parent.name for file in labelled), *labels])

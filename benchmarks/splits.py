@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 from baselines import plain_probe
-from common import TASKS, arguments, record, remembered, revealed
+from common import TASKS, arguments, pool, record, remembered
 
 import regraft
 from regraft.search import loop
@@ -19,11 +19,6 @@ from regraft.search.proposals import TIMED, encoders
 
 SEEDS, RANDOM_DRAWS = range(3), 8  # one draw of five labels a class is off by several points
 CELLS_AND_ENCODERS = TIMED[:3]
-
-
-def pool(task):
-    labelled, (files, labels) = sorted(task.glob("train/*/*")), revealed(task)
-    return np.array([*map(str, labelled), *files]), np.array([*(file.parent.name for file in labelled), *labels])
 
 
 def accuracy(files, labels, train, scored, out=None, **settings):

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import TASKS, arguments, record, remembered, revealed
+from common import TASKS, arguments, pool, record, remembered
 from PIL import Image
 
 import regraft
@@ -25,11 +25,6 @@ from regraft.networks.encoder import Encoder
 RUNS = Path("runs/trust")
 SEEDS = range(3)
 SURE = 0.99
-
-
-def pool(task):
-    labelled, (files, labels) = sorted(task.glob("train/*/*")), revealed(task)
-    return np.array([*map(str, labelled), *files]), np.array([*(file.parent.name for file in labelled), *labels])
 
 
 def drawn(labels, shots, random):

@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from regraft.base.errors import RegraftError, look_up
 from regraft.base.progress import collected_warnings
 from regraft.data import inventory
@@ -80,8 +78,7 @@ def check(
             surveys[name] = inventory.survey(images, surveys["train"].store.scale if "train" in surveys else None)
             own = surveys[name].contents
             if reader:
-                readable = images.subset(np.setdiff1d(np.arange(len(images)), list(surveys[name].unreadable)))
-                contents[name] = replace(own, classes=reader.class_counts(readable))
+                contents[name] = replace(own, classes=reader.class_counts(surveys[name].store.images))
             else:
                 contents[name] = replace(own, unlabelled=0, classes=objects[name])
             findings += inventory.faults_of_files(name, images, surveys[name].unreadable)

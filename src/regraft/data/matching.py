@@ -39,9 +39,8 @@ class FileFinder:
                 return Match(files, is_exact=True)
             parent, last = str(written.parent), PurePosixPath(written.name)
             for base in bases:
-                files = files or self._listing(base, parent).find(last)
-            if files:
-                return Match(files, is_exact=True)
+                if files := self._listing(base, parent).find(last):
+                    return Match(files, is_exact=True)
         for written in spellings:
             files = self._under_folder.find_moved(written)
             if files:
