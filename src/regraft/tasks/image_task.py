@@ -177,6 +177,14 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
         """
         raise NotImplementedError
 
+    def soft_targets(self, outputs: ImageOutputs) -> Tensor:
+        """Return a model's answers in the form of `targets`, for another head to learn from."""
+        return torch.from_numpy(outputs["probabilities"])
+
+    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+        """Return, for each image, whether two models give the same answer."""
+        return first["probabilities"].argmax(axis=1) == second["probabilities"].argmax(axis=1)
+
     def review_weights(self, images: ImageSet) -> Tensor:
         """Return `label_weights` for the probe that looks for wrong labels."""
         return self.label_weights(images)

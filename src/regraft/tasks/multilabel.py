@@ -163,6 +163,9 @@ class Multilabel(ImageTask):
     def new_calibration(self) -> Calibration:
         return TagCalibration(len(self.classes))
 
+    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+        return (first["present"] == second["present"]).all(axis=1)
+
     def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
         calibration = self.new_calibration()
         calibration.fit(scores, targets)

@@ -231,6 +231,13 @@ class Regression(ImageTask):
     def new_calibration(self) -> ConformalInterval:
         return ConformalInterval(self.encoding)
 
+    def soft_targets(self, outputs: ImageOutputs) -> Tensor:
+        return self.encoding.encode(torch.from_numpy(outputs["value"]))[:, None]
+
+    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+        """Two values count as one answer if they differ by at most a quarter of the width of the first's interval."""
+        return abs(first["value"] - second["value"]) <= (first["high"] - first["low"]) / 4
+
     def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
         calibration = self.new_calibration()
         calibration.fit(scores, targets)
