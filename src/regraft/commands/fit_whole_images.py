@@ -199,10 +199,10 @@ def _to_score(task: ImageTask, splits: Splits, name: str, train: PixelStore) -> 
     return store
 
 
-def _unlabelled(images: ImageSet, settings: FitSettings, *labelled: PixelStore) -> PixelStore | None:
+def _unlabelled(images: ImageSet, settings: FitSettings, *labelled: PixelStore, most: int = 0) -> PixelStore | None:
     """Return a sample that suits the time, less copies of labelled images: people often name one folder for both."""
-    most = min(_MOST_UNLABELLED, 1 + int(_UNLABELLED_A_SECOND * settings.time)) if settings.time else _QUICK_UNLABELLED
-    picked = images.subset(random_sample(len(images), most, settings.seed))
+    usual = min(_MOST_UNLABELLED, 1 + int(_UNLABELLED_A_SECOND * settings.time)) if settings.time else _QUICK_UNLABELLED
+    picked = images.subset(random_sample(len(images), most or usual, settings.seed))
     without_labels = ImageSet.of(images.origin, picked.items, [None] * len(picked), images.skipped)
     store = build_store(without_labels, labelled[0].side, labelled[0].scale)
     own_groups, labelled_groups = np.split(duplicate_groups(store, *labelled), [len(store)])
