@@ -1,4 +1,4 @@
-"""`export`: a classifier as ONNX, or an encoder for timm."""
+"""`export`: a model as ONNX, or an encoder for timm."""
 
 import os
 from pathlib import Path
@@ -11,43 +11,90 @@ from regraft.base.folders import content_names
 from regraft.base.progress import say
 from regraft.base.settings import EncoderSettings
 from regraft.commands.load import ModelOrFolder, opened
+from regraft.data.image_set import ImageSet
+from regraft.data.sources import Data, open_images
+from regraft.data.tables import Columns
 from regraft.exporting.to_timm import is_timms_own, write_timm_folder
 from regraft.models.encoders import open_encoder
 from regraft.models.folder import read_config
 from regraft.models.model import Model
+from regraft.tasks.image_task import ImageTask
+from regraft.tasks.task import LabelledData
 
 
-def export(model: ModelOrFolder, out: PathLike, *, overwrite: bool = False) -> Path:
+def export(
+    model: ModelOrFolder,
+    out: PathLike,
+    *,
+    portable: bool = False,
+    int8: bool = False,
+    images: Data = None,
+    labels: object = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    overwrite: bool = False,
+) -> Path:
     """Write a model as one ONNX file, or its encoder as a folder for timm.
 
     Args:
         model: A model or its folder. For timm, the folder of a model or of an encoder that `pretrain` wrote.
         out: A file that ends in .onnx, or else a new folder for timm.
+        portable: Write a file for OpenCV, OpenVINO and other runtimes too: for one image of a fixed size, with only
+            numbers for outputs. A second file, with .json added to its name, gives that size and the classes.
+        int8: Round the weights to 8 bits, for about a quarter of the size. This needs `images`.
+        images, labels: Images to compare the file with the model on, best labelled and new to the model, in any form
+            that `evaluate` or `predict` takes.
+        image_column, label_column: A table's columns, where their names leave it unclear.
         overwrite: Replace the ONNX file.
 
     Returns:
         The path that was written.
 
     Raises:
-        RegraftError: `out` exists, the model is a detector, or the ONNX file would not answer as `predict` does.
+        RegraftError: `out` exists, the model is a detector, the ONNX file would not answer as `predict` does, or it
+            loses more than one point on `images`.
 
     >>> import regraft
     >>> regraft.export("model", "for-timm").name
     'for-timm'
     """
     path = Path(out).expanduser()
-    if path.suffix.lower() == ".onnx":
-        require_extra("export")
-        new_file(path, [".onnx"], overwrite)
-        fitted = opened(model, "cpu")
-        if not fitted._task.exports_to_onnx:
-            raise RegraftError(
-                f"A {fitted._task.model_kind} cannot be exported to ONNX. For its encoder, name a folder."
-            )
-        from regraft.exporting.to_onnx import write_onnx
+    if path.suffix.lower() != ".onnx":
+        if portable or int8 or images is not None:
+            raise RegraftError("--portable, --int8 and --images are for ONNX. Name an --out that ends in .onnx.")
+        return _export_encoder(model, path)
+    if images is None and (int8 or labels is not None):
+        flag = "--int8" if int8 else "--labels"
+        raise RegraftError(f"{flag} needs images to check the file on. Name some, best labelled, with --images.")
+    require_extra("export")
+    from regraft.exporting.to_onnx import description_path, write_onnx
 
-        write_onnx(cast(Model[Any, Any], fitted), path)
-        return path
+    new_file(path, [".onnx"], overwrite)
+    if portable:
+        new_file(description_path(path), [".json"], overwrite)
+    fitted = opened(model, "cpu")
+    if not fitted._task.exports_to_onnx:
+        raise RegraftError(f"A {fitted._task.model_kind} cannot be exported to ONNX. For its encoder, name a folder.")
+    fitted = cast(Model[Any, Any], fitted)
+    source = LabelledData(images, labels, Columns(image_column, label_column))
+    compared = None if images is None else _images_to_compare_on(fitted._task, source)
+    write_onnx(fitted, path, portable=portable, int8=int8, images=compared)
+    return path
+
+
+def _images_to_compare_on(task: ImageTask, source: LabelledData) -> ImageSet:
+    """Return the images with their labels, or if they have none that the model could be scored by, without."""
+    try:
+        return task.scorable(task.read_for_scoring(source))
+    except RegraftError as error:
+        if source.labels is not None or source.columns.label is not None:
+            raise
+        images = open_images(source.data)
+        say(f"The --images are taken to have no labels. ({error})")
+        return ImageSet.of(images.origin, images.items, [None] * len(images), images.skipped)
+
+
+def _export_encoder(model: ModelOrFolder, path: Path) -> Path:
     if not isinstance(model, str | os.PathLike):
         raise RegraftError("An encoder is exported from a model's folder. Save the model first, or name a .onnx file.")
     read_config(Path(model).expanduser())

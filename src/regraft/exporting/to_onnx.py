@@ -1,100 +1,72 @@
-"""A model as one ONNX file, from the pixels of an image to its answer. It needs the extra `export`."""
+"""A model as one ONNX file, which is written only if it answers as the model does. It needs the extra `export`."""
 
-import json
-import logging
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
-import torch
-import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
 
-from regraft.augment.views import as_images
 from regraft.base.errors import RegraftError
-from regraft.base.files import write_bytes
+from regraft.base.files import write_bytes, write_json
+from regraft.base.progress import say, warn
+from regraft.base.text import counted, significant
+from regraft.data.folds import groups_of
+from regraft.data.image_set import ImageSet
 from regraft.data.sources import open_images
-from regraft.models.model import Model, Network
+from regraft.data.store import PixelStore
+from regraft.exporting.graphs import INPUT, flexible_graph, output_names, portable_graph
+from regraft.exporting.int8 import has_token_products, quantised
+from regraft.exporting.running import Session
+from regraft.models.model import Model
 from regraft.runtime.inference import Inference
+from regraft.runtime.timing import milliseconds
+from regraft.tasks.image_task import ImageOutputs, ImageTask
 
-_OPSET = 18  # the first whose Resize can antialias
+DESCRIPTION_FORMAT = 1
 _TOLERANCE = 1e-3
+_MOST_LOSS = 0.01  # a point of accuracy, or a hundredth of an error
+_ENOUGH_IMAGES = 100  # to show a loss of one point
 
 
-class _FromPixels(nn.Module):
-    """The network with the resizing that the image reader does for `predict`."""
+class _Comparison(NamedTuple):
+    """How a file does beside the model, on the user's images."""
 
-    def __init__(self, network: Network, names: Sequence[str]) -> None:
-        super().__init__()
-        self.network = network
-        self.names = names
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        images = F.interpolate(as_images(pixels), (self.network.size,) * 2, mode="bicubic", antialias=True)
-        outputs = self.network(images.clamp(0, 1))
-        return tuple(outputs[name] for name in self.names)
+    loss: float
+    figures: str
 
 
-def write_onnx(model: Model[Any, Any], path: Path) -> None:
-    network, task = deepcopy(model._network).cpu(), model._task
-    names = [*task.output_names, "unfamiliar"]
-    graph = _traced(_FromPixels(network, names))
-    graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
-    if task.likeliest_of:
-        _add_label(graph, task.likeliest_of, model.classes)
+def description_path(path: Path) -> Path:
+    """Return the file that describes a portable one."""
+    return path.with_name(f"{path.name}.json")
+
+
+def write_onnx(model: Model[Any, Any], path: Path, *, portable: bool, int8: bool, images: ImageSet | None) -> None:
+    """Write the file. `images`, with or without labels, are those to compare it with the model on."""
+    model = _in_float32(model)
+    store = None if images is None else model._store_of(images)
+    graph = portable_graph(model) if portable else flexible_graph(model)
     content = graph.SerializeToString()
-    exact = Model(
-        task, network, head=model.head, cut=model.cut, scale=model._scale, inference=Inference.on("cpu", "float32")
-    )
-    _check(content, exact, path)
+    _check_on_blotches(content, model, path)
+    if store is not None:
+        if int8 and len(store) < _ENOUGH_IMAGES:
+            warn(f"{counted(len(store), 'image')} cannot show a loss of one point. Use {_ENOUGH_IMAGES} or more.")
+        content = _first_that_agrees(_quantised_files(graph, portable) if int8 else iter([content]), model, store, path)
+    seconds = Session(content, threads=1).seconds(model._network.size)
+    if portable:
+        write_json(description_path(path), _description(model))
     write_bytes(path, content)
+    say(f"The file has {significant(len(content) / 1e6)} MB. An image takes {milliseconds(seconds)} on one core.")
 
 
-def _traced(module: _FromPixels) -> Any:
-    size, free = module.network.size, torch.export.Dim.DYNAMIC
-    example = torch.zeros(2, size + 3, size + 5, 3, dtype=torch.uint8)
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                module.eval(),
-                (example,),
-                input_names=["images"],
-                output_names=list(module.names),
-                opset_version=_OPSET,
-                dynamic_shapes=({0: free, 1: free, 2: free},),
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise RegraftError(f"torch cannot export this model ({reason}). Fit it with another --encoder.") from error
-    finally:
-        log.setLevel(level)
-    assert program is not None
-    graph = program.model_proto
-    for node in graph.graph.node:  # they hold stack traces, with the paths of this machine
-        del node.metadata_props[:]
-    return graph
+def _in_float32(model: Model[Any, Any]) -> Model[Any, Any]:
+    network, inference = deepcopy(model._network).cpu(), Inference.on("cpu", "float32")
+    return Model(model._task, network, head=model.head, cut=model.cut, scale=model._scale, inference=inference)
 
 
-def _add_label(graph: Any, probabilities: str, classes: tuple[str, ...]) -> None:
-    """Add the output `label`, the name of the likeliest class."""
-    helper = onnx.helper
-    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.array(classes, object), "classes"))
-    graph.graph.node.append(helper.make_node("ArgMax", [probabilities], ["likeliest"], axis=1, keepdims=0))
-    graph.graph.node.append(helper.make_node("Gather", ["classes", "likeliest"], ["label"]))
-    graph.graph.output.append(helper.make_tensor_value_info("label", onnx.TensorProto.STRING, [None]))
-
-
-def _check(content: bytes, model: Model[Any, Any], path: Path) -> None:
+def _check_on_blotches(content: bytes, model: Model[Any, Any], path: Path) -> None:
     """Compare the file with `predict` on blotches from coarse to fine, in two batch sizes other than the traced one."""
     size, random = model._network.size, np.random.default_rng(0)
     blotches = (Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)) for n in (2, 4, 8, 32))
@@ -103,11 +75,66 @@ def _check(content: bytes, model: Model[Any, Any], path: Path) -> None:
     ours = np.stack(
         [outputs[name] for _, outputs in model._each_image(open_images(images)) if isinstance(outputs, dict)]
     )
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    theirs = np.concatenate([session.run([name], {"images": batch})[0] for batch in (images[:1], images[1:])])
+    session = Session(content)
+    theirs = np.concatenate([session.run(batch, [name])[0] for batch in (images[:1], images[1:])])
     gap = np.abs(theirs - ours).max() / max(1, np.abs(ours).max())
     if not gap <= _TOLERANCE:
         raise RegraftError(
             f"{path} was not written, as its answers differ from those of `predict` by {gap:.4f}. "
             "Upgrade onnxscript and onnxruntime."
         )
+
+
+def _quantised_files(graph: onnx.ModelProto, portable: bool) -> Iterator[bytes]:
+    """Yield the faster file first, and then the more exact one."""
+    if not portable and has_token_products(graph):
+        yield quantised(graph, products=True).SerializeToString()
+        say("Multiplying in 8 bits loses too much, so only the weights are rounded.")
+    yield quantised(graph, products=False).SerializeToString()
+
+
+def _first_that_agrees(files: Iterator[bytes], model: Model[Any, Any], store: PixelStore, path: Path) -> bytes:
+    names = model._task.output_names
+    ours = model._outputs_of_store(store, names)
+    for content in files:
+        outputs = Session(content).outputs(store, names)
+        theirs = {name: values.astype(ours[name].dtype) for name, values in outputs.items()}
+        comparison = _compared(model._task, store, ours, theirs)
+        if round(comparison.loss, 6) <= _MOST_LOSS:
+            say(comparison.figures)
+            return content
+    advice = "" if store.images.classes else ", or give labelled --images: without labels, every change is a loss"
+    raise RegraftError(
+        f"{path} was not written, as it loses more than one point. {comparison.figures} Leave --int8 out{advice}."
+    )
+
+
+def _compared(task: ImageTask, store: PixelStore, ours: ImageOutputs, theirs: ImageOutputs) -> _Comparison:
+    changed = int((~task.agreement(ours, theirs)).sum())
+    figures = f"The file changes the model's answer for {changed:,} of {counted(len(store), 'image')}."
+    if not store.images.classes:
+        return _Comparison(changed / len(store), figures)
+    groups, metric = groups_of(store), task.metric_of_interval["interval"]
+    before, after = (getattr(task.metrics(store.images, each, groups), metric) for each in (ours, theirs))
+    loss = before - after if task.metric_is_share else (after - before) / max(before, 1e-12)
+    figures += f" Its {task.metric_name} is {task.metric_text(after)}, and the model's {task.metric_text(before)}."
+    return _Comparison(loss, figures)
+
+
+def _description(model: Model[Any, Any]) -> dict[str, Any]:
+    """Return what a program must know to use the portable file."""
+    size = model._network.size
+    return {
+        "format": DESCRIPTION_FORMAT,
+        "task": model.task,
+        "size": size,
+        "input": {
+            "name": INPUT,
+            "shape": [1, 3, size, size],
+            "type": "float32",
+            "colours": "RGB, from 0 to 1",
+            "resizing": "the whole upright image, squeezed to the square with an antialiased bicubic filter",
+        },
+        "outputs": output_names(model),
+        "classes": model.classes,
+    }

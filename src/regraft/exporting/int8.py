@@ -1,0 +1,104 @@
+"""An ONNX graph with its weights in 8 bits.
+
+Weights alone are turned back into floats as the file is loaded, so it runs in any runtime and exactly as fast as
+before. A transformer can also multiply in 8 bits, which is faster. Convolutions do not: small convolutional networks
+lose too much accuracy that way.
+"""
+
+from copy import deepcopy
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+_LEAST_INPUTS = 32  # of a channel. With fewer, as in a depthwise convolution, rounding costs much and saves little.
+_KEPT_EXACT = "inverse_kernel"  # the out-of-distribution detector takes small differences of its large values
+_HIGHEST = 127
+_HIGHEST_IN_PRODUCTS = 63  # processors without VNNI add two products in 16 bits, which 8-bit weights could overflow
+
+
+def has_token_products(graph: onnx.ModelProto) -> bool:
+    """Return whether the graph has layers that `quantised` can make multiply in 8 bits."""
+    weights = {each.name for each in graph.graph.initializer}
+    tokens = _token_tensors(graph)
+    return any(_is_token_product(node, tokens) and node.input[1] in weights for node in graph.graph.node)
+
+
+def quantised(original: onnx.ModelProto, *, products: bool) -> onnx.ModelProto:
+    """Return the graph with 8-bit weights, and a scale for each output channel.
+
+    With `products`, a transformer's linear layers also round their input to 8 bits, by its range in each call.
+    """
+    model = deepcopy(original)
+    graph, tokens = model.graph, _token_tensors(original)
+    stored = {each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
+    nodes: list[onnx.NodeProto] = []
+    for node in original.graph.node:
+        axis = _output_axis(node)
+        if axis is None or node.input[1] not in stored or _KEPT_EXACT in node.input[1]:
+            nodes.append(node)
+            continue
+        weight = numpy_helper.to_array(stored[node.input[1]])
+        if weight.size < _LEAST_INPUTS * weight.shape[axis]:
+            nodes.append(node)
+            continue
+        is_product = products and _is_token_product(node, tokens)
+        integers, scales = _rounded(weight, axis, _HIGHEST_IN_PRODUCTS if is_product else _HIGHEST)
+        name = node.output[0]
+        graph.initializer.append(numpy_helper.from_array(integers, f"{name}/integers"))
+        graph.initializer.append(numpy_helper.from_array(scales.ravel() if is_product else scales, f"{name}/scales"))
+        nodes += _integer_product(node) if is_product else _with_restored_weight(node)
+
+    used = {name for node in nodes for name in node.input}
+    for unused in [each for each in graph.initializer if each.name not in used]:
+        graph.initializer.remove(unused)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return model
+
+
+def _token_tensors(graph: onnx.ModelProto) -> set[str]:
+    """Return the names of the tensors of (images, tokens, channels). A head's have two dimensions, and maps four."""
+    return {each.name for each in graph.graph.value_info if len(each.type.tensor_type.shape.dim) == 3}
+
+
+def _is_token_product(node: onnx.NodeProto, tokens: set[str]) -> bool:
+    return node.op_type == "MatMul" and node.input[0] in tokens
+
+
+def _output_axis(node: onnx.NodeProto) -> int | None:
+    """Return the axis of a layer's weight that runs over its output channels, or None if it is not such a layer."""
+    if node.op_type == "Gemm":
+        return 0 if any(each.name == "transB" and each.i for each in node.attribute) else -1
+    return {"Conv": 0, "MatMul": -1}.get(node.op_type)
+
+
+def _rounded(weight: np.ndarray, axis: int, highest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return integers up to `highest` in size, and the scales that they are to be multiplied by."""
+    others = tuple(each for each in range(weight.ndim) if each != axis % weight.ndim)
+    scales = (np.abs(weight).max(axis=others, keepdims=True) / highest).clip(min=np.finfo(np.float32).tiny)
+    return np.round(weight / scales).astype(np.int8), scales
+
+
+def _with_restored_weight(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Cast and Mul are folded into a constant on loading, where DequantizeLinear would run for every image."""
+    name, layer = node.output[0], deepcopy(node)
+    layer.input[1] = f"{name}/weight"
+    return [
+        helper.make_node("Cast", [f"{name}/integers"], [f"{name}/floats"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Mul", [f"{name}/floats", f"{name}/scales"], [f"{name}/weight"]),
+        layer,
+    ]
+
+
+def _integer_product(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Return the pattern that ONNX Runtime fuses into one kernel."""
+    name = node.output[0]
+    inputs, scale, zero = f"{name}/input", f"{name}/input_scale", f"{name}/input_zero"
+    return [
+        helper.make_node("DynamicQuantizeLinear", [node.input[0]], [inputs, scale, zero]),
+        helper.make_node("MatMulInteger", [inputs, f"{name}/integers", zero], [f"{name}/sums"]),
+        helper.make_node("Cast", [f"{name}/sums"], [f"{name}/floats"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Mul", [scale, f"{name}/scales"], [f"{name}/both_scales"]),
+        helper.make_node("Mul", [f"{name}/floats", f"{name}/both_scales"], [name]),
+    ]
