@@ -39,6 +39,7 @@ def blocks(page, language):
         "detection.md",
         "input.md",
         "exporting.md",
+        "distilling.md",
         "studies.md",
     ],
 )

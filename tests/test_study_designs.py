@@ -26,7 +26,7 @@ ONE_THING = {
     "views": {"pretrain.augment"},
     "longer": {"longer", "pretrain.epochs"},
     "patch": {"patch", "fit.head"},
-    "seed": {"seed", "pretrain.seed", "fit.seed", "diagnose.seed"},
+    "seed": {"seed", "pretrain.seed", "fit.seed", "diagnose.seed", "distill.seed"},
     "share": {"source.share", "target.share"},
     "start": {"encoder"},
     ("activation", "images"): {"source.unlabelled", "source.classes", "source.a_class"},

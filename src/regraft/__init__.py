@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from regraft.base.errors import RegraftError
     from regraft.commands.check import check
     from regraft.commands.diagnose import diagnose
+    from regraft.commands.distill import distill
     from regraft.commands.estimators import Classifier, Regressor
     from regraft.commands.evaluate import evaluate
     from regraft.commands.export import export
@@ -31,6 +32,7 @@ __all__ = [
     "Regressor",
     "check",
     "diagnose",
+    "distill",
     "evaluate",
     "export",
     "fit",

@@ -9,7 +9,7 @@ import regraft
 from regraft.base.allocator import collect_garbage_less_often, keep_freed_memory
 from regraft.base.errors import RegraftError
 from regraft.base.text import printable
-from regraft.cli import cache, check, diagnose, evaluate, export, fit, label, predict, pretrain, study, suggest
+from regraft.cli import cache, check, diagnose, distill, evaluate, export, fit, label, predict, pretrain, study, suggest
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -18,6 +18,7 @@ for command in (
     predict.predict,
     evaluate.evaluate,
     suggest.suggest,
+    distill.distill,
     pretrain.pretrain,
     diagnose.diagnose,
     study.study,
@@ -51,7 +52,7 @@ def main() -> None:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except SystemExit as exit:
-        if exit.code == 130 and {"fit", "pretrain"} & set(sys.argv[1:2]):
+        if exit.code == 130 and {"fit", "distill", "pretrain"} & set(sys.argv[1:2]):
             print("Stopped. Repeat the command with --resume to go on.", file=sys.stderr)
         if exit.code == 130 and sys.argv[1:2] == ["study"]:
             print("Stopped. Repeat the command to go on.", file=sys.stderr)

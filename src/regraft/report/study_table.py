@@ -31,6 +31,7 @@ FIGURES = {name: Quantity(title) for name, (title, _) in MEASURES.items() if "ac
     "balanced_accuracy": Quantity("Balanced top-1", True),
     "held_out_accuracy": Quantity("Held-out top-1", True),
     "own_accuracy": Quantity("Its own classifier's top-1", True),
+    "teacher_accuracy": Quantity("The teacher's top-1", True),
     "training_accuracy": Quantity("Training top-1", True),
     "loss": Quantity("Loss"),
     "training_loss": Quantity("Training loss"),

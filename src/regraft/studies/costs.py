@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import nn
 
+from regraft.base.distill_settings import DistillSettings
 from regraft.base.settings import DetectSettings, DiagnoseSettings, EncoderSettings, FitSettings
 from regraft.diagnosis.linear_evaluation import PROTOCOLS
 from regraft.features.branch import Branch
@@ -59,6 +60,8 @@ def _evaluation_seconds(trial: Trial, inference: Inference) -> float:
     if evaluator == "simulate":
         return 0
     architecture = trial.settings.architecture if trial.encoder_folder else trial.encoder | {"scratch": True}
+    if evaluator == "distill":
+        return _distilling_seconds(trial, EncoderSettings.from_layers(architecture), inference)
     encoder = EncoderSettings.from_layers(architecture, {"size": pinned.get("size")})
     if trial.scenes is not None:
         images = len(trial.scenes)
@@ -78,6 +81,20 @@ def _diagnosis_seconds(trial: Trial, encoder: EncoderSettings, inference: Infere
     counts = (1 + augmented_views) * [train] + [len(each.images) for each in (trial.scored, trial.source) if each]
     passes = sum(min(count, settings.max_images) for count in counts)
     return passes * _encoder_seconds(encoder, train < _FEW_IMAGES, inference)
+
+
+def _distilling_seconds(trial: Trial, teacher: EncoderSettings, inference: Inference) -> float:
+    """The teacher is counted in every trial, though those of one seed share its features through the cache."""
+    assert trial.source and trial.train and trial.scored
+    settings = DistillSettings.from_layers(trial.settings.evaluation)
+    student = EncoderSettings(encoder=settings.encoder, scratch=True, size=settings.size or teacher.size)
+    views = (len(trial.source.images) + len(trial.train.images)) * (1 + settings.cached_views)
+    teacher_seconds, student_seconds = (
+        _encoder_seconds(own, views < _FEW_IMAGES, inference) for own in (teacher, student)
+    )
+    seconds = (views + len(trial.scored.images)) * (teacher_seconds + student_seconds)
+    seconds += views * settings.epochs * _PASSES_A_STEP * student_seconds
+    return min(seconds, settings.time or seconds)
 
 
 def _fitting_seconds(trial: Trial, encoder: EncoderSettings, inference: Inference) -> float:

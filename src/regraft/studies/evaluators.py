@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from regraft.base.settings import DiagnoseSettings, EncoderSettings
+from regraft.commands.distill import distill
 from regraft.commands.evaluate import evaluate
 from regraft.commands.fit import fit
 from regraft.diagnosis.channels import Channels
@@ -114,6 +115,24 @@ def _detect(trial: Trial, device: str) -> Result:
     return {"rows": [{name: value for name, value in figures.items() if "_ap" in name and value is not None}]}
 
 
+def _distill(trial: Trial, device: str) -> Result:
+    """Return the accuracy of a student, and that of its teacher: the default head on the trial's encoder."""
+    assert trial.source and trial.train and trial.scored
+    train, scored = trial.train.images, trial.scored.images
+    teacher = fit(train, task="classification", device=device, **trial.encoder)
+    settings: dict[str, Any] = trial.settings.evaluation | {"device": device}
+    # As test images, the scored ones are taken out of the unlabelled ones, which hold them under --validate.
+    student = distill(teacher, train, unlabelled=trial.source.images, test=scored, **settings)
+    assert student.test
+    row = {
+        "accuracy": student.test.accuracy,
+        "loss": student.test.loss,
+        "held_out_accuracy": student.validation and student.validation.accuracy,
+        "teacher_accuracy": evaluate(teacher, scored).accuracy,
+    }
+    return {"rows": [row]}
+
+
 def _fitted_model(trial: Trial, device: str, *data: Any) -> Any:
     """Return the model. It gets a run folder only if it is slow enough to resume, or if its history is wanted."""
     pinned = trial.settings.evaluation
@@ -159,5 +178,6 @@ EVALUATORS: dict[str, Callable[[Trial, str], Result]] = {
     "diagnose": _diagnose,
     "fit": _fit,
     "detect": _detect,
+    "distill": _distill,
     "simulate": _simulate,
 }

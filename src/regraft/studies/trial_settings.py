@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from regraft.base.distill_settings import DistillSettings
 from regraft.base.errors import RegraftError, look_up
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import (
@@ -49,7 +50,7 @@ class SimulationSettings(Settings):
 class Plan(Settings):
     """The settings at the top level of a study's file."""
 
-    judge: Literal["diagnose", "fit", "detect", "simulate"] = "diagnose"  # the name of the evaluator
+    judge: Literal["diagnose", "fit", "detect", "distill", "simulate"] = "diagnose"  # the name of the evaluator
     encoder: str = PRETRAINED  # or RANDOM, USERS_ENCODER, or any name that --encoder takes
     longer: int = within(1, 1, 1000)  # multiplies the epochs of pretraining
     snapshot: int = within(0, 0)  # counted from 1; 0 is the finished encoder
@@ -66,6 +67,7 @@ _TRAINING_TABLES: dict[str, tuple[str, type[Settings]]] = {
     "pretrain": ("pretrain", PretrainSettings),
     "fit": ("fit", FitSettings),
     "detect": ("fit", DetectSettings),
+    "distill": ("distill", DistillSettings),
 }
 _TABLES = ("source", "target", "diagnose", "simulate", *_TRAINING_TABLES)
 _TOP_LEVEL = ""
@@ -75,7 +77,7 @@ _TOP_LEVEL = ""
 class TrialSettings:
     labels: dict[str, Label]  # its value in each column of the study's table
     plan: Plan
-    source: SubsetSettings  # the images to pretrain on
+    source: SubsetSettings  # the images to pretrain on, or a student's unlabelled ones
     target: SubsetSettings  # the images to evaluate on
     pretrain: dict[str, Any]  # only what the study states; the objective supplies the rest
     evaluation: dict[str, Any]  # the table that `plan.judge` names

@@ -28,7 +28,7 @@ _SWEEP_SEED = 0  # trials that differ only in the head's seed share one sweep
 class Trial:
     settings: TrialSettings
     work: Path  # the folder that all studies share
-    source: Subset | None = None  # the images to pretrain on
+    source: Subset | None = None  # the images to pretrain on, or a student's unlabelled ones
     train: Subset | None = None
     scored: Subset | None = None
     scenes: DetectionData | None = None
@@ -102,7 +102,7 @@ def trials_of(settings: TrialSettings, data_sets: DataSets, users_encoder: str |
             return
         settings = replace(settings, plan=replace(plan, encoder=users_encoder))
     trial = Trial(settings=settings, work=data_sets.work)
-    if settings.pretrains:
+    if settings.pretrains or plan.judge == "distill":
         trial = replace(trial, source=data_sets.open(source.data, is_source=True).source(source, plan))
     name = target.data or source.data
     if plan.judge == "simulate":

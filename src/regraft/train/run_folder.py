@@ -27,6 +27,7 @@ WEIGHTS = "model.safetensors"
 DIAGNOSIS = "diagnosis.json"
 REPORT = "report.html"
 DOUBTS = "doubts.csv"
+PLAN = "plan.json"
 STAGING = f"{HIDDEN_PREFIX}new"  # where --overwrite works, until the new result is complete
 FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate", "time"}
 
@@ -34,6 +35,7 @@ FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate", "time
 _TRAINING_FILES = (RUN, CONFIG, WEIGHTS, REPORT, METRICS, rf"{CHECKPOINTS}/step-\d{{9,}}\.pt")
 _FILES_OF = {
     "fit": (*_TRAINING_FILES, DOUBTS),
+    "distill": (*_TRAINING_FILES, PLAN),
     "pretrain": (*_TRAINING_FILES, rf"{SNAPSHOTS}/epoch-\d{{4,}}/({CONFIG}|{WEIGHTS})"),
     "diagnose": (RUN, DIAGNOSIS, REPORT),
 }

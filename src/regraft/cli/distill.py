@@ -1,0 +1,76 @@
+from dataclasses import asdict
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+from typer import Option
+
+from regraft.cli import options
+from regraft.cli.output import show, show_json
+
+
+def distill(
+    model: options.ModelFolder,
+    data: options.Data,
+    labels: options.Labels = None,
+    unlabelled: Annotated[
+        str | None, Option(metavar="IMAGES", help="More images of the same kind. The more, the better the student.")
+    ] = None,
+    test: Annotated[str | None, Option(metavar="DATA", help="Labelled images to score both models on.")] = None,
+    time: Annotated[str | None, Option(metavar="LENGTH", help="Take up to this long, such as 10m.")] = None,
+    latency: Annotated[
+        str | None, Option(metavar="LENGTH", help="The most that an image may take on one core, such as 10ms.")
+    ] = None,
+    encoder: options.Encoder = None,
+    scratch: options.Scratch = False,
+    size: options.Size = None,
+    cut: Annotated[str | None, Option(metavar="STAGE", help="The student's last stage, such as stage5.")] = None,
+    epochs: options.Epochs = None,
+    batch_size: options.BatchSize = None,
+    seed: options.Seed = None,
+    recipe: options.Recipe = None,
+    device: options.Device = None,
+    image_column: options.ImageColumn = None,
+    label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
+    out: options.Out = "student",
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Train a small, fast model to answer as a fitted one does.
+
+    DATA holds the labelled images that MODEL was fitted to. The report compares the two models.
+    """
+    started = monotonic()
+    from regraft.commands.distill import distill_since
+    from regraft.data.tables import Columns
+    from regraft.tasks.task import LabelledData
+
+    settings = {"time": time, "latency": latency, "encoder": encoder, "scratch": scratch or None, "size": size}
+    settings |= {"cut": cut, "epochs": epochs, "batch_size": batch_size, "seed": seed, "device": device}
+    student, comparison = distill_since(
+        started,
+        model,
+        LabelledData(data, labels, Columns(image_column, label_column, group_column)),
+        settings,
+        out=out,
+        test=test,
+        unlabelled=unlabelled,
+        recipe=recipe,
+        resume=resume,
+        overwrite=overwrite,
+    )
+    assert comparison is not None
+    report, scores = str(Path(out, "report.html")), {"validation": student.validation, "test": student.test}
+    if json:
+        facts = {"model": out, "report": report, "task": student.task, "classes": student.classes}
+        show_json(facts | {split: own and asdict(own) for split, own in scores.items()} | comparison.to_json())
+        return
+    for split, own in scores.items():
+        for line in [*own.summary(split), *own.caveats()] if own else ():
+            show(line)
+    if comparison.teacher.scores:
+        name, figure = comparison.teacher.scores.figures()[0]
+        show(f"The teacher's {'test' if student.test else 'validation'} {name}: {figure}")
+    show(f"{comparison.summary()}\nModel: {out}\nReport: {report}")

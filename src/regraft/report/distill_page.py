@@ -1,0 +1,198 @@
+"""The report of `distill`: the teacher and the student side by side, and the images on which they differ."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.base.text import counted, percent, significant
+from regraft.data.image_set import ImageSet
+from regraft.data.store import PixelStore
+from regraft.learners.transfer_set import Counts
+from regraft.report.figures import originals
+from regraft.report.fit_page import _NETWORK_NAMES
+from regraft.report.measures import curves
+from regraft.report.page import Section, Table, left_out, write_page
+from regraft.runtime.timing import milliseconds
+from regraft.tasks.image_task import ImageOutputs, ImageTask
+from regraft.tasks.task import TaskScores
+from regraft.train.loop import History
+
+_SHOWN_DIFFERENCES = 48
+_NAMES = _NETWORK_NAMES | {
+    "mobilenetv3_large_100.ra_in1k": "MobileNetV3-L",
+}
+_HOW_SCORED = {
+    "test": "Both were scored on the test images, which steered no choice.",
+    "validation": "Both were scored on the validation split, which neither has learnt from.",
+    "held-out": (
+        "The student was scored on labelled images that its network never saw, each without its label. The teacher has "
+        "learnt those labels, so its figures are the ones that its own fit stated, and its answers below come from its "
+        "features with a last layer that was fitted again without the image. To compare the two directly, give --test."
+    ),
+    None: "No image could test the student, so its accuracy is unknown. Give --test, or run regraft evaluate.",
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Side:
+    """The teacher or the student."""
+
+    networks: Sequence[tuple[str, int]]  # each encoder's name and image size
+    seconds: float  # for one image in regraft, on one core
+    megabytes: float
+    scores: TaskScores | None = None
+    outputs: ImageOutputs = field(default_factory=dict)  # for the images that the two are compared on
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Comparison:
+    task: ImageTask
+    teacher: Side
+    student: Side
+    split: str | None  # "test", "validation" or "held-out": the kind of the images, if there are any
+    images: ImageSet | None
+    onnx_seconds: float | None  # the student's, if a latency was asked for
+
+    @cached_property
+    def agrees(self) -> np.ndarray:
+        """Whether the two give the same answer, for each image."""
+        return self.task.agreement(self.teacher.outputs, self.student.outputs)
+
+    @property
+    def agreement(self) -> float | None:
+        return float(self.agrees.mean()) if self.images else None
+
+    def to_json(self) -> dict[str, Any]:
+        sides = {
+            name: {
+                "networks": [{"encoder": encoder, "size": size} for encoder, size in side.networks],
+                "milliseconds": 1000 * side.seconds,
+                "megabytes": side.megabytes,
+                "scores": side.scores and asdict(side.scores),
+            }
+            for name, side in (("teacher", self.teacher), ("student", self.student))
+        }
+        onnx_milliseconds = self.onnx_seconds and 1000 * self.onnx_seconds
+        return {"compared_on": self.split, "agreement": self.agreement, "onnx_milliseconds": onnx_milliseconds} | sides
+
+    def summary(self) -> str:
+        teacher, student = self.teacher, self.student
+        ratio = teacher.seconds / student.seconds
+        speed = f"{significant(ratio, 2)} times as fast as" if ratio > 1.1 else "no faster than"
+        sentence = f"The student is {speed} its teacher"
+        if not self.images:
+            return f"{sentence}."
+        images = counted(len(self.images), f"{self.split} image")
+        return f"{sentence}, and gives the same answer for {percent(self.agreement)} of {images}."
+
+
+def write_distill_page(
+    path: Path,
+    comparison: Comparison,
+    *,
+    train: PixelStore,
+    counts: Counts,
+    held_out: int,
+    student_folder: Path,
+    history: History,
+    warnings: Sequence[str],
+) -> None:
+    """Write the page to `path`. `student_folder` is where the user will find the student."""
+    answer, scores = comparison.summary(), comparison.student.scores
+    if scores:
+        answer += f" Its {scores.figures()[0][0]} is {_value(scores.figures()[0][1])}."
+        warnings = [*scores.caveats(), *warnings]
+    sections = [_side_by_side(comparison), *_differences(comparison, train)]
+    if scores:
+        header, rows = scores.table()
+        table = Table([name.replace("_", " ").capitalize() for name in header], rows)
+        sections.append(Section("The student in detail", f"On the {comparison.split} images.", table=table))
+    sections += [
+        _shipping(comparison, student_folder),
+        _training(counts, held_out, history),
+        *left_out(train.images.skipped),
+    ]
+    write_page(path, f"regraft distill: {train.images.origin}", answer, sections, warnings)
+
+
+def _value(figure: str) -> str:
+    """Return a figure without its interval."""
+    return figure.partition(" (")[0]
+
+
+def _side_by_side(comparison: Comparison) -> Section:
+    sides = (comparison.teacher, comparison.student)
+    teacher_figures, student_figures = (dict(side.scores.figures()) if side.scores else {} for side in sides)
+    rows: list[Sequence[object]] = [
+        (name[0].upper() + name[1:], teacher_figures.get(name, "unknown"), figure)
+        for name, figure in student_figures.items()
+    ]
+    if comparison.images:
+        rows.append(("Same answer as the teacher", "", percent(comparison.agreement)))
+    rows += [
+        ("An image in regraft, on one core", *(milliseconds(side.seconds) for side in sides)),
+        ("Size", *(f"{significant(side.megabytes)} MB" for side in sides)),
+        (
+            "Network",
+            *(", ".join(f"{_NAMES.get(name, name)} at {size} px" for name, size in side.networks) for side in sides),
+        ),
+    ]
+    return Section("Side by side", _HOW_SCORED[comparison.split], table=Table(("", "Teacher", "Student"), rows, 3))
+
+
+def _differences(comparison: Comparison, train: PixelStore) -> list[Section]:
+    task, images = comparison.task, comparison.images
+    if not images or comparison.agrees.all():
+        return []
+    rows = np.flatnonzero(~comparison.agrees)
+    captions = {
+        row: (
+            f"Label: {task.label_text(images.classes[images.labels[row]]) or 'none'}",
+            f"Teacher: {_answer(task, comparison.teacher.outputs, row)}",
+            f"Student: {_answer(task, comparison.student.outputs, row)}",
+        )
+        for row in rows[:: -(-len(rows) // _SHOWN_DIFFERENCES)].tolist()
+    }
+    reading = f"They differ on {len(rows):,} of {counted(len(images), 'image')}"
+    reading += f", of which {len(captions)} are shown." if len(captions) < len(rows) else "."
+    reading += " More --unlabelled images like these, and more --time, bring the student closer."
+    return [Section("Where they differ", reading, pictures=originals(images, captions, train.scale))]
+
+
+def _answer(task: ImageTask, outputs: ImageOutputs, row: int) -> str:
+    own: dict[str, Any] = {name: values[row] for name, values in outputs.items()}
+    _, answer, *_ = astuple(task.row("", own | {"unfamiliar": False}))
+    return significant(answer) if isinstance(answer, float) else str(task.cell(answer) or "none")
+
+
+def _shipping(comparison: Comparison, folder: Path) -> Section:
+    reading = "The student is an ordinary model. Exported, it runs without regraft, and usually faster: "
+    if comparison.onnx_seconds:
+        reading += (
+            f"an image took {milliseconds(comparison.onnx_seconds)} in ONNX Runtime, on one core of this machine."
+        )
+    else:
+        reading += "this command says how fast."
+    command = shlex.join(["regraft", "export", str(folder), "--portable", "--out", "student.onnx"])
+    return Section("Running it elsewhere", reading, command=command)
+
+
+def _training(counts: Counts, held_out: int, history: History) -> Section:
+    learnt = [counted(counts.labelled - held_out, "labelled image"), counted(counts.unlabelled, "unlabelled image")]
+    learnt += [counted(counts.crops, "fixed crop")] if counts.crops else []
+    minutes = sum(row["seconds"] for row in history) / 60
+    terms = [
+        ("Its network learnt", f"the teacher's features for {', '.join(learnt)}"),
+        ("Its last layer learnt", f"{counted(counts.labelled, 'label')}, and the teacher's answers for the rest"),
+        ("Training", f"{counted(int(history[-1]['step']), 'step')} in {minutes:.1f} minutes"),
+    ]
+    reading = (
+        "The loss says how far the student's features are from the teacher's, and should fall. "
+        "run.json, beside this page, lists every setting."
+    )
+    return Section("Training", reading, curves([("", None, history)]), terms=terms)
