@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file
@@ -18,40 +17,40 @@ from regraft.base.errors import RegraftError
 from regraft.base.progress import say
 from regraft.networks.architectures import OWN, is_architecture, timm_options
 from regraft.networks.encoder import EncoderSpec
+from regraft.networks.from_transformers import dinov2_for_timm, siglip_for_timm
 
+SIGLIP = "google/siglip-base-patch16-224"
 _DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
 # The encoders that regraft chooses by itself are pinned, so that a new upload cannot change its results.
 _REVISIONS = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    SIGLIP: "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
 }
 _WEIGHTS = "model.safetensors"
 _USUAL_SIZE = 224
-_FROM_TRANSFORMERS = {
-    "embeddings.cls_token": "cls_token",
-    "embeddings.position_embeddings": "pos_embed",
-    "embeddings.patch_embeddings.projection": "patch_embed.proj",
-    "encoder.layer.": "blocks.",
-    "attention.output.dense": "attn.proj",
-    "layer_scale1.lambda1": "ls1.gamma",
-    "layer_scale2.lambda1": "ls2.gamma",
-    "layernorm.": "norm.",
-}
 
 
 def published_spec(name: str) -> EncoderSpec:
     """Return the spec of a published encoder, at the image size that it was trained on."""
     if name in _DINOV2 or name in OWN:
         return EncoderSpec(_DINOV2.get(name, name), _USUAL_SIZE, origin=name)
+    if name == SIGLIP:
+        half, options = (0.5,) * 3, {"act_layer": "gelu_tanh"}
+        return EncoderSpec(
+            "vit_base_patch16_siglip_224", _USUAL_SIZE, mean=half, std=half, origin=name, model_args=options
+        )
     timm_name = _timm_name(name)
     model_args: dict[str, Any] = {}
     if timm_name.startswith("hf-hub:"):
         with _downloading(name):
             stored = json.loads(Path(_hub_file(timm_name.removeprefix("hf-hub:"), "config.json")).read_bytes())
         if "architecture" not in stored:
-            raise RegraftError(f"{name} is not a timm model. Choose one that is, or one of {', '.join(_DINOV2)}.")
+            raise RegraftError(
+                f"{name} is not a timm model. Choose one that is, or one of {', '.join([*_DINOV2, SIGLIP])}."
+            )
         architecture = stored["architecture"]
         config = stored.get("pretrained_cfg", stored)
         model_args = stored.get("model_args") or {}
@@ -82,7 +81,9 @@ def published_weights(spec: EncoderSpec) -> Mapping[str, Tensor]:
     options = timm_options(spec.architecture, spec.size, spec.model_args)
     with _downloading(name):
         if name in _DINOV2:
-            return _dinov2_for_timm(load_file(_hub_file(name, _WEIGHTS)))
+            return dinov2_for_timm(load_file(_hub_file(name, _WEIGHTS)))
+        if name == SIGLIP:
+            return siglip_for_timm(load_file(_hub_file(name, _WEIGHTS)))
         repository = _repository(timm_name)
         if repository in _REVISIONS:
             return load_file(_hub_file(repository, _WEIGHTS))
@@ -134,18 +135,3 @@ def _downloading(name: str) -> Iterator[None]:
             f"Cannot get the encoder '{name}' ({reason}). Check its name, and go online once to download it, "
             "or give the path of a checkpoint."
         ) from error
-
-
-def _dinov2_for_timm(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return weights in the layout of `transformers` under timm's names, with query, key and value joined."""
-    renamed = {}
-    for key, tensor in weights.items():
-        if ".query." in key:
-            tensor = torch.cat([weights[key.replace("query", part)] for part in ("query", "key", "value")])
-            key = key.replace("attention.attention.query", "attn.qkv")
-        elif ".key." in key or ".value." in key or key.endswith("mask_token"):
-            continue
-        for theirs, ours in _FROM_TRANSFORMERS.items():
-            key = key.replace(theirs, ours)
-        renamed[key] = tensor
-    return renamed
