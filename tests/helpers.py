@@ -85,6 +85,25 @@ def measured_set(count, seed=0):
     return images, (lengths / 32 + random.normal(0, 0.02, count)).round(4).tolist()
 
 
+def inspected_set(good, defects, seed=0):
+    """Wide images of a grainy surface, and their masks. The last ones have a small dark spot."""
+    random = np.random.default_rng(seed)
+    images = random.normal(random.uniform(130, 170, (good + defects, 1, 1, 1)), 12, (good + defects, 64, 96, 3))
+    masks = np.zeros(images.shape[:3], np.uint8)
+    for mask, (y, x) in zip(masks[good:], random.integers(6, (50, 82), (defects, 2)), strict=True):
+        mask[y : y + 8, x : x + 8] = 255
+    images[masks > 0] = 20
+    return images.clip(0, 255).astype(np.uint8), masks
+
+
+def write_parts(folder, good, defects, seed=0, masks=None):
+    for number, (pixels, mask) in enumerate(zip(*inspected_set(good, defects, seed), strict=True)):
+        save(folder / ("defect" if mask.any() else "good") / f"{seed}-{number}.png", pixels)
+        if masks and mask.any():
+            save(masks / f"{seed}-{number}.png", mask)
+    return folder
+
+
 def write_labelled(folder, images, labels):
     """Write the images with a labels.csv beside them. A list of tags is joined by semicolons."""
     cells = [";".join(label) if isinstance(label, list) else label for label in labels]

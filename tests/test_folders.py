@@ -139,10 +139,10 @@ def test_masks_are_neither_photos_nor_a_class(tmp_path, masks, value):
     assert all("mask" in reason for reason in skipped(tmp_path).values())
 
 
-def test_only_good_parts_to_train_on_stops_and_moving_defects_over_works(tmp_path):
+def test_only_good_parts_to_train_on_stops_a_classifier_and_moving_defects_over_works(tmp_path):
     tree(tmp_path, "train/good/1.png", "test/good/1.png", "test/bent/1.png", "test/bent/2.png")
     mask(tmp_path / "ground_truth/bent/1_mask.png")
-    with pytest.raises(RegraftError, match=r"only the class 'good'.*has bent: move.*ground_truth holds masks"):
+    with pytest.raises(RegraftError, match=r"only the class 'good'.*--task anomaly.*add images of another class"):
         training(tmp_path)
     (tmp_path / "train/bent").mkdir()
     shutil.move(tmp_path / "test/bent/2.png", tmp_path / "train/bent")

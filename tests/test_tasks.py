@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import pytest
-from helpers import TINY, measured_set, tagged_set, write_classes, write_labelled, write_scenes
+from helpers import TINY, measured_set, tagged_set, write_classes, write_labelled, write_parts, write_scenes
 from typer.testing import CliRunner
 
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
-from regraft.tasks.table import LABEL_READERS, TASKS, task_named
+from regraft.tasks.table import TASKS, WHOLE_IMAGE_TASKS, task_named
 from regraft.tasks.task import LabelledData
 
 
@@ -36,6 +36,7 @@ EXAMPLES = {
         TINY,
         ["mean_absolute_error", "r2", "coverage"],
     ),
+    "anomaly": Example(lambda folder, seed: write_parts(folder, 6, 3, seed), TINY, ["auroc", "recall", "false_alarms"]),
     "detection": Example(
         lambda folder, seed: write_scenes(folder, 4, seed),
         TINY | {"size": 96, "epochs": 1, "pyramid_width": 8, "regions": 8, "proposals": 10},
@@ -101,7 +102,7 @@ def test_the_commands_take_it(fitted, tmp_path):
     assert "test image" in (root / "model" / "report.html").read_text()
 
 
-of_whole_images = pytest.mark.parametrize("fitted", LABEL_READERS, indirect=True)
+of_whole_images = pytest.mark.parametrize("fitted", WHOLE_IMAGE_TASKS, indirect=True)
 
 
 @of_whole_images

@@ -48,6 +48,9 @@ class FitKeywords(_TrainingKeywords, total=False):
     drop_path: float | None
     standardise: bool | None
     score_each_epoch: bool | None
+    normal: str | int | None
+    recall: float | None
+    false_alarms: float | None
     # The rest are for a detector.
     short_side: int | None
     training_short_sides: Sequence[int] | None

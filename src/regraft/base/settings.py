@@ -6,6 +6,7 @@ import os
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, Literal, Self
 
 from regraft.base.budget import seconds_in
@@ -102,6 +103,21 @@ class EncoderSettings(Settings):
     seed: int = within(0, 0, 2**32 - 1)
 
 
+def _class_name(value: object) -> str:
+    """A class may be called 0, which a recipe or a program gives as a number."""
+    return str(value) if isinstance(value, numbers.Integral) else _typed("normal", value, str)
+
+
+def _share(name: str, value: object) -> float:
+    share = _typed(name, value, float)
+    if not 0 < share < 1:
+        example = share / 100 if 1 < share < 100 else 0.95 if name == "recall" else 0.05
+        raise RegraftError(
+            f"The setting {name} is {share:g}. Make it a share above 0 and below 1, such as {example:g}."
+        )
+    return share
+
+
 @dataclass(frozen=True, kw_only=True)
 class FitSettings(EncoderSettings, TrainSettings):
     """The settings of `fit` for a model that gives one answer for each whole image."""
@@ -114,6 +130,15 @@ class FitSettings(EncoderSettings, TrainSettings):
     drop_path: float = within(0.1, 0, 0.9)  # the rate of stochastic depth in a transformer head's last block
     standardise: bool = True  # whether a transformer head scales each channel of its input to mean 0 and spread 1
     score_each_epoch: bool = False  # whether a trained head's metrics are recorded after every epoch
+    normal: str | None = field(default=None, metadata={"read": _class_name})
+    recall: float | None = field(default=None, metadata={"read": partial(_share, "recall")})
+    false_alarms: float | None = field(default=None, metadata={"read": partial(_share, "false_alarms")})
+
+    def __post_init__(self) -> None:
+        if self.recall and self.false_alarms:
+            raise RegraftError(
+                "--recall and --false-alarms each set the one threshold. Give one, and the report shows the other."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,7 @@ def _of_heads(settings: TrainSettings) -> Unused:
     if not isinstance(settings, FitSettings):
         return
     head = f"The head {settings.head}"
-    if settings.head in ("joined", "linear"):
+    if settings.head in ("joined", "linear", "patches", "memory", "whole"):
         yield {*_LOOP, *_TRANSFORMER, "holdout", "score_each_epoch"}, f"{head} is solved in one step, so it"
     if settings.head == "finetune":
         yield _TRANSFORMER, head

@@ -20,11 +20,21 @@ def fit(
     time: Annotated[
         str | None, Option(metavar="LENGTH", help="Search for up to this long, such as 90s or 10m.")
     ] = None,
+    normal: Annotated[
+        str | None, Option(metavar="CLASS", help="The class that needs no attention, if it is not good, ok or normal.")
+    ] = None,
+    recall: Annotated[
+        float | None, Option(metavar="SHARE", help="The share of the other classes to catch, such as 0.95.")
+    ] = None,
+    false_alarms: Annotated[
+        float | None, Option(metavar="SHARE", help="The share of the normal class that may be flagged, such as 0.05.")
+    ] = None,
     encoder: options.Encoder = None,
     scratch: options.Scratch = False,
     cut: Annotated[str | None, Option(metavar="STAGE", help="A stage such as layer3 or block9, or pixels.")] = None,
     head: Annotated[
-        str | None, Option(metavar="NAME", help="joined, linear, finetune, or one like vit-4/2, cvt-7/4 or cct-2/3x1.")
+        str | None,
+        Option(metavar="NAME", help="joined, linear, patches, finetune, or one like vit-4/2, cvt-7/4 or cct-2/3x1."),
     ] = None,
     size: options.Size = None,
     epochs: options.Epochs = None,
@@ -51,6 +61,9 @@ def fit(
 
     settings = {
         "time": time,
+        "normal": normal,
+        "recall": recall,
+        "false_alarms": false_alarms,
         "encoder": encoder,
         "scratch": scratch or None,
         "cut": cut,
@@ -77,9 +90,12 @@ def fit(
     if json:
         facts = {"model": out, "report": report, "task": model.task, "classes": model.classes}
         facts |= {"cut": model.cut, "head": model.head}
-        show_json(facts | {split: own and asdict(own) for split, own in scores.items()})
+        measured = scores | ({"operating_point": model.operating_point} if model.operating_point else {})
+        show_json(facts | {name: own and asdict(own) for name, own in measured.items()})
         return
     for split, own in scores.items():
-        for line in [*own.summary(split), *own.caveats()] if own else ():
+        for line in [*own.summary(split), *(own.caveats() if own is (model.test or own) else ())] if own else ():
             show(line)
+    for line in model.operating_point.summary() if model.operating_point else ():
+        show(line)
     show(f"Model: {out}\nReport: {report}")

@@ -8,7 +8,7 @@ Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a folder of 
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
 
 Task = Annotated[
-    str | None, Option(metavar="NAME", help="classification, multilabel, regression or detection. Usually left out.")
+    str | None, Option(metavar="NAME", help="classification, multilabel, regression, anomaly or detection.")
 ]
 Labels = Annotated[str | None, Option(metavar="TABLE", help="A CSV table that labels the images under DATA.")]
 ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of images.")]

@@ -13,7 +13,9 @@ def predict(
         str | None, Option(metavar="FILE", help="In place of stdout: .csv or .jsonl; .json for a detector.")
     ] = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Add p_NAME for each class or tag.")] = False,
-    draw: Annotated[str | None, Option(metavar="FOLDER", help="Where to draw what a detector finds.")] = None,
+    draw: Annotated[
+        str | None, Option(metavar="FOLDER", help="Where to draw each image with its heat map or boxes.")
+    ] = None,
     sort_into: Annotated[
         str | None, Option(metavar="FOLDER", help="Copy the images here, into a folder for each class or tag.")
     ] = None,
@@ -23,7 +25,7 @@ def predict(
 ) -> None:
     """Label images with a model.
 
-    Gives a row for each image, with its class, tags or number. A detector gives COCO results.
+    Gives a row for each image, with its class, tags, number or anomaly score. A detector gives COCO results.
     """
     from regraft.commands.predict import PredictionStream
 

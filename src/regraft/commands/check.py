@@ -68,9 +68,11 @@ def check(
         elif task == "detection":
             raise RegraftError("--task detection needs annotated objects, and this data has none. Leave --task out.")
         else:
-            columns = LABEL_READERS[image_task_name(task)].columns(Columns(image_column, label_column, group_column))
+            columns = LABEL_READERS[image_task_name(task, None, LABEL_READERS)].columns(
+                Columns(image_column, label_column, group_column)
+            )
             splits, objects = open_splits(data, labels, columns), {}
-            reader = LABEL_READERS[image_task_name(task, splits.get("train"))]
+            reader = LABEL_READERS[image_task_name(task, splits.get("train"), LABEL_READERS)]
 
         surveys: dict[str, inventory.Survey] = {}
         contents, findings = {}, list[Finding]()

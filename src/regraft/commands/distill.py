@@ -18,8 +18,8 @@ from regraft.base.settings import FitSettings
 from regraft.base.text import counted
 from regraft.commands.distill_plan import Plan, choose_student
 from regraft.commands.distill_report import compared, measured_side, write_report
+from regraft.commands.fit_data import check_groups, read_splits, scored_splits, unlabelled_sample
 from regraft.commands.fit_request import FitRequest
-from regraft.commands.fit_whole_images import _check_groups, _read_splits, _to_score, _unlabelled
 from regraft.commands.load import ModelOrFolder, opened
 from regraft.data.duplicates import stated_groups
 from regraft.data.folds import make_folds
@@ -202,7 +202,7 @@ def _read_images(teacher: Model[Any, Any], request: FitRequest, settings: Distil
         raise RegraftError(
             f"The model is a {task.model_kind}, and this data does not suit it. Give it {task.labels_needed}."
         )
-    splits = _read_splits(request)[1]
+    splits = read_splits(request)[1]
     if not splits.get("train") or not splits["train"].classes:
         raise RegraftError(
             "No labelled training images were found. Give those that the model was fitted to, with --labels if they "
@@ -215,8 +215,8 @@ def _read_images(teacher: Model[Any, Any], request: FitRequest, settings: Distil
         raise RegraftError(
             f"{labelled.origin} has {counted(len(train), 'labelled image')}. Give at least {_LEAST_IMAGES}."
         )
-    _check_groups(train, request.source.columns.group)
-    scored = {name: store for name in ("validation", "test") if (store := _to_score(task, splits, name, train))}
+    check_groups(train, request.source.columns.group)
+    scored = scored_splits(task, splits, train)
     unlabelled = None
     if splits.get("unlabelled"):
         most = (
@@ -224,7 +224,7 @@ def _read_images(teacher: Model[Any, Any], request: FitRequest, settings: Distil
             if settings.time
             else _UNLABELLED_WITHOUT_LIMIT
         )
-        unlabelled = _unlabelled(
+        unlabelled = unlabelled_sample(
             splits["unlabelled"], FitSettings(seed=settings.seed), train, *scored.values(), most=most
         )
     else:

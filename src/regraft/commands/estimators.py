@@ -7,10 +7,10 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from regraft.base.errors import RegraftError
 from regraft.base.keywords import ClassWeight
 from regraft.commands.fit import fit
 from regraft.data.sources import Data
+from regraft.models.fitted_model import unreadable_error
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -111,10 +111,7 @@ class Regressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         rows = self.model_.predict(_images(X))
         if unreadable := next((row for row in rows if row.error), None):
-            raise RegraftError(
-                f"An array needs a row for every image, and {unreadable.file} cannot be read ({unreadable.error}). "
-                "Remove it."
-            )
+            raise unreadable_error(unreadable.file, str(unreadable.error))
         return np.array([row.value for row in rows])
 
 

@@ -4,20 +4,28 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
+from regraft.augment.presets import preset_named
 from regraft.base.budget import Budget, seconds_in
 from regraft.base.files import PathLike
 from regraft.base.keywords import ClassWeight, FitArguments, FitKeywords
+from regraft.base.progress import collected_warnings
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import DetectSettings, FitSettings
+from regraft.commands.fit_anomalies import fit_anomalies
+from regraft.commands.fit_data import read_splits
 from regraft.commands.fit_request import FitRequest
 from regraft.commands.fit_whole_images import fit_whole_images
 from regraft.data.sources import Data
 from regraft.data.tables import Columns
+from regraft.learners.anomaly_heads import HEADS
+from regraft.models.anomaly import AnomalyModel
 from regraft.models.fitted_model import FittedModel
 from regraft.models.model import Model
+from regraft.networks.head_table import head_family
+from regraft.runtime.launching import launch
 from regraft.tasks.multilabel import TagPrediction, TagScores
 from regraft.tasks.regression import NumberPrediction, NumberScores
-from regraft.tasks.table import task_for
+from regraft.tasks.table import TASKS, task_for
 from regraft.tasks.task import LabelledData
 
 if TYPE_CHECKING:
@@ -40,6 +48,10 @@ def fit(
 def fit(
     data: Data, labels: object = None, *, task: Literal["regression"], **keywords: Unpack[FitArguments]
 ) -> Model[NumberPrediction, NumberScores]: ...
+@overload
+def fit(
+    data: Data, labels: object = None, *, task: Literal["anomaly"], **keywords: Unpack[FitArguments]
+) -> AnomalyModel: ...
 @overload
 def fit(
     data: Data, labels: object = None, *, task: Literal["detection"], **keywords: Unpack[FitArguments]
@@ -70,8 +82,8 @@ def fit(
         data: A folder with a folder for each class, a folder of splits, a label table, Parquet, COCO annotations, or
             images in memory: arrays, tensors, PIL images, paths, a DataFrame or a Dataset.
         labels: A table that labels the images in the folder `data`, or a label for each image in memory.
-        task: "classification" for a class an image, "multilabel" for tags, "regression" for a number, or "detection"
-            for objects. By default it follows from the data.
+        task: "classification" for a class an image, "multilabel" for tags, "regression" for a number, "anomaly" for
+            defects, or "detection" for objects. By default it follows from the data.
         out: The folder to write the model and its report to. Without it, nothing is written.
         test: Labelled images to score once, at the end. They steer no choice.
         unlabelled: More images of the same kind, which the model also learns from.
@@ -83,10 +95,11 @@ def fit(
         resume: Continue the run in `out`.
         overwrite: Replace the run in `out`.
         **settings: Any setting of docs/settings.md. The usual ones are `time`, such as "10m", to search for a better
-            model; `encoder`, `cut` and `head`, to choose it yourself; and `size`, `epochs`, `seed` and `device`.
+            model; `encoder`, `cut` and `head`, to choose it yourself; `recall` or `false_alarms`, to set a threshold
+            beside the class `normal`; and `size`, `epochs`, `seed` and `device`.
 
     Returns:
-        A `Model`, or for detection a `Detector`. Its `validation` and `test` hold the scores that were measured.
+        A `Model`, an `AnomalyModel` or a `Detector`. Its `validation` and `test` hold the scores that were measured.
 
     Raises:
         RegraftError: The data or a setting cannot be used. The message names the cause and the cure.
@@ -132,6 +145,19 @@ def fit_since(
     return workflow(FitRequest(task=task, source=source, pinned=pinned, budget=budget, recipe=recipe, **request))
 
 
+def _fit_images(request: FitRequest) -> FittedModel[Any, Any]:
+    """Fit a task that has a label for each image. Which one it is may show only once the labels are read."""
+    settings = FitSettings.from_layers(request.pinned)
+    preset_named(settings.augment)  # a misspelt name stops before any work
+    if settings.head not in HEADS:
+        head_family(settings.head)
+    fabric = launch(settings.device, settings.precision)
+    with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
+        task_type, splits = read_splits(request)
+        workflow = fit_anomalies if TASKS[task_type.name].reads_patches else fit_whole_images
+        return workflow(request, task_type, splits, fabric=fabric, run=run, warnings=warnings)
+
+
 def _fit_detector(request: FitRequest) -> "Detector":
     from regraft.commands.fit_detector import fit_detector  # it needs an extra
 
@@ -140,6 +166,6 @@ def _fit_detector(request: FitRequest) -> "Detector":
 
 # Tasks that take the same settings are fitted in the same way.
 _WORKFLOWS: dict[type, Callable[[FitRequest], FittedModel[Any, Any]]] = {
-    FitSettings: fit_whole_images,
+    FitSettings: _fit_images,
     DetectSettings: _fit_detector,
 }

@@ -1,5 +1,6 @@
-"""`fit` for the tasks that give one answer for each whole image: read the data, run a learner, score, and report."""
+"""`fit` for the tasks that give one answer for each whole image: run a learner, score, and report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,16 +9,16 @@ import numpy as np
 from regraft.augment.presets import preset_named
 from regraft.base import cache
 from regraft.base.errors import RegraftError
-from regraft.base.progress import collected_warnings, say, warn
+from regraft.base.progress import say, warn
 from regraft.base.settings import FitSettings
 from regraft.base.text import counted
 from regraft.base.unused_settings import warn_of_unused_settings
+from regraft.commands.fit_data import check_groups, fingerprints, scored_splits, unlabelled_sample
 from regraft.commands.fit_report import write_report
 from regraft.commands.fit_request import FitRequest
-from regraft.data.duplicates import duplicate_groups, stated_groups, warn_of_conflicts, warn_of_overlap
-from regraft.data.folds import make_folds, random_sample, sample_by_class
-from regraft.data.image_set import UNLABELLED, ImageSet
-from regraft.data.sources import Splits, open_images, training_split, with_groups
+from regraft.data.folds import make_folds, sample_by_class
+from regraft.data.image_set import NORMAL_NAMES, UNLABELLED, ImageSet
+from regraft.data.sources import Splits, training_split
 from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.features.extraction import FeatureExtractor
 from regraft.learners.context import FitContext, with_best_encoding
@@ -27,18 +28,15 @@ from regraft.models.encoders import open_encoder
 from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.runtime.inference import Inference
-from regraft.runtime.launching import launch
+from regraft.runtime.launching import Fabric
 from regraft.runtime.processes import broadcast, on_first_process
 from regraft.search.loop import search
 from regraft.search.proposals.pooling import branch_with_cells
 from regraft.search.proposals.self_training import MOST_LABELS
 from regraft.tasks.image_task import ImageTask
-from regraft.tasks.table import read_image_task
+from regraft.train.run_folder import RunFolder
 
 _PIXELS_SIZE = 32  # a head on pixels gets a token for each few of them
-_QUICK_UNLABELLED = 500  # images, without --time
-_MOST_UNLABELLED = 2000
-_UNLABELLED_A_SECOND = 3
 _HAND_PICKED_SHARE = 0.5  # of the images: if fewer have a label, somebody has chosen them
 _BYTES_A_SCORE = 16
 _BYTES_ON_ANY_MACHINE = 1e9
@@ -46,79 +44,77 @@ _FIRST_PASS_SHARE = 0.7  # of the time; the rest is for choosing and solving
 _LEAST_A_STRATUM = 5  # labels that are used however short the time is
 
 
-def fit_whole_images(request: FitRequest) -> Model[Any, Any]:
+def fit_whole_images(
+    request: FitRequest,
+    task_type: type[ImageTask],
+    splits: Splits,
+    *,
+    fabric: Fabric,
+    run: RunFolder | None,
+    warnings: Sequence[str],
+) -> Model[Any, Any]:
     learner, settings = learner_for(request.pinned)
-    preset_named(settings.augment)  # a misspelt one stops before any work
-    fabric = launch(settings.device, settings.precision)
-    with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
-        warn_of_unused_settings(settings, request.pinned)
-        task_type, splits = _read_splits(request)
-        task, images = task_type.for_training(training_split(splits))
-        if request.class_weight is not None:
-            task.weigh_classes(request.class_weight)
-        if "validation" not in splits and "test" not in splits:
-            _warn_if_hand_picked(training_split(splits))
-        _check_memory(task, images)
-        encoder = _open_encoder(settings, images)
-        train = build_store(images, encoder.spec.size)
-        _check_groups(train, request.source.columns.group)
-        scored = {name: store for name in ("validation", "test") if (store := _to_score(task, splits, name, train))}
-        unlabelled = None
-        if splits.get("unlabelled") and _can_use_unlabelled(learner, settings, task, train):
-            unlabelled = _unlabelled(splits["unlabelled"], settings, train, *scored.values())
-        if run:
-            run.begin("fit", settings, **_fingerprints(request, task, train, encoder, unlabelled))
-            if "validation" in scored and run.was_begun_by_first_release:  # which held no labels out beside that split
-                settings = replace(settings, holdout=0)
-        say(f"Fitting {task.subject} to {counted(len(train), 'image')} on {encoder.spec.origin}.")
+    warn_of_unused_settings(settings, request.pinned)
+    task, images = task_type.for_training(training_split(splits))
+    if settings.normal or settings.recall or settings.false_alarms:
+        task = task.with_alarm(settings)
+    if request.class_weight is not None:
+        task.weigh_classes(request.class_weight)
+    if "validation" not in splits and "test" not in splits:
+        _warn_if_hand_picked(training_split(splits))
+    if request.task is None and task.likeliest_of and {name.casefold() for name in task.classes} & set(NORMAL_NAMES):
+        say("If you are looking for defects, --task anomaly sees smaller ones, and kinds that it has not been shown.")
+    _check_memory(task, images)
+    encoder = _open_encoder(settings, images)
+    train = build_store(images, encoder.spec.size)
+    check_groups(train, request.source.columns.group)
+    scored = scored_splits(task, splits, train)
+    unlabelled = None
+    if splits.get("unlabelled") and _can_use_unlabelled(learner, settings, task, train):
+        unlabelled = unlabelled_sample(splits["unlabelled"], settings, train, *scored.values())
+    if run:
+        run.begin("fit", settings, **_fingerprints(request, task, train, encoder, unlabelled))
+        if "validation" in scored and run.was_begun_by_first_release:  # which held no labels out beside that split
+            settings = replace(settings, holdout=0)
+    say(f"Fitting {task.subject} to {counted(len(train), 'image')} on {encoder.spec.origin}.")
 
-        inference = Inference.on(fabric.device, settings.precision)
-        context = FitContext(
-            settings=settings,
-            pinned=request.pinned,
-            fabric=fabric,
-            inference=inference,
-            run=run,
-            budget=request.budget,
-            task=task,
-            train=train,
-            folds=make_folds(train, task.strata(train.images)),
-            unlabelled=unlabelled,
-            encoder=encoder,
-            extractor=FeatureExtractor(inference, remember=True),
-            images_to_score=sum(map(len, scored.values())),
-        )
-        context = _within_budget(context)
-        context.features([branch_with_cells(context)])  # what the search may want costs nothing in the same pass
-        context = with_best_encoding(context)
-        task.warn_of_unvalidated(context.train.images, context.folds.validated)
-        result = search(context) if learner.is_closed_form and (context.budget or unlabelled) else learner.fit(context)
+    inference = Inference.on(fabric.device, settings.precision)
+    context = FitContext(
+        settings=settings,
+        pinned=request.pinned,
+        fabric=fabric,
+        inference=inference,
+        run=run,
+        budget=request.budget,
+        task=task,
+        train=train,
+        folds=make_folds(train, task.strata(train.images)),
+        unlabelled=unlabelled,
+        encoder=encoder,
+        extractor=FeatureExtractor(inference, remember=True),
+        images_to_score=sum(map(len, scored.values())),
+    )
+    context = _within_budget(context)
+    context.features([branch_with_cells(context)])  # what the search may want costs nothing in the same pass
+    context = with_best_encoding(context)
+    task.warn_of_unvalidated(context.train.images, context.folds.validated)
+    result = search(context) if learner.is_closed_form and (context.budget or unlabelled) else learner.fit(context)
 
-        model, evaluation = result.model, result.out_of_fold
-        if "validation" in scored:
-            evaluation = model._evaluate(scored["validation"])
-        model.validation = evaluation and evaluation.scores
-        if "test" in scored and not result.was_interrupted:
-            if run:  # scoring may take long, and the model is ready
-                on_first_process(lambda: model._write(run.path))
-            evaluation = model._evaluate(scored["test"])
-            model.test = evaluation.scores
-        if run:
+    model, evaluation = result.model, result.out_of_fold
+    if "validation" in scored:
+        evaluation = model._evaluate(scored["validation"])
+    model.validation = evaluation and evaluation.scores
+    for text in task.alarm.shortfalls(model.operating_point) if task.alarm and model.operating_point else ():
+        warn(text)
+    if "test" in scored and not result.was_interrupted:
+        if run:  # scoring may take long, and the model is ready
             on_first_process(lambda: model._write(run.path))
-            on_first_process(lambda: write_report(run.path, context, result, evaluation, scored, warnings))
+        evaluation = model._evaluate(scored["test"])
+        model.test = evaluation.scores
+    if run:
+        on_first_process(lambda: model._write(run.path))
+        on_first_process(lambda: write_report(run.path, context, result, evaluation, scored, warnings))
     return model
-
-
-def _read_splits(request: FitRequest) -> tuple[type[ImageTask], Splits]:
-    task, splits = read_image_task(replace(request.source, unlabelled_too=request.unlabelled is not None), request.task)
-    if request.groups is not None:
-        splits["train"] = with_groups(training_split(splits), request.groups)
-    if request.test is not None:
-        splits["test"] = task.read_for_scoring(request.test_source)
-    if request.unlabelled is not None:
-        splits["unlabelled"] = open_images(request.unlabelled)
-    say(f"{task.describe(splits)}\nThe task is {task.name}.")
-    return task, splits
 
 
 def _warn_if_hand_picked(train: ImageSet) -> None:
@@ -148,14 +144,11 @@ def _can_use_unlabelled(learner: Learner, settings: FitSettings, task: ImageTask
 def _fingerprints(
     request: FitRequest, task: ImageTask, train: PixelStore, encoder: Encoder, unlabelled: PixelStore | None
 ) -> dict[str, str]:
-    """Return what a resumed run's inputs must match."""
-    inputs = {"data": train.fingerprint(), "encoder": encoder.fingerprint(), "task": task.name}
+    inputs = fingerprints(task, train, encoder)
     if unlabelled:
         inputs["unlabelled"] = unlabelled.fingerprint()
     if request.class_weight is not None:
         inputs["class_weight"] = cache.fingerprint(task.label_weights(train.images).tolist())
-    if any(groups := stated_groups(train)):
-        inputs["groups"] = cache.fingerprint(groups)
     return inputs
 
 
@@ -179,39 +172,6 @@ def _open_encoder(settings: FitSettings, images: ImageSet) -> Encoder:
     encoder = open_encoder(settings, lambda: typical_side(images), preset_named(settings.augment).normalise)
     encoder.stages_through(settings.cut or PIXELS)  # a misspelt cut stops before the images are read
     return encoder
-
-
-def _check_groups(train: PixelStore, group_column: str | None) -> None:
-    if group_column is not None and not any(stated_groups(train)):
-        raise RegraftError(f"No image has a group in '{group_column}'. --group-column names a column of a label table.")
-    warn_of_conflicts(train, duplicate_groups(train, turned_too=False))
-
-
-def _to_score(task: ImageTask, splits: Splits, name: str, train: PixelStore) -> PixelStore | None:
-    """Return a validation or test split, which is read now so that its faults show before the training."""
-    if name not in splits:
-        return None
-    if not splits[name].classes:
-        warn(f"{splits[name].origin} holds no labelled images, so it is not scored.")
-        return None
-    store = build_store(task.scorable(splits[name]), train.side, train.scale)
-    warn_of_overlap(train, store, name)
-    return store
-
-
-def _unlabelled(images: ImageSet, settings: FitSettings, *labelled: PixelStore, most: int = 0) -> PixelStore | None:
-    """Return a sample that suits the time, less copies of labelled images: people often name one folder for both."""
-    usual = min(_MOST_UNLABELLED, 1 + int(_UNLABELLED_A_SECOND * settings.time)) if settings.time else _QUICK_UNLABELLED
-    picked = images.subset(random_sample(len(images), most or usual, settings.seed))
-    without_labels = ImageSet.of(images.origin, picked.items, [None] * len(picked), images.skipped)
-    store = build_store(without_labels, labelled[0].side, labelled[0].scale)
-    own_groups, labelled_groups = np.split(duplicate_groups(store, *labelled), [len(store)])
-    rows = np.sort(np.unique(own_groups, return_index=True)[1])
-    rows = rows[~np.isin(own_groups[rows], labelled_groups)]
-    if not len(rows):
-        warn(f"Every image in {images.origin} is among the labelled ones, so there is nothing more to learn from.")
-        return None
-    return store.subset(rows)
 
 
 def _within_budget(context: FitContext) -> FitContext:

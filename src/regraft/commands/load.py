@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from regraft.base.errors import RegraftError
 from regraft.base.files import PathLike
+from regraft.models.anomaly import AnomalyModel
 from regraft.models.fitted_model import FittedModel
 from regraft.models.loading import read_model
 from regraft.models.model import Model
@@ -29,6 +30,8 @@ def load(
     folder: PathLike, *, task: Literal["regression"], device: str = "auto"
 ) -> Model[NumberPrediction, NumberScores]: ...
 @overload
+def load(folder: PathLike, *, task: Literal["anomaly"], device: str = "auto") -> AnomalyModel: ...
+@overload
 def load(folder: PathLike, *, task: Literal["detection"], device: str = "auto") -> "Detector": ...
 def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> FittedModel[Any, Any]:
     """Open a model that `fit` wrote. No code in the folder is run, and nothing is downloaded.
@@ -39,7 +42,7 @@ def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> 
         device: Where to predict: "auto", "cpu", "cuda", "cuda:1" or "mps".
 
     Returns:
-        A `Model`, or for detection a `Detector`.
+        A `Model`, an `AnomalyModel` or a `Detector`.
 
     Raises:
         RegraftError: The folder holds no model, a damaged one, or one of another task or a newer release.

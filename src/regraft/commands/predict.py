@@ -59,7 +59,7 @@ def predict(
         images: Files, folders, Parquet, or images in memory.
         out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
         probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
-        draw: A new folder, into which a detector draws what it finds.
+        draw: A new folder, for each image with its heat map or boxes. An anomaly model adds its scores, as STEM.npy.
         sort_into: A folder that gets a copy of each image, in a subfolder for each of its classes or tags. No file is
             moved or replaced.
         overwrite: Replace the file `out`.
@@ -67,8 +67,9 @@ def predict(
 
     Returns:
         A row for each image, in order, with its `file`, the answer, `unfamiliar` and `error`. The answer is a `label`
-        with its `confidence`, a list of `labels`, or a `value` with its `low` and `high`. An image that cannot be read
-        keeps its row, with only `error`. A detector gives a dictionary for each object.
+        with its `confidence`, a list of `labels`, or a `value` with its `low` and `high`. An anomaly model gives a
+        `label` and a `score`. An image that cannot be read keeps its row, with only `error`. A detector gives a
+        dictionary for each object.
 
     Raises:
         RegraftError: The model cannot be opened, no image can be read, or `out` exists.
@@ -111,13 +112,11 @@ class PredictionStream:
     ) -> None:
         fitted = opened(model, device)
         self._task = fitted._task
-        if probabilities and draw is not None:
-            raise RegraftError("--draw is for a detector, and --probabilities for classes or tags. Leave one out.")
         folder = None if draw is None else _empty_folder(draw)
         sorter = None if sort_into is None else Sorter(sort_into, images, self._task)
         if sorter:
             images = sorter.images
-        rows: Iterator[Any] = fitted._records(images) if probabilities else fitted._rows(images, folder)
+        rows: Iterator[Any] = (fitted._records if probabilities else fitted._rows)(images, folder)
         self.rows = sorter.copying(rows) if sorter else rows
         self._path = None if out is None else new_file(out, self._task.row_formats, overwrite)
 

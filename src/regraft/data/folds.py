@@ -59,8 +59,15 @@ class Folds:
         return hold_out(self.strata, self.groups, share, seed)
 
 
-def make_folds(store: PixelStore, strata: np.ndarray) -> Folds:
-    """Return the folds of some images. They follow from the pixels and the stated groups, never from an encoder."""
+def make_folds(store: PixelStore, strata: np.ndarray, identical_only: bool = False) -> Folds:
+    """Return the folds of some images. They follow from the pixels and the stated groups, never from an encoder.
+
+    With `identical_only`, images that merely look alike are not taken for copies.
+    """
+    if identical_only:
+        return Folds(
+            strata, with_stated_groups(store, np.unique(store.digests, axis=0, return_inverse=True)[1].ravel())
+        )
     return Folds(strata, groups_of(store))
 
 

@@ -17,6 +17,7 @@ from regraft.data.label_cells import cell_text, label_text, listed_tags
 from regraft.data.split_names import SPLITS
 
 UNLABELLED = -1
+NORMAL_NAMES = ("good", "ok", "normal")  # of a class that needs no attention
 
 
 class Skipped(NamedTuple):
@@ -40,6 +41,7 @@ class ImageSet:
     unlabelled_expected: bool = False  # if so, images without a label are not reported as skipped
     unclear: str = ""  # why the labels cannot be trusted; work that needs no labels can still go on
     is_for_classification: bool = False  # if so, the labels are classes, however much they look like numbers or tags
+    masks: tuple[str, ...] = ()  # files and folders of masks that are in use, and so are not among the skipped
     without_row: int = 0  # images in the folder that the table of labels does not name
 
     @classmethod
@@ -128,7 +130,7 @@ class ImageSet:
         if len(self.classes) < 2:
             raise RegraftError(
                 f"{self.origin} has only the class '{self.classes[0]}', and at least two are needed. "
-                "Add images of another class, such as defects beside good parts, "
+                "To find what differs from these images, add --task anomaly. Otherwise add images of another class, "
                 "or name the folder that holds the class folders."
             )
         counts = np.bincount(labelled.labels, minlength=len(self.classes)).tolist()

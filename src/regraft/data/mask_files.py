@@ -1,23 +1,27 @@
-"""Telling segmentation masks from the photos that they lie beside."""
+"""Telling segmentation masks from the photos that they lie beside, and finding the mask of each photo."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from regraft.base.text import canonical
 from regraft.data.depth import DepthScale
-from regraft.data.image_set import Skipped
-from regraft.data.reader import UnreadableError, read_image
-from regraft.data.split_names import words_of
+from regraft.data.folders import subfolders, walk
+from regraft.data.image_set import ImageSet, Skipped
+from regraft.data.reader import UnreadableError, is_image, read_image
+from regraft.data.split_names import split_in, words_of
 
 _FOLDER_WORDS = {"mask", "masks", "gt", "seg", "segmentation", "segmentations", "labels", "annotations", "trimaps"}
 _SUFFIX = re.compile(r"(.+?)[ _.-]+(mask|gt|seg|segmentation|label|ground[ _-]?truth)([ _-]?\d+)?", re.IGNORECASE)
 _PREFIX = re.compile(r"(?:mask|gt|seg)[ _.-]+(.+)", re.IGNORECASE)
 _SAMPLE = 5
+MASK_FOLDER = "a folder of masks, not of photos"
+_MASK_FILE = "the mask of another image"
 
 
 def without_masks(root: Path, images: Sequence[str]) -> tuple[list[str], list[Skipped]]:
@@ -38,11 +42,11 @@ def without_masks(root: Path, images: Sequence[str]) -> tuple[list[str], list[Sk
     for suspect, paths in suspects.items():
         if photos and holds_masks(suspect, paths, photos):
             masks.update(paths)
-            skipped.append(Skipped(canonical(str(suspect)), "a folder of masks, not of photos"))
+            skipped.append(Skipped(canonical(str(suspect)), MASK_FOLDER))
     for paths in by_folder.values():
         for path in _named_after_a_photo([path for path in paths if path not in masks]):
             masks.add(path)
-            skipped.append(Skipped(canonical(path), "the mask of another image"))
+            skipped.append(Skipped(canonical(path), _MASK_FILE))
     return [path for path in images if path not in masks], skipped
 
 
@@ -61,6 +65,38 @@ def holds_masks(folder: Path, files: Sequence[str], photos: Sequence[str]) -> bo
     photo_names = {_stem(path) for path in photos}
     beside_images = any(os.path.basename(os.path.dirname(path)).casefold() == "images" for path in _sample(photos))
     return name == "masks" and beside_images and all(_stem(path) in photo_names for path in _sample(files))
+
+
+def using_masks(images: ImageSet) -> ImageSet:
+    """Return the set with its masks no longer counted as skipped."""
+    masks = [skip for skip in images.skipped if skip.reason in (MASK_FOLDER, _MASK_FILE)]
+    others = tuple(skip for skip in images.skipped if skip.reason not in (MASK_FOLDER, _MASK_FILE))
+    return replace(images, skipped=others, masks=(*images.masks, *(skip.file for skip in masks)))
+
+
+def masks_of(images: ImageSet) -> list[str | None]:
+    """Return the path of each image's mask, or None if it has none or several fit it equally well.
+
+    A mask is named as its image is, perhaps with a word such as `_mask`. It lies among the set's own, or in a folder
+    of masks beside the split. Of several with that name, the one that shares most folder names with the image wins.
+    """
+    origin = Path(images.origin)
+    places = set(map(Path, images.masks))
+    if os.path.isdir(origin) and split_in(origin.absolute().name):
+        places.update(each for each in subfolders(origin.absolute().parent) if is_named_like_masks(each.name))
+    by_stem = defaultdict(set)
+    for place in places:
+        for path in filter(is_image, walk(place) if place.is_dir() else [str(place)]):
+            match = _SUFFIX.fullmatch(_stem(path)) or _PREFIX.fullmatch(_stem(path))
+            by_stem[canonical(match[1] if match else _stem(path))].add(os.path.abspath(path))
+    return [_nearest(os.path.abspath(item.name), by_stem.get(_stem(item.name), set())) for item in images.items]
+
+
+def _nearest(image: str, masks: set[str]) -> str | None:
+    folders = set(Path(image).parent.parts)
+    shared = {mask: len(folders.intersection(Path(mask).parent.parts)) for mask in masks - {image}}
+    nearest = [mask for mask, count in shared.items() if count == max(shared.values())]
+    return nearest[0] if len(nearest) == 1 else None
 
 
 def _folder_named_like_masks(root: Path, folder: Path) -> Path | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -31,6 +31,9 @@ _TO_UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PIXELS_A_CHUNK = 64 * 512**2
+
+Framing = bool | Callable[[float], tuple[int, int]]
 
 
 class Decoded(NamedTuple):
@@ -60,9 +63,10 @@ def is_image(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES or image_files.starts_like_an_image(path)
 
 
-def read_image(content: Any, side: int, scale: DepthScale, keep_aspect: bool = False) -> Decoded:
+def read_image(content: Any, side: int, scale: DepthScale, keep_aspect: Framing = False) -> Decoded:
     """Return the whole frame resized to a square of `side`, or with `keep_aspect` to a longer side of `side`.
 
+    `keep_aspect` may also be a function from the aspect ratio to a width and a height, neither far over `side`.
     The image is decoded completely. If that fails, UnreadableError gives the reason.
     """
     try:
@@ -73,7 +77,7 @@ def read_image(content: Any, side: int, scale: DepthScale, keep_aspect: bool = F
             image = image.transpose(_TO_UPRIGHT[picture.orientation])
         if (image.width > image.height) != (width > height):
             width, height = height, width
-        pixels = _resized(_as_rgb(image, scale), side, keep_aspect)
+        pixels = _resized(_as_rgb(image, scale), side, keep_aspect, width / height)
         return Decoded(pixels=pixels, size=(width, height), extent=picture.extent, is_stack=picture.is_stack)
     except UnreadableError:
         raise
@@ -86,7 +90,9 @@ def read_image(content: Any, side: int, scale: DepthScale, keep_aspect: bool = F
         raise UnreadableError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
-def read_all(items: Sequence[Item], side: int, scale: DepthScale, keep_aspect: bool = False) -> Iterator[Decoded | str]:
+def read_all(
+    items: Sequence[Item], side: int, scale: DepthScale, keep_aspect: Framing = False
+) -> Iterator[Decoded | str]:
     """Yield each item decoded, or the reason why it cannot be. Decoding runs ahead in threads."""
 
     def read(item: Item) -> Decoded | str:
@@ -95,7 +101,7 @@ def read_all(items: Sequence[Item], side: int, scale: DepthScale, keep_aspect: b
         except UnreadableError as error:
             return str(error)
 
-    step = max(1, min(64, len(items) // (4 * core_count())))
+    step = max(1, min(64, len(items) // (4 * core_count()), _PIXELS_A_CHUNK // side**2))
     chunks = (items[start : start + step] for start in range(0, len(items), step))
     results = chain.from_iterable(map_ahead(lambda chunk: list(map(read, chunk)), chunks, core_count()))
     stacks, clipped = [], []
@@ -240,8 +246,10 @@ def _has_false_alpha(image: Image.Image) -> bool:
     return highest_alpha < 255 and not is_empty_canvas
 
 
-def _resized(image: Image.Image, side: int, keep_aspect: bool) -> np.ndarray:
+def _resized(image: Image.Image, side: int, keep_aspect: Framing, aspect: float) -> np.ndarray:
     width = height = side
-    if keep_aspect:
+    if callable(keep_aspect):
+        width, height = keep_aspect(aspect)
+    elif keep_aspect:
         width, height = (max(1, round(side * (length / max(image.size)))) for length in image.size)
     return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3))

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from regraft.base.errors import RegraftError
 from regraft.data.folds import Folds
 from regraft.features.branch import Branch
 from regraft.learners.context import FitContext
-from regraft.models.model import Model, Network
+from regraft.models.model import Model
+from regraft.models.network import Network
 from regraft.models.out_of_distribution import OutOfDistributionDetector
 from regraft.networks.heads import Head
 from regraft.tasks.image_task import ImageOutputs, ImageTask
@@ -52,20 +54,27 @@ def calibrated_model(
         ood_detector.held_out_novelty(embeddings[::stride], groups[rows[::stride]], groups[references.rows])
     )
 
-    calibration, evaluation = task.new_calibration(), None
+    calibration, evaluation, point = task.new_calibration(), None, None
     if len(held_out.rows):
         images, folds = context.train.images.subset(held_out.rows), context.folds.subset(held_out.rows)
         targets = context.probe.targets[held_out.rows]
         calibration.fit(scores, targets)
+        point = calibration.set_threshold(scores, targets, folds.groups)
         outputs = _cross_fitted_outputs(task, scores, targets, folds)
         metrics = task.metrics(images, outputs, folds.groups)
         evaluation = Evaluation(images, outputs, task.cross_validated(metrics) if is_cross_validated else metrics)
+
+    if task.alarm and point is None:
+        raise RegraftError(
+            f"A threshold is set on held-out images of '{task.alarm.normal}' and of another class, and there are none. "
+            "Give each at least two distinct images, and keep holdout above 0."
+        )
 
     network = Network(branches, head, calibration, ood_detector)
     model: Model[Any, Any] = Model(
         task, network, head=context.settings.head, cut=cut, scale=context.train.scale, inference=context.inference
     )
-    model._out_of_fold = evaluation
+    model._out_of_fold, model.operating_point = evaluation, point
     return model, evaluation
 
 
@@ -81,6 +90,7 @@ def _cross_fitted_outputs(task: ImageTask, scores: Tensor, targets: Tensor, fold
         calibration = task.new_calibration()
         if len(others):
             calibration.fit(scores[others], targets[others])
+            calibration.set_threshold(scores[others], targets[others], folds.groups[others])
         for name, values in calibration(scores[rows]).items():
             if name not in outputs:
                 outputs[name] = np.empty((len(scores), *values.shape[1:]), values.numpy().dtype)

@@ -52,6 +52,7 @@ class Candidate:
     out_of_fold: Tensor  # their scores
     score: CVScore
     pseudo_labels: PseudoLabels | None = None
+    finished: FitResult | None = None  # another kind of model, which has beaten this one and takes its place
 
     @property
     def branch_weights(self) -> list[float]:

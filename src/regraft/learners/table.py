@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from regraft.base.settings import FitSettings
-from regraft.learners import finetune, ridge, transformer
+from regraft.learners import finetune, patches, ridge, transformer
 from regraft.learners.context import FitContext, FitResult
 from regraft.networks.head_table import head_family
 
@@ -19,6 +19,7 @@ _RIDGE = Learner(ridge.fit_ridge, {}, is_closed_form=True)
 LEARNERS = {
     "joined": _RIDGE,
     "linear": _RIDGE,
+    "patches": Learner(patches.fit_patches, {}),
     "finetune": Learner(finetune.fit_finetuned, finetune.DEFAULTS),
     "transformer": Learner(transformer.fit_transformer, transformer.DEFAULTS),
 }

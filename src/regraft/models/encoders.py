@@ -66,9 +66,12 @@ def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
 
     config = read_config(path)
     with damage_named(path):
-        is_model = "branches" in config  # its encoder may have been fine-tuned
-        spec = EncoderSpec.from_json(config["branches"][0]["encoder"] if is_model else config["encoder"])
-        weights = read_weights(path, "branches.0.encoder.net." if is_model else "encoder.net.")
+        holder, prefix = config, ""
+        if "branches" in config:  # a model, whose encoder may have been fine-tuned
+            holder, prefix = config["branches"][0], "branches.0."
+        elif "tiling" in config:
+            holder, prefix = config["branch"], "branch.branch."
+        spec, weights = EncoderSpec.from_json(holder["encoder"]), read_weights(path, f"{prefix}encoder.net.")
     if not weights:
         raise RegraftError(f"{path} holds no encoder's weights. Name a folder that `regraft pretrain` wrote.")
     return replace(spec, origin=name), lambda _: weights, True

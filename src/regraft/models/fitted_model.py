@@ -19,6 +19,7 @@ from regraft.data.sources import Data
 from regraft.data.store import PixelStore
 from regraft.models.folder import folder_for_model, write_folder
 from regraft.runtime.inference import Inference
+from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.task import Evaluation, Task, TaskScores
 
 RowT = TypeVar("RowT")
@@ -35,6 +36,7 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         self.cut: str = cut
         self.validation: ScoresT | None = None
         self.test: ScoresT | None = None
+        self.operating_point: OperatingPoint | None = None
         self._name = "The model"  # in messages
         self._task = task
         self._scale = scale
@@ -60,9 +62,9 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
     def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
         """Return an iterator that yields rows as they are ready. A bad path is refused before the first."""
 
-    def _records(self, images: Data) -> Iterator[dict[str, Any]]:
+    def _records(self, images: Data, draw: Path | None = None) -> Iterator[dict[str, Any]]:
         """Return an iterator of the rows as dictionaries, with a probability for each class."""
-        raise RegraftError(f"A {self._task.model_kind} gives one score an object. Leave --probabilities out.")
+        raise RegraftError(f"A {self._task.model_kind} gives scores, and no probabilities. Leave --probabilities out.")
 
     @abstractmethod
     def _evaluate(self, labelled: Any) -> Evaluation[Any, Any]:
@@ -82,11 +84,21 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         cls, task: Any, config: dict[str, Any], weights: Mapping[str, Tensor], inference: Inference
     ) -> Self: ...
 
+    def _damaged(self) -> RegraftError:
+        return RegraftError(
+            f"{self._name} gives answers that are not numbers, so it is damaged. Restore it from a copy."
+        )
+
     def _write(self, folder: Path) -> None:
         network, weights = self._contents()
-        scores = {"validation": self.validation, "test": self.test}
+        scores = {"validation": self.validation, "test": self.test, "operating_point": self.operating_point}
         config = self._task.to_json() | {"cut": self.cut} | network | {k: v and asdict(v) for k, v in scores.items()}
         write_folder(folder, self._task.model_kind, config, weights)
+
+
+def unreadable_error(name: str, reason: str) -> RegraftError:
+    """Return the error for a result that cannot do without an image's row."""
+    return RegraftError(f"An array needs a row for every image, and {name} cannot be read ({reason}). Remove it.")
 
 
 def report_unreadable(failures: list[str], total: int) -> None:

@@ -15,7 +15,7 @@ from regraft.base.files import PathLike, read_versioned, write_bytes, write_json
 from regraft.base.folders import content_names, current_file, written_together
 from regraft.train.run_folder import CONFIG, RUN, WEIGHTS
 
-FORMAT = 2
+FORMAT = 3
 _CHECKSUM = "weights_sha256"
 
 

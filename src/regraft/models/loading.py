@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from regraft.base.errors import RegraftError
+from regraft.models.anomaly import AnomalyModel
 from regraft.models.fitted_model import FittedModel
 from regraft.models.folder import damage_named, read_config, read_weights
 from regraft.models.model import Model
 from regraft.runtime.inference import Inference
 from regraft.runtime.seeds import seeded
+from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.table import task_of_model
 
 
@@ -23,6 +25,7 @@ def read_model(folder: Path, inference: Inference) -> FittedModel[Any, Any]:
         model = _model_type(config)._from_contents(task, config, read_weights(folder), inference)
         model.validation = config["validation"] and task.scores_type.from_json(config["validation"])
         model.test = config["test"] and task.scores_type.from_json(config["test"])
+        model.operating_point = OperatingPoint(**point) if (point := config.get("operating_point")) else None
     model._name = f"The model in {folder}"
     return model
 
@@ -30,6 +33,8 @@ def read_model(folder: Path, inference: Inference) -> FittedModel[Any, Any]:
 def _model_type(config: dict[str, Any]) -> type[FittedModel[Any, Any]]:
     if "branches" in config:
         return Model
+    if "tiling" in config:
+        return AnomalyModel
     from regraft.models.detector import Detector  # it needs an extra
 
     return Detector

@@ -8,13 +8,13 @@
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import TypeVar
 
 from regraft.base.errors import RegraftError
@@ -22,48 +22,29 @@ from regraft.base.progress import progress
 from regraft.data.depth import DepthScale
 from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
+from regraft.data.reader import Decoded, read_all
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
 from regraft.data.streaming import read_in_chunks
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, NotFiniteError, tensors
-from regraft.models.fitted_model import FittedModel, report_unreadable
+from regraft.models.fitted_model import FittedModel, report_unreadable, unreadable_error
+from regraft.models.network import Network
 from regraft.models.out_of_distribution import OutOfDistributionDetector
+from regraft.models.saliency import saliency_of_store
 from regraft.networks.head_table import HeadSpec, build_head
 from regraft.networks.heads import Head
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import process_count
 from regraft.tasks.classification import Prediction, Scores
-from regraft.tasks.image_task import Calibration, ImageOutputs, ImageTask
+from regraft.tasks.drawing import DRAWN_SIDE
+from regraft.tasks.heat_maps import save_heat_map
+from regraft.tasks.image_task import ImageOutputs, ImageTask
 from regraft.tasks.task import Evaluation, TaskScores
 
 RowT = TypeVar("RowT", default=Prediction)
 ScoresT = TypeVar("ScoresT", bound=TaskScores, default=Scores)
 _BATCHES_A_CHUNK = 8  # for each worker. More would hold more features in memory, and gain no speed.
-
-
-class Network(nn.Module):
-    """A whole model as one module, from images with values between 0 and 1 to its named outputs."""
-
-    def __init__(
-        self, branches: Sequence[Branch], head: Head, calibration: Calibration, ood_detector: OutOfDistributionDetector
-    ) -> None:
-        super().__init__()
-        self.branches: Any = nn.ModuleList(branches)
-        self.head = head
-        self.calibration = calibration
-        self.ood_detector = ood_detector
-        self.size = max(branch.size for branch in branches)
-
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        return self.from_features([stage for branch in self.branches for stage in branch(images)])
-
-    def from_features(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
-        with torch.autocast(features[0].device.type, enabled=False):  # only the encoders gain from half precision
-            hidden = self.head.embed(features)
-            outputs = self.calibration(self.head.classifier(hidden))
-            embedding = self.ood_detector.embed(features, hidden)
-            return outputs | {"unfamiliar": self.ood_detector(embedding), "embedding": embedding}
 
 
 class Model(FittedModel[RowT, ScoresT]):
@@ -74,6 +55,7 @@ class Model(FittedModel[RowT, ScoresT]):
         classes: The names of its classes or tags. A model of a number has none.
         cut, head: The last stage of the encoder that it reads, and the kind of head on top.
         validation, test: The scores that `fit` measured on held-out and on test images, or None.
+        operating_point: With `recall` or `false_alarms`, the threshold and what to expect of it. Otherwise None.
 
     >>> import regraft
     >>> model = regraft.fit("photos/train", size=56)
@@ -102,20 +84,20 @@ class Model(FittedModel[RowT, ScoresT]):
         return self.__dict__ | {"_out_of_fold": None}
 
     def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
-        if draw is not None:
-            raise RegraftError("Only a detector's predictions can be drawn. Leave --draw out.")
         return (
             self._task.row_type(name, error=outputs) if isinstance(outputs, str) else self._task.row(name, outputs)
-            for name, outputs in self._each_image(open_images(images))
+            for name, outputs in self._each_image(open_images(images), draw)
         )
 
-    def _each_image(self, images: ImageSet) -> Iterator[tuple[str, dict[str, Any] | str]]:
+    def _each_image(self, images: ImageSet, draw: Path | None = None) -> Iterator[tuple[str, dict[str, Any] | str]]:
         """Yield each image's name with its outputs, or with the reason why it cannot be read."""
         images.warn_of_skipped()
         failures = []
         with progress("Predicting", len(images)) as advance:
             for chunk in read_in_chunks(images, self._network.size, self._scale, self._chunk_size):
                 outputs = self._outputs(chunk.readable, self._extractor) if len(chunk.readable) else {}
+                if draw and outputs:
+                    self._draw(chunk.readable, outputs, draw)
                 by_image = zip(*outputs.values(), strict=True)
                 for name, error in zip(chunk.names, chunk.errors, strict=True):
                     if error:
@@ -127,13 +109,10 @@ class Model(FittedModel[RowT, ScoresT]):
     def _outputs(self, store: PixelStore, extractor: FeatureExtractor) -> ImageOutputs:
         """Return the outputs for the images of one chunk."""
         network, inference = self._network, self._inference
-        damaged = RegraftError(
-            f"{self._name} gives answers that are not numbers, so it is damaged. Restore it from a copy."
-        )
         try:
             features = extractor(network.branches, store)
         except NotFiniteError:
-            raise damaged from None
+            raise self._damaged() from None
 
         def compute(rows: np.ndarray) -> dict[str, Tensor]:
             return network.from_features([stage.to(inference.device) for stage in tensors(features, rows)])
@@ -141,8 +120,17 @@ class Model(FittedModel[RowT, ScoresT]):
         parts = list(inference.run(network, compute, inference.batches(np.arange(len(store)), network.size)))
         outputs = {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
         if not all(np.isfinite(values).all() for values in outputs.values()):
-            raise damaged
+            raise self._damaged()
         return outputs
+
+    def _draw(self, store: PixelStore, outputs: ImageOutputs, folder: Path) -> None:
+        """Write each image with its saliency map, and the answer as its caption."""
+        _, maps = saliency_of_store(self._network, store, self._inference)
+        originals = read_all(store.images.items, DRAWN_SIDE, self._scale, keep_aspect=True)
+        for row, (item, image) in enumerate(zip(store.images.items, originals, strict=True)):
+            answer = astuple(self._task.row(item.name, {name: values[row] for name, values in outputs.items()}))[1]
+            if isinstance(image, Decoded):
+                save_heat_map(image, maps[row], str(self._task.cell(answer) or ""), folder, item.name)
 
     @property
     def _chunk_size(self) -> int:
@@ -158,9 +146,7 @@ class Model(FittedModel[RowT, ScoresT]):
         rows = []
         for name, outputs in self._each_image(open_images(images)):
             if isinstance(outputs, str):
-                raise RegraftError(
-                    f"An array needs a row for every image, and {name} cannot be read ({outputs}). Remove it."
-                )
+                raise unreadable_error(name, outputs)
             rows.append(outputs["probabilities"])
         return np.stack(rows)
 
@@ -186,9 +172,9 @@ class Model(FittedModel[RowT, ScoresT]):
         if "probabilities" not in self._task.output_names:
             raise RegraftError("A number has no probabilities. Its interval, from low to high, says how sure it is.")
 
-    def _records(self, images: Data) -> Iterator[dict[str, Any]]:
+    def _records(self, images: Data, draw: Path | None = None) -> Iterator[dict[str, Any]]:
         self._check_has_probabilities()
-        return (self._task.record(name, outputs) for name, outputs in self._each_image(open_images(images)))
+        return (self._task.record(name, outputs) for name, outputs in self._each_image(open_images(images), draw))
 
     def _outputs_of_store(self, store: PixelStore, names: Sequence[str]) -> ImageOutputs:
         """Return some of the outputs for every image. The processes of a run share the work, and the cache keeps it."""

@@ -24,7 +24,8 @@ def joint_embedding(features: Sequence[Tensor]) -> Tensor:
 
     They are not standardised, as that would hide how a whole domain differs from the training images.
     """
-    return torch.cat([F.normalize(stage, dim=1) for stage in features], dim=1) / len(features) ** 0.5
+    means = [stage if stage.ndim == 2 else stage.mean(dim=(2, 3)) for stage in features]
+    return torch.cat([F.normalize(stage, dim=1) for stage in means], dim=1) / len(features) ** 0.5
 
 
 class OutOfDistributionDetector(nn.Module):

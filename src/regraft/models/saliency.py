@@ -10,7 +10,7 @@ from torch import Tensor
 from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.extraction import images_on
-from regraft.models.model import Network
+from regraft.models.network import Network
 from regraft.networks.encoder import POOLED
 from regraft.networks.heads import Head
 from regraft.networks.pooling import pool

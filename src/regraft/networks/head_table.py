@@ -6,6 +6,7 @@ from typing import NamedTuple
 from regraft.base.errors import unknown
 from regraft.networks import hybrid
 from regraft.networks.heads import Head, JoinedHead, PlainHead
+from regraft.networks.patches import PatchHead
 
 Shapes = Sequence[tuple[int, ...]]  # of one image's features, for each stage that the head reads
 
@@ -28,6 +29,10 @@ def _plain(spec: HeadSpec) -> Head:
     return PlainHead(sum(width for (width,) in spec.shapes), spec.classes)
 
 
+def _patches(spec: HeadSpec) -> Head:
+    return PatchHead(spec.shapes, spec.classes)
+
+
 def _transformer(spec: HeadSpec) -> Head:
     ((channels, side, _),) = spec.shapes
     return hybrid.TransformerHead(spec.name, channels, side, spec.classes, spec.image_size, drop_path=spec.drop_path)
@@ -36,18 +41,19 @@ def _transformer(spec: HeadSpec) -> Head:
 _BUILDERS: dict[str, Callable[[HeadSpec], Head]] = {
     "linear": _joined,
     "joined": _joined,
+    "patches": _patches,
     "finetune": _plain,
     "transformer": _transformer,
 }
 
 
 def head_family(name: str) -> str:
-    """Return `linear`, `joined`, `finetune` or `transformer`, or raise if no head has that name."""
+    """Return `linear`, `joined`, `patches`, `finetune` or `transformer`, or raise if no head has that name."""
     if name.partition("-")[0] in hybrid.FAMILIES:
         hybrid.Shape.named(name)
         return "transformer"
     if name not in _BUILDERS or name == "transformer":
-        raise unknown("head", name, ("linear", "joined", "finetune", "vit-4/2", "cvt-7/4", "cct-2/3x1"))
+        raise unknown("head", name, ("linear", "joined", "patches", "finetune", "vit-4/2", "cvt-7/4", "cct-2/3x1"))
     return name
 
 

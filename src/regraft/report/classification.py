@@ -1,5 +1,7 @@
 """What the report of `fit` says of a classifier's answers."""
 
+from typing import cast
+
 import numpy as np
 
 from regraft.base.text import counted, percent
@@ -7,7 +9,9 @@ from regraft.data.image_set import ImageSet
 from regraft.report.figures import originals
 from regraft.report.fit_results import FitResults
 from regraft.report.page import Matrix, Section, Table
-from regraft.tasks.classification import Scores
+from regraft.report.threshold import threshold_section
+from regraft.tasks.classification import Classification, Scores
+from regraft.tasks.thresholded import ThresholdedClassification
 
 _MATRIX_CLASSES = 20
 _LISTED_CLASSES = 1000
@@ -18,8 +22,10 @@ def findings(results: FitResults) -> tuple[str, list[Section]]:
     assert results.evaluation and isinstance(results.evaluation.scores, Scores)
     scores, images = results.evaluation.scores, results.evaluation.labelled
     probabilities = results.evaluation.outputs["probabilities"]
-    answers, confidences = probabilities.argmax(axis=1), probabilities.max(axis=1)
+    answers = cast(Classification, results.task).answer_of(results.evaluation.outputs)
+    confidences = probabilities[np.arange(len(answers)), answers]
     sections = [
+        *_threshold(results),
         _classes(results, scores),
         _confusion(results, images, answers),
         _mistakes(results, images, answers, confidences),
@@ -36,6 +42,14 @@ def _opening(scores: Scores, images: str) -> str:
         )
     low, high = scores.interval
     return f"This model gets {scores.accuracy:.1%} of {images} right (95% interval {low:.1%} to {high:.1%})."
+
+
+def _threshold(results: FitResults) -> list[Section]:
+    if not (results.operating_point and results.evaluation):
+        return []
+    is_defect = cast(ThresholdedClassification, results.task).is_defect(results.evaluation.labelled)
+    odds = results.evaluation.outputs["log_odds"]
+    return [threshold_section(results.operating_point, odds, is_defect, results.scored_kind)]
 
 
 def _classes(results: FitResults, scores: Scores) -> Section:

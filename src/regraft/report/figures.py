@@ -105,6 +105,36 @@ def prediction_chart(truth: np.ndarray, values: np.ndarray, lows: np.ndarray, hi
     return Figure("", _svg(axes), kinds)
 
 
+def score_chart(title: str, scores: np.ndarray, is_defect: np.ndarray, threshold: float) -> Figure:
+    """Return the scores of normal images and of defects as two bands of dots."""
+    axes, legend = _axes(), []
+    for level, (name, colour) in enumerate([("normal", COLD[0]), ("defect", WARM[0])]):
+        own = np.sort(scores[is_defect == level])[::-1]
+        own = own[:: len(own) // _MOST_DOTS + 1]
+        heights = level + np.random.default_rng(0).uniform(-0.3, 0.3, len(own))
+        axes.plot(own, heights, "o", color=colour, markersize=4, markeredgewidth=0, alpha=0.8)
+        legend += [(name, colour)] if len(own) else []
+    axes.axvline(threshold, color=_INK, linewidth=1)
+    axes.set_yticks([])
+    axes.set_xlabel("score", color=_INK)
+    return Figure(title, _svg(axes), legend)
+
+
+def trade_chart(title: str, scores: np.ndarray, is_defect: np.ndarray, threshold: float) -> Figure:
+    """Return the ROC curve, with a dot at the threshold."""
+    from matplotlib.ticker import PercentFormatter
+    from sklearn.metrics import roc_curve
+
+    axes, is_flagged = _axes(), scores > threshold
+    axes.plot(*roc_curve(is_defect, scores)[:2], color=COLD[0])
+    axes.plot(is_flagged[~is_defect].mean(), is_flagged[is_defect].mean(), "o", color=WARM[0], markersize=8)
+    for axis, name in ((axes.xaxis, "false alarms"), (axes.yaxis, "defects caught")):
+        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_label_text(name, color=_INK)
+    axes.grid(color=_INK, alpha=0.12)
+    return Figure(title, _svg(axes), [])
+
+
 def picture(pixels: np.ndarray, *caption: str, aspect: float = 1.0, side: int = 192) -> Picture:
     """Return a stored square as a JPEG inside the page, stretched back to the image's true shape."""
     side, encoded = min(max(pixels.shape), side), io.BytesIO()

@@ -22,6 +22,7 @@ _NETWORK_NAMES = {
     "facebook/dinov2-small": "DINOv2-S",
     "facebook/dinov2-base": "DINOv2-B",
     "facebook/dinov2-large": "DINOv2-L",
+    "google/siglip-base-patch16-224": "SigLIP-B",
     "resnet18.a1_in1k": "ResNet-18",
     "resnet50.a1_in1k": "ResNet-50",
 }
@@ -69,8 +70,10 @@ def _the_model(results: FitResults) -> Section:
 
 
 def _description(results: FitResults) -> str:
-    head, first = results.settings.head, results.branches[0]
+    head, first = results.head, results.branches[0]
     network = _branch_name(first) + (", without pretrained weights" if results.settings.scratch else "")
+    if head == "patches":
+        return f"A filter for each class, which looks for a small detail among the patches of {network}."
     if head == "finetune":
         retrained = "All of it was" if results.cut == PIXELS else f"The layers above {results.cut} were"
         return f"The network {network}. {retrained} trained on your images."

@@ -10,6 +10,7 @@ from regraft.base.settings import FitSettings
 from regraft.data.store import PixelStore
 from regraft.learners.context import Attempt
 from regraft.learners.review import CurvePoint, Doubt
+from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.image_task import CVScore, ImageTask
 from regraft.tasks.task import Evaluation, TaskScores
 from regraft.train.loop import History
@@ -37,9 +38,11 @@ class FitResults:
     train: PixelStore
     groups: np.ndarray
     cut: str
+    head: str
     branches: Sequence[BranchSummary]
     validation: TaskScores | None
     test: TaskScores | None
+    operating_point: OperatingPoint | None
     has_validation_split: bool
     evaluation: Evaluation[Any, Any] | None  # on the test images if there are any, and else on the held-out ones
     stage_scores: dict[str, CVScore]

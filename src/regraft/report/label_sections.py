@@ -10,6 +10,7 @@ from regraft.data.duplicates import stated_groups
 from regraft.report.figures import Line, line_chart, picture, thumbnail
 from regraft.report.fit_results import FitResults
 from regraft.report.page import Section, Table
+from regraft.tasks.heat_maps import highlighted
 
 _SHOWN_PICTURES = 12
 _LISTED_ROWS = 500
@@ -95,6 +96,4 @@ def saliency(results: FitResults) -> list[Section]:
 
 
 def _highlighted(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    grey = Image.fromarray(pixels).convert("L").resize((_SALIENCY_SIDE,) * 2).convert("RGB")
-    strength = Image.fromarray((170 * heat).astype(np.uint8)).resize(grey.size, Image.Resampling.BICUBIC)
-    return np.asarray(Image.composite(Image.new("RGB", grey.size, "#ff6a00"), grey, strength))
+    return np.asarray(highlighted(Image.fromarray(pixels).resize((_SALIENCY_SIDE,) * 2), heat))

@@ -1,7 +1,7 @@
 """Running a network that does not train."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -50,7 +50,7 @@ class Inference:
         A CPU runs several batches side by side, which is faster than sharing each operation between its cores.
         """
         threads = torch.get_num_threads()
-        workers = self.workers
+        workers = max(1, min(self.workers, len(batches))) if isinstance(batches, Sized) else self.workers
         threads_per_worker = max(1, threads // workers)
         was_training = network.training
 

@@ -29,10 +29,12 @@ def search(context: FitContext) -> FitResult:
             task = context.task
             score = "" if attempt.score is None else f" ({task.metric_name} {task.metric_text(attempt.score)})"
             say(f"Tried {attempt.name}: {attempt.outcome}{score}.")
+            if best.finished:
+                break
     except KeyboardInterrupt:
         warn("The search was stopped. The model is the best so far; --resume searches again, from the cache.")
         was_interrupted = True
-    return replace(finish(context, best), attempts=attempts, was_interrupted=was_interrupted)
+    return replace(best.finished or finish(context, best), attempts=attempts, was_interrupted=was_interrupted)
 
 
 def _attempt(proposal: Proposal, best: Candidate) -> tuple[Candidate, Attempt]:

@@ -15,12 +15,14 @@ from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError, look_up, some
 from regraft.base.progress import warn
+from regraft.base.settings import FitSettings
 from regraft.base.text import percent
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.label_cells import cell_text, label_text
 from regraft.measure.intervals import effective_count, wilson_interval
 from regraft.measure.label_noise import mislabel_probabilities
 from regraft.measure.pseudo_labels import balanced_pseudo_labels, skew
+from regraft.tasks.alarm import Alarm, normal_class
 from regraft.tasks.image_task import Calibration, ClassWeight, CVScore, ImageOutputs, ImageTask
 from regraft.tasks.labels import ClassLabels
 from regraft.tasks.task import TaskScores
@@ -140,9 +142,9 @@ class Classification(ImageTask):
     name = "classification"
     model_kind = "classifier"
     labels = ClassLabels()
-    scores_type = Scores
+    scores_type: ClassVar[type[Scores]] = Scores
     row_type = Prediction
-    output_names = ("probabilities",)
+    output_names: ClassVar[tuple[str, ...]] = ("probabilities",)
     likeliest_of = "probabilities"
     metric_name = "accuracy"
     metric_of_interval: ClassVar = {"interval": "accuracy", "balanced_interval": "balanced_accuracy"}
@@ -162,6 +164,26 @@ class Classification(ImageTask):
         targets = torch.zeros(len(images), len(self.classes), dtype=torch.uint8)
         targets[known, labels[known]] = 1
         return targets
+
+    def with_alarm(self, settings: FitSettings) -> ImageTask:
+        if not (settings.recall or settings.false_alarms):
+            raise RegraftError("--normal alone changes nothing. Add --recall, --false-alarms or --task anomaly.")
+        normal = normal_class(self.classes, settings.normal)
+        return _thresholded(
+            self.classes, Alarm(normal=normal, recall=settings.recall, false_alarms=settings.false_alarms)
+        )
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Any:
+        task = super().from_json(config)
+        return _thresholded(task.classes, Alarm(**config["alarm"])) if "alarm" in config else task
+
+    def answer_of(self, outputs: ImageOutputs) -> np.ndarray:
+        """Return the place of each image's answer among the classes."""
+        return outputs[str(self.likeliest_of)].argmax(axis=-1)
+
+    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+        return self.answer_of(first) == self.answer_of(second)
 
     def weigh_classes(self, class_weight: ClassWeight) -> None:
         if isinstance(class_weight, str):
@@ -220,7 +242,7 @@ class Classification(ImageTask):
         return [] if row.label is None else [row.label]
 
     def row(self, file: str, outputs: dict[str, Any]) -> Prediction:
-        best = int(outputs["probabilities"].argmax())
+        best = int(self.answer_of(outputs))
         return Prediction(file, self.classes[best], float(outputs["probabilities"][best]), bool(outputs["unfamiliar"]))
 
     def metrics(self, labelled: ImageSet, outputs: ImageOutputs, groups: np.ndarray) -> Scores:
@@ -228,7 +250,7 @@ class Classification(ImageTask):
         if unknown:
             warn(f"The model does not know the classes {some(unknown)}. Their images count as wrong.")
         names, probabilities = (*self.classes, *unknown), outputs["probabilities"]
-        labels, answers = labelled.labels_among(names), probabilities.argmax(axis=1)
+        labels, answers = labelled.labels_among(names), self.answer_of(outputs)
         sizes, answered, right = (
             np.bincount(each, minlength=len(names)) for each in (labels, answers, labels[labels == answers])
         )
@@ -258,6 +280,12 @@ class Classification(ImageTask):
             unknown_classes=unknown,
             skipped=tuple(skip._asdict() for skip in labelled.skipped),
         )
+
+
+def _thresholded(classes: tuple[str, ...], alarm: Alarm) -> ImageTask:
+    from regraft.tasks.thresholded import ThresholdedClassification  # it builds on this module
+
+    return ThresholdedClassification(classes, alarm)
 
 
 def _class_sizes(images: ImageSet) -> np.ndarray:

@@ -15,7 +15,7 @@ from regraft.data.annotations import Annotation
 from regraft.data.reader import Decoded
 
 LEAST_SCORE = 0.5  # of the detections that are drawn
-_LEAST_SIDE = 768  # so that names stay legible beside small objects
+DRAWN_SIDE = 768  # so that names stay legible beside small objects
 
 
 def colour_of(label: str, classes: Sequence[str]) -> tuple[int, ...]:
@@ -27,7 +27,7 @@ def colour_of(label: str, classes: Sequence[str]) -> tuple[int, ...]:
 
 def drawn(image: Decoded, objects: Sequence[Annotation], classes: Sequence[str]) -> np.ndarray:
     """Return the image with its objects drawn on, the small over the large. The surest of each class is named."""
-    zoom = max(_LEAST_SIDE, *image.pixels.shape[:2]) / max(image.size)
+    zoom = max(DRAWN_SIDE, *image.pixels.shape[:2]) / max(image.size)
     width, height = (max(1, round(side * zoom)) for side in image.size)
     canvas = Image.fromarray(image.pixels).resize((width, height))
     shown = sorted((each for each in objects if each.score >= LEAST_SCORE), key=lambda each: -each.box[2] * each.box[3])
@@ -44,8 +44,8 @@ def drawn(image: Decoded, objects: Sequence[Annotation], classes: Sequence[str])
     return np.asarray(canvas)
 
 
-def save_drawing(pixels: np.ndarray, folder: Path, image_name: str) -> None:
-    """Write a JPEG file that is named after the image, with a number if that name is taken."""
+def save_drawing(pixels: np.ndarray, folder: Path, image_name: str) -> Path:
+    """Write a JPEG file that is named after the image, with a number if that name is taken, and return its path."""
     stem = Path(image_name).stem[:150]
     path, number = folder / f"{stem}.jpg", 1
     while path.exists():
@@ -54,3 +54,4 @@ def save_drawing(pixels: np.ndarray, folder: Path, image_name: str) -> None:
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, "JPEG", quality=90)
     write_bytes(path, encoded.getvalue())
+    return path

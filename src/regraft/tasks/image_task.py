@@ -4,19 +4,17 @@ Their models are all alike: features, then a head with a score for each output, 
 labels into a target matrix, out-of-fold scores into that calibration, and its outputs into rows and metrics.
 """
 
-import json
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from itertools import chain
 from typing import Any, ClassVar, Self, TextIO
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.base.csv_output import Cell, write_table
+from regraft.base.csv_output import Cell
 from regraft.base.errors import RegraftError
 from regraft.base.keywords import ClassWeight
 from regraft.base.settings import FitSettings
@@ -25,8 +23,9 @@ from regraft.data.coco_layout import coco_files
 from regraft.data.image_set import ImageSet
 from regraft.data.sources import describe, open_for_scoring, open_splits
 from regraft.measure.intervals import widened_for_cross_validation
+from regraft.tasks.alarm import Alarm, OperatingPoint
 from regraft.tasks.labels import LabelReader
-from regraft.tasks.task import LabelledData, Task
+from regraft.tasks.task import LabelledData, Task, write_records
 
 ImageOutputs = dict[str, np.ndarray]  # each has a row for each image
 
@@ -48,6 +47,10 @@ class Calibration(nn.Module):
         """Learn from the scores of images that the head was not trained on."""
         raise NotImplementedError
 
+    def set_threshold(self, scores: Tensor, targets: Tensor, groups: np.ndarray) -> OperatingPoint | None:
+        """Set any threshold that the user has asked for, from the same images as `fit`, and return what it promises."""
+        return None
+
     def forward(self, scores: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
 
@@ -64,6 +67,7 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     metric_name: ClassVar[str]  # of CVScore.value
     metric_of_interval: ClassVar[dict[str, str]]  # for each interval among the scores, the field that it belongs to
     learns_from_unlabelled: ClassVar[bool] = False
+    alarm: Alarm | None = None
     reads_spreads: ClassVar[bool] = False  # of each map beside its mean, for labels that name small parts of an image
     metric_is_share: ClassVar[bool] = True
 
@@ -119,6 +123,13 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     def encodings(self, images: ImageSet) -> list["ImageTask"]:
         """Return this task with each of its ways of turning labels into targets, the plainest first."""
         return [self]
+
+    def with_alarm(self, settings: FitSettings) -> "ImageTask":
+        """Return the task with a threshold between the normal class and the others."""
+        raise RegraftError(
+            f"--normal, --recall and --false-alarms are for classes and anomalies, and the task is {self.name}. "
+            "Leave them out."
+        )
 
     def weigh_classes(self, class_weight: ClassWeight) -> None:
         raise RegraftError(f"class_weight is for classification, and the task is {self.name}. Leave it out.")
@@ -181,9 +192,9 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
         """Return a model's answers in the form of `targets`, for another head to learn from."""
         return torch.from_numpy(outputs["probabilities"])
 
+    @abstractmethod
     def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
         """Return, for each image, whether two models give the same answer."""
-        return first["probabilities"].argmax(axis=1) == second["probabilities"].argmax(axis=1)
 
     def review_weights(self, images: ImageSet) -> Tensor:
         """Return `label_weights` for the probe that looks for wrong labels."""
@@ -207,12 +218,7 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
         )
 
     def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
-        records = (row if isinstance(row, dict) else asdict(row) for row in rows)
-        if suffix == ".jsonl":
-            out.writelines(json.dumps(record) + "\n" for record in records)
-            return
-        first = next(records)  # there is a row for every image, and at least one image
-        write_table(list(first), (list(map(self.cell, record.values())) for record in chain([first], records)), out)
+        write_records((row if isinstance(row, dict) else asdict(row) for row in rows), out, suffix, self.cell)
 
     def cell(self, value: Any) -> Cell:
         """Return one field of a row as a CSV file holds it."""

@@ -1,5 +1,6 @@
 """The table of tasks, and the choice among them. A task is imported only when it is used: all need torch."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -7,6 +8,7 @@ from regraft.base.errors import RegraftError, look_up
 from regraft.base.extras import require_extra
 from regraft.data.coco_layout import coco_files
 from regraft.data.image_set import ImageSet, Splits
+from regraft.tasks.anomaly_labels import AnomalyLabels
 from regraft.tasks.labels import ClassLabels, LabelReader
 from regraft.tasks.number_labels import NumberLabels
 from regraft.tasks.tag_labels import TagLabels
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 class _Entry(NamedTuple):
     class_name: str  # in the module that is named after the task
     model_kind: str
-    labels: LabelReader | None = None  # for a task that gives one answer for each whole image
+    labels: LabelReader | None = None  # for a task that has one label for each image
+    reads_patches: bool = False  # rather than features of the whole image
     extra: str | None = None
 
 
@@ -27,9 +30,11 @@ TASKS = {
     "classification": _Entry("Classification", "classifier", ClassLabels()),
     "multilabel": _Entry("Multilabel", "tagger", TagLabels()),
     "regression": _Entry("Regression", "regressor", NumberLabels()),
+    "anomaly": _Entry("Anomaly", "defect finder", AnomalyLabels(), reads_patches=True),
     "detection": _Entry("Detection", "detector", extra="detect"),
 }
 LABEL_READERS = {name: entry.labels for name, entry in TASKS.items() if entry.labels}
+WHOLE_IMAGE_TASKS = {name: labels for name, labels in LABEL_READERS.items() if not TASKS[name].reads_patches}
 
 
 def task_named(name: str) -> type[Task[Any, Any]]:
@@ -54,16 +59,20 @@ def task_for(source: LabelledData, name: str | None) -> type[Task[Any, Any]]:
     return task
 
 
-def image_task_name(name: str | None, train: ImageSet | None = None) -> str:
-    """Return the task of whole images that the user has named, or else the one that the training labels call for."""
+def image_task_name(
+    name: str | None, train: ImageSet | None = None, among: Mapping[str, LabelReader] = WHOLE_IMAGE_TASKS
+) -> str:
+    """Return the task that the user has named, or else the one that the training labels call for."""
     if name is not None:
-        look_up("task of whole images called", name, LABEL_READERS)
+        look_up("task of whole images called", name, among)
         return name
-    suited = (task for task, labels in LABEL_READERS.items() if train is not None and labels.suits(train))
+    suited = (task for task, labels in among.items() if train is not None and labels.suits(train))
     return next(suited, "classification")
 
 
-def read_image_task(source: LabelledData, name: str | None) -> tuple[type["ImageTask"], Splits]:
+def read_image_task(
+    source: LabelledData, name: str | None, among: Mapping[str, LabelReader] = WHOLE_IMAGE_TASKS
+) -> tuple[type["ImageTask"], Splits]:
     """Return the task of some labelled images, and their splits."""
-    splits = task_named(image_task_name(name)).read(source)
-    return cast(type["ImageTask"], task_named(image_task_name(name, splits.get("train")))), splits
+    splits = task_named(image_task_name(name, None, among)).read(source)
+    return cast(type["ImageTask"], task_named(image_task_name(name, splits.get("train"), among))), splits

@@ -1,12 +1,15 @@
 """What the rest of regraft may ask of a task. Nothing outside this package knows what a label is."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, ClassVar, Generic, Self, TextIO, TypeVar
 
 import numpy as np
 
+from regraft.base.csv_output import Cell, write_table
 from regraft.base.errors import RegraftError
 from regraft.base.notebook import html_paragraphs, html_table
 from regraft.base.settings import DetectSettings, FitSettings
@@ -134,3 +137,14 @@ class Task(ABC, Generic[Labelled, Outputs]):
     @classmethod
     @abstractmethod
     def from_json(cls, config: dict[str, Any]) -> Self: ...
+
+
+def write_records(
+    records: Iterator[dict[str, Any]], out: TextIO, suffix: str, cell: Callable[[Any], Cell] = lambda value: value
+) -> None:
+    """Write a row for each image, of which there is at least one, as JSON Lines or CSV."""
+    if suffix == ".jsonl":
+        out.writelines(json.dumps(record) + "\n" for record in records)
+        return
+    first = next(records)
+    write_table(list(first), (list(map(cell, record.values())) for record in chain([first], records)), out)

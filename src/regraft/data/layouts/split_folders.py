@@ -1,7 +1,7 @@
 """A folder for each split: above the classes, beside them, or inside each of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from regraft.data.image_set import ImageSet, Skipped, Splits, divided, with_left
 from regraft.data.label_cells import listed_tags
 from regraft.data.layouts.class_folders import holds_images, read_classes, with_files_beside
 from regraft.data.layouts.request import Request
-from regraft.data.mask_files import holds_masks, is_named_like_masks
+from regraft.data.mask_files import MASK_FOLDER, holds_masks, is_named_like_masks
 from regraft.data.reader import is_image
 from regraft.data.split_names import is_fold
 from regraft.data.tables import ONE_HOT_TABLE
@@ -50,9 +50,7 @@ def read_splits(request: Request) -> Splits | None:
             f"or name one split, such as {named['train']}. If a class has the name of a split, rename it."
         )
         splits = {name: replace(images, unclear=unclear) for name, images in splits.items()}
-    elif "train" in named and "test" in named:
-        splits["train"] = _checked_for_one_class(splits["train"], splits["test"], masks)
-    skipped = [Skipped(canonical(str(folder)), "a folder of masks, not of photos") for folder in masks]
+    skipped = [Skipped(canonical(str(folder)), MASK_FOLDER) for folder in masks]
     skipped += [Skipped(canonical(str(folder)), "a folder beside the splits that is none of them") for folder in others]
     empty = [folder for folder in beside if folder not in (*masks, *others, *named.values())]
     return with_files_beside(with_leftovers(splits, skipped), files_in(root), empty)
@@ -81,18 +79,6 @@ def read_splits_inside_classes(request: Request) -> Splits | None:
         top_two = Path(item.content()).relative_to(root).parts[:2]
         row_splits.append(split_of.get(root.joinpath(*top_two), "train"))
     return divided(replace(images, layout="class folders, each with a folder for each split"), row_splits)
-
-
-def _checked_for_one_class(train: ImageSet, test: ImageSet, masks: Sequence[Path]) -> ImageSet:
-    """Return the training split, marked as unusable if all classes but one are in the test split, as in MVTec AD."""
-    if len(train.classes) != 1 or len(test.classes) < 2:
-        return train
-    missing = some(name for name in test.classes if name not in train.classes)
-    unclear = (
-        f"{train.origin} has only the class '{train.classes[0]}', and at least two are needed. {test.origin} also "
-        f"has {missing}: move some images of each to a folder of the same name in {train.origin}."
-    )
-    return replace(train, unclear=f"{unclear} {some(masks)} holds masks, which are not used." if masks else unclear)
 
 
 def _read_beside_classes(request: Request, named: Mapping[str, Path]) -> Splits:

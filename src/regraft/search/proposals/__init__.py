@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from regraft.search.proposal import Propose
-from regraft.search.proposals import adaptation, encoders, pooling, self_training
+from regraft.search.proposals import adaptation, encoders, patches, pooling, self_training
 
 QUICK: Sequence[Propose] = [self_training.propose]
 TIMED: Sequence[Propose] = [
@@ -14,6 +14,7 @@ TIMED: Sequence[Propose] = [
     partial(pooling.propose_view, "zoomed"),
     partial(pooling.propose_view, "mirrored"),
     encoders.propose_larger,
+    patches.propose,
     # These two come last. What they add has seen every label, so nothing can be cross-validated on top of it.
     adaptation.propose,
     self_training.propose,

@@ -21,7 +21,7 @@ from regraft.learners.ridge import TAUGHT_SHARE, Candidate, PseudoLabels
 from regraft.measure.ridge import GroupedRidgeCV
 from regraft.models.out_of_distribution import MOST_REFERENCES, OutOfDistributionDetector, joint_embedding
 from regraft.runtime.processes import broadcast, process_count
-from regraft.search.proposal import Proposal, spare_seconds, width_of
+from regraft.search.proposal import Proposal, is_clearly_worse, spare_seconds, width_of
 from regraft.tasks.image_task import Calibration
 
 MOST_LABELS = 2000  # with more, the unlabelled images add little, and the nested folds cost minutes
@@ -67,7 +67,7 @@ def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candid
         weights = probe.weights.index_fill(0, torch.from_numpy(rows), _NO_WEIGHT)
         before, after, _, _ = _self_train(probe, weights, kernel, calibration)
         alone[rows], taught[rows] = before[rows], before[rows].lerp(after[rows], TAUGHT_SHARE)
-    if broadcast(_is_clearly_worse(probe, taught, alone)):
+    if broadcast(is_clearly_worse(probe, taught, alone)):
         return None
 
     if len(best.frozen_stages) < len(labelled):
@@ -117,17 +117,6 @@ def _self_train(
         targets, weights = probe.task.pseudo_labels(scores[count:], calibration, probe.targets)
         scores = ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0]
     return before[:count], scores[:count], targets, weights
-
-
-def _is_clearly_worse(probe: Probe, scores: Tensor, baseline: Tensor) -> bool:
-    """Return whether the calibrated Brier score has risen by more than its standard error."""
-    validated, briers = probe.folds.validated, []
-    for own in (scores[validated], baseline[validated]):
-        calibration = probe.task.new_calibration()
-        calibration.fit(own, probe.targets[validated])
-        briers.append((calibration(own)["probabilities"] - probe.targets[validated]).square().sum(dim=1))
-    rise = briers[0] - briers[1]
-    return bool(rise.mean() > rise.std() / len(rise) ** 0.5)
 
 
 def _fold_count(context: FitContext) -> int:

@@ -1,0 +1,119 @@
+"""`fit` for anomalies: learn what normal images look like, set the threshold, score, and report."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from regraft.base.errors import RegraftError, look_up
+from regraft.base.progress import warn
+from regraft.base.settings import FitSettings
+from regraft.base.unused_settings import warn_of_unused_settings
+from regraft.commands.fit_data import check_groups, fingerprints, scored_splits
+from regraft.commands.fit_request import FitRequest
+from regraft.data.folds import Folds, make_folds
+from regraft.data.sources import Splits, training_split
+from regraft.data.store import PixelStore, build_store, typical_side
+from regraft.learners.anomaly import AnomalyContext, fit_anomaly_model
+from regraft.learners.anomaly_heads import HEADS
+from regraft.models.anomaly import THUMBNAIL_SIDE, AnomalyModel
+from regraft.models.encoders import open_encoder
+from regraft.report.anomaly_page import AnomalyResults, write_anomaly_page
+from regraft.runtime.inference import Inference
+from regraft.runtime.launching import Fabric
+from regraft.runtime.processes import on_first_process
+from regraft.tasks.anomaly import Anomaly
+from regraft.train.run_folder import REPORT, RunFolder
+
+_MOST_COPIES = 4
+_MOST_FIRST_SIZE = 224  # at which the encoder is opened to be measured. The learner opens it again for its tiles.
+
+
+def fit_anomalies(
+    request: FitRequest,
+    task_type: type[Anomaly],
+    splits: Splits,
+    *,
+    fabric: Fabric,
+    run: RunFolder | None,
+    warnings: Sequence[str],
+) -> AnomalyModel:
+    settings = FitSettings.from_layers(request.pinned)
+    if "head" in request.pinned:
+        look_up("head for anomalies called", settings.head, dict.fromkeys(HEADS))
+    if request.class_weight is not None:
+        raise RegraftError("class_weight is for classification. For anomalies, give recall or false_alarms instead.")
+    if splits.get("unlabelled"):
+        warn("An anomaly model has no use for unlabelled images. Add those that are normal to the training images.")
+    warn_of_unused_settings(settings, request.pinned)
+    task, images = task_type.for_training(training_split(splits), settings)
+    train = build_store(images, THUMBNAIL_SIDE)
+    check_groups(train, request.source.columns.group)
+    folds = _folds(train, task.strata(train.images))
+    if len(np.unique(folds.groups[folds.strata == 0])) < 2:
+        raise RegraftError(
+            f"{images.origin} has only one distinct image or group of '{task.alarm.normal}', and the threshold is set "
+            "by comparing several. Add more: twenty are a good start."
+        )
+    scored = scored_splits(task, splits, train)
+    # A transformer takes only whole patches, so a size that is asked for is the frame's, and not the encoder's.
+    first_size = settings.size if settings.scratch and (settings.size or 0) <= _MOST_FIRST_SIZE else None
+    encoder = open_encoder(replace(settings, size=first_size), lambda: typical_side(images))
+    if run:
+        run.begin("fit", settings, **fingerprints(task, train, encoder))
+
+    model, evaluation, attempts = fit_anomaly_model(
+        AnomalyContext(
+            settings=settings,
+            pinned=request.pinned,
+            fabric=fabric,
+            inference=Inference.on(fabric.device, settings.precision),
+            run=run,
+            budget=request.budget,
+            task=task,
+            train=train,
+            folds=folds,
+            encoder=encoder,
+            images_to_score=sum(map(len, scored.values())),
+        )
+    )
+    assert model.operating_point is not None
+    for text in task.alarm.shortfalls(model.operating_point):
+        warn(text)
+    model.validation = evaluation.scores
+    for name, store in scored.items():
+        if run:  # scoring may take long, and the model is ready
+            on_first_process(lambda: model._write(run.path))
+        evaluation = model._evaluate(store)
+        setattr(model, name, evaluation.scores)
+    if run:
+        results = AnomalyResults(
+            train=train.images,
+            scale=train.scale,
+            network=encoder.spec.origin,
+            stages=model._network.branch.branch.stages,
+            point=model.operating_point,
+            attempts=attempts,
+            validation=model.validation,
+            test=model.test,
+            images=evaluation.labelled,
+            is_defect=task.is_defect(evaluation.labelled),
+            outputs=evaluation.outputs,
+        )
+        on_first_process(lambda: model._write(run.path))
+        on_first_process(lambda: write_anomaly_page(run.path / REPORT, results, warnings))
+    return model
+
+
+def _folds(train: PixelStore, strata: np.ndarray) -> Folds:
+    """Return the folds. On a tightly controlled line, all good parts can look like copies of one photo."""
+    folds = make_folds(train, strata)
+    if np.bincount(folds.groups[strata == 0]).max() <= max(_MOST_COPIES, np.sum(strata == 0) / 2):
+        return folds
+    exact = make_folds(train, strata, identical_only=True)
+    if len(np.unique(exact.groups)) > len(np.unique(folds.groups)):
+        warn(
+            "Most normal images are so alike that they could be copies of one photo. They are taken for different "
+            "parts. If they are copies, the figures are too good: photograph more parts."
+        )
+    return exact

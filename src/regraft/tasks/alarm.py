@@ -1,0 +1,125 @@
+"""The threshold between the normal class and all others, and what the held-out images can promise of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from regraft.base.errors import RegraftError, some, unknown
+from regraft.base.text import counted
+from regraft.data.image_set import NORMAL_NAMES
+from regraft.data.label_cells import label_text
+from regraft.measure.intervals import effective_count
+from regraft.measure.tolerance import (
+    CONFIDENCE,
+    expected_share_below,
+    most_share_below,
+    scores_needed,
+    threshold_with_share_below,
+)
+
+_MARGIN = 1e-4  # of the scores' range. With it, rounding cannot move an image that set the threshold across it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatingPoint:
+    """A model's threshold, and what to expect of it on new images like the held-out ones. Shares run from 0 to 1.
+
+    `recall` is the share of the defects that it catches on average, and `false_alarms` the share of the normal images
+    that it flags. `least_recall` and `most_false_alarms` each hold with 90% confidence. Without defects to measure it
+    on, the recall is None.
+    """
+
+    threshold: float
+    recall: float | None
+    least_recall: float | None
+    false_alarms: float
+    most_false_alarms: float
+    defects: int
+    normal_images: int
+
+    def summary(self) -> list[str]:
+        """Return the promise as sentences."""
+        or_fewer = " or fewer" if self.false_alarms * (self.normal_images + 1) <= 1 + _MARGIN else ""
+        sure = f"with {CONFIDENCE:.0%} confidence"
+        cost = (
+            f"Expected false alarms: {self.false_alarms:.1%}{or_fewer} of normal images, and {sure} at most "
+            f"{self.most_false_alarms:.1%} (from {counted(self.normal_images, 'normal image')})."
+        )
+        if self.recall is None:
+            return [cost]
+        or_more = " or more" if (1 - self.recall) * (self.defects + 1) <= 1 + _MARGIN else ""
+        caught = (
+            f"Expected recall: {self.recall:.1%}{or_more} of defects, and {sure} at least {self.least_recall:.1%} "
+            f"(from {counted(self.defects, 'defect')})."
+        )
+        return [caught, cost]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alarm:
+    """What the user has asked of the threshold: a `recall`, or else a share of `false_alarms`.
+
+    An image is flagged if its score is above the threshold. Every class but `normal` counts as a defect.
+    """
+
+    normal: str
+    recall: float | None = None
+    false_alarms: float | None = None
+
+    def threshold(self, scores: np.ndarray, is_defect: np.ndarray, groups: np.ndarray) -> float:
+        """Return the threshold that gives what was asked, from scores of images that their model did not learn from."""
+        is_used = is_defect if self.recall else ~is_defect
+        count, margin = effective_count(groups[is_used]), _MARGIN * (float(np.ptp(scores)) or 1.0)
+        if self.recall:
+            return threshold_with_share_below(scores[is_used], 1 - self.recall, count) - margin
+        assert self.false_alarms is not None
+        return margin - threshold_with_share_below(-scores[is_used], self.false_alarms, count)
+
+    def shortfalls(self, point: OperatingPoint) -> list[str]:
+        """Return a sentence if the held-out images are too few to show what was asked."""
+        if self.recall and point.defects < (needed := scores_needed(1 - self.recall)):
+            return [
+                f"{counted(point.defects, 'defect')} cannot show a recall of {100 * self.recall:g}%: that takes "
+                f"{needed:,}, at {CONFIDENCE:.0%} confidence. Count on the lower bound, or add defects."
+            ]
+        if self.false_alarms and self.false_alarms * (point.normal_images + 1) < 1:
+            return [
+                f"{counted(point.normal_images, 'normal image')} cannot show false alarms of "
+                f"{100 * self.false_alarms:g}%: that takes {scores_needed(self.false_alarms):,}, at {CONFIDENCE:.0%} "
+                "confidence. Count on the upper bound, or add normal images."
+            ]
+        return []
+
+
+def operating_point(threshold: float, scores: np.ndarray, is_defect: np.ndarray, groups: np.ndarray) -> OperatingPoint:
+    """Return what a threshold will do, going by held-out scores. The images of one group count as one."""
+    normal = (-scores[~is_defect], -threshold, effective_count(groups[~is_defect]))
+    recall = least_recall = None
+    if is_defect.any():
+        defects = (scores[is_defect], threshold, effective_count(groups[is_defect]))
+        recall, least_recall = 1 - expected_share_below(*defects), 1 - most_share_below(*defects)
+    return OperatingPoint(
+        threshold=threshold,
+        recall=recall,
+        least_recall=least_recall,
+        false_alarms=expected_share_below(*normal),
+        most_false_alarms=most_share_below(*normal),
+        defects=len(np.unique(groups[is_defect])),
+        normal_images=len(np.unique(groups[~is_defect])),
+    )
+
+
+def normal_class(classes: Sequence[str], named: str | None) -> str:
+    """Return the class that needs no attention: the one that the user has named, or the one with a usual name."""
+    if named is not None:
+        matches = [name for name in classes if name.casefold() == label_text(named).casefold()]
+        if label_text(named) not in classes and len(matches) != 1:
+            raise unknown("class for --normal called", named, classes)
+        return label_text(named) if label_text(named) in classes else matches[0]
+    usual = [name for name in classes if name.casefold() in NORMAL_NAMES] if len(classes) > 1 else list(classes)
+    if len(usual) != 1:
+        raise RegraftError(
+            f"It is unclear which of {some(usual or classes)} needs no attention. Name it with --normal."
+        )
+    return usual[0]
