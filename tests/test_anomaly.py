@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from helpers import TINY, inspected_set, save, write_parts
@@ -113,6 +114,17 @@ def test_drawing_gives_a_picture_and_a_map_of_the_whole_frame(fitted, parts, tmp
         )
         assert scores[mask > 0].mean() > scores[mask == 0].mean() + 3 * scores[mask == 0].std()
         assert (tmp_path / "drawn" / f"{image.stem}.jpg").is_file()
+
+
+def test_the_onnx_file_has_the_score_the_map_and_the_threshold(fitted, parts, tmp_path):
+    files = [next((parts / "test" / kind).iterdir()) for kind in ("good", "defect", "good")]
+    session = onnxruntime.InferenceSession(regraft.export(fitted[1], tmp_path / "finder.onnx"))
+    scores, maps, is_defect = session.run(None, {"images": np.stack([Image.open(file) for file in files])})
+    assert scores == pytest.approx([row.score for row in fitted[0].predict(files)], rel=0.05, abs=0.3)
+    assert is_defect.tolist() == [False, True, False]
+    assert maps.shape == (3, 15, 22)
+    stated = session.get_modelmeta().custom_metadata_map["threshold"]
+    assert float(stated) == pytest.approx(fitted[0].operating_point.threshold)
 
 
 def test_a_table_of_predictions_is_a_table_of_labels(fitted, parts, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from helpers import downloaded, measured_set, save, tagged_set, write_classes, write_labelled, write_scenes
+from helpers import downloaded, measured_set, save, tagged_set, write_classes, write_labelled, write_parts, write_scenes
 from typer.testing import CliRunner
 
 from regraft.augment.presets import ALIASES, PRESETS
@@ -37,6 +37,7 @@ def blocks(page, language):
         "tags-and-numbers.md",
         "tutorial.md",
         "detection.md",
+        "defects.md",
         "input.md",
         "exporting.md",
         "distilling.md",
@@ -52,6 +53,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     write_scenes(tmp_path / "scenes" / "train", 2), write_scenes(tmp_path / "scenes" / "test", 1, seed=1)
     write_labelled(tmp_path / "tagged", *tagged_set(4)), write_labelled(tmp_path / "measured", *measured_set(4))
     write_classes(tmp_path / "demo" / "train", 2), save(tmp_path / "demo" / "new" / "a-7.png")
+    write_parts(tmp_path / "parts" / "train", 3, 1), write_parts(tmp_path / "parts" / "test", 1, 1, seed=1)
     commands = [
         shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")
     ]

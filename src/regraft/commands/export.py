@@ -15,6 +15,7 @@ from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data, open_images
 from regraft.data.tables import Columns
 from regraft.exporting.to_timm import is_timms_own, write_timm_folder
+from regraft.models.anomaly import AnomalyModel
 from regraft.models.encoders import open_encoder
 from regraft.models.folder import read_config
 from regraft.models.model import Model
@@ -75,6 +76,13 @@ def export(
     fitted = opened(model, "cpu")
     if not fitted._task.exports_to_onnx:
         raise RegraftError(f"A {fitted._task.model_kind} cannot be exported to ONNX. For its encoder, name a folder.")
+    if isinstance(fitted, AnomalyModel):
+        from regraft.exporting.anomaly_graph import write_anomaly_onnx
+
+        write_anomaly_onnx(
+            fitted, path, portable=portable, int8=int8, images=None if images is None else open_images(images)
+        )
+        return path
     fitted = cast(Model[Any, Any], fitted)
     source = LabelledData(images, labels, Columns(image_column, label_column))
     compared = None if images is None else _images_to_compare_on(fitted._task, source)

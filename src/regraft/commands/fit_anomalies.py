@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from regraft.report.anomaly_page import AnomalyResults, write_anomaly_page
 from regraft.runtime.inference import Inference
 from regraft.runtime.launching import Fabric
 from regraft.runtime.processes import on_first_process
-from regraft.tasks.anomaly import Anomaly
+from regraft.tasks.anomaly import Anomaly, AnomalyScores
 from regraft.train.run_folder import REPORT, RunFolder
 
 _MOST_COPIES = 4
@@ -80,7 +81,7 @@ def fit_anomalies(
     assert model.operating_point is not None
     for text in task.alarm.shortfalls(model.operating_point):
         warn(text)
-    model.validation = evaluation.scores
+    model.validation = cast(AnomalyScores, evaluation.scores)
     for name, store in scored.items():
         if run:  # scoring may take long, and the model is ready
             on_first_process(lambda: model._write(run.path))

@@ -76,12 +76,18 @@ def quiet_exporter() -> Iterator[None]:
 
 
 def _traced(module: nn.Module, model: Model[Any, Any], example: Tensor, dynamic_shapes: Any) -> onnx.ModelProto:
+    graph = traced(module, output_names(model), example, dynamic_shapes)
+    graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
+    return graph
+
+
+def traced(module: nn.Module, names: Sequence[str], example: Tensor, dynamic_shapes: Any) -> onnx.ModelProto:
     with quiet_exporter():
         program = torch.onnx.export(
             module.eval(),
             (example,),
             input_names=[INPUT],
-            output_names=output_names(model),
+            output_names=list(names),
             opset_version=_OPSET,
             dynamic_shapes=dynamic_shapes,
             verbose=False,
@@ -93,7 +99,6 @@ def _traced(module: nn.Module, model: Model[Any, Any], example: Tensor, dynamic_
     graph = program.model_proto
     for node in graph.graph.node:  # they hold stack traces, with the paths of this machine
         del node.metadata_props[:]
-    graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
     return graph
 
 

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from regraft.features.branch import Branch
+from regraft.models.anomaly import AnomalyNetwork
 from regraft.models.model import Network
 from regraft.networks.encoder import Encoder
 
@@ -18,16 +20,18 @@ from regraft.networks.encoder import Encoder
 class PortableNetwork(nn.Module):
     """From (1, 3, size, size) floats between 0 and 1 to the named outputs, all as floats."""
 
-    def __init__(self, network: Network, names: Sequence[str]) -> None:
+    def __init__(self, network: Network | AnomalyNetwork, names: Sequence[str]) -> None:
         super().__init__()
         self.network = deepcopy(network).cpu()
         self.names = names
-        for branch in self.network.branches:
+        branches: list[Any] = [module for module in self.network.modules() if isinstance(module, Branch)]
+        size = max(branch.size for branch in branches)
+        for branch in branches:
             branch.encoder.normalised = partial(_normalised, branch.encoder)
-            if branch.size != network.size:
+            if branch.size != size:
                 # Most runtimes cannot resize with antialiasing.
                 # But it is linear, so resizing the identity matrix gives its weights.
-                identity, shape = torch.eye(network.size)[None, None], (network.size, branch.size)
+                identity, shape = torch.eye(size)[None, None], (size, branch.size)
                 weights = F.interpolate(identity, shape, mode="bilinear", antialias=True)[0, 0]
                 branch.resized = partial(_along_both_axes, weights=weights)
 

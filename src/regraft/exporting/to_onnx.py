@@ -27,7 +27,7 @@ from regraft.tasks.image_task import ImageOutputs, ImageTask
 
 DESCRIPTION_FORMAT = 1
 _TOLERANCE = 1e-3
-_MOST_LOSS = 0.01  # a point of accuracy, or a hundredth of an error
+MOST_LOSS = 0.01  # a point of accuracy, or a hundredth of an error
 _ENOUGH_IMAGES = 100  # to show a loss of one point
 
 
@@ -100,7 +100,7 @@ def _first_that_agrees(files: Iterator[bytes], model: Model[Any, Any], store: Pi
         outputs = Session(content).outputs(store, names)
         theirs = {name: values.astype(ours[name].dtype) for name, values in outputs.items()}
         comparison = _compared(model._task, store, ours, theirs)
-        if round(comparison.loss, 6) <= _MOST_LOSS:
+        if round(comparison.loss, 6) <= MOST_LOSS:
             say(comparison.figures)
             return content
     advice = "" if store.images.classes else ", or give labelled --images: without labels, every change is a loss"

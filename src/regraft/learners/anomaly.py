@@ -7,7 +7,7 @@
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from regraft.base.progress import progress, say, warn
 from regraft.base.settings import FitSettings
 from regraft.base.text import counted
 from regraft.data.folds import Folds, sample_by_class
+from regraft.data.image_set import ImageSet
 from regraft.data.store import PixelStore, typical_side
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
@@ -28,7 +29,7 @@ from regraft.learners.costs import REPORT_SECONDS
 from regraft.learners.patch_bags import Bags
 from regraft.measure.tolerance import scores_needed
 from regraft.models.anomaly import AnomalyModel, AnomalyNetwork
-from regraft.models.encoders import open_encoder
+from regraft.models.encoders import resized_encoder
 from regraft.networks.encoder import Encoder
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.tiling import Tiling
@@ -66,7 +67,7 @@ class AnomalyContext(Job[FitSettings]):
 
 class AnomalyResult(NamedTuple):
     model: AnomalyModel
-    out_of_fold: Evaluation
+    out_of_fold: Evaluation[ImageSet, AnomalyOutputs]
     attempts: list[Attempt]
 
 
@@ -148,9 +149,7 @@ def _fitted_at(context: AnomalyContext, plan: _Plan) -> list[tuple[Scorer, Tiled
     settings, heads = context.settings, _heads(context, plan)
     stages = patch_stages(context.encoder, settings.cut)
     tiling = Tiling.planned(plan.size, float(np.median(context.train.aspects)), patch_side(context.encoder, stages[0]))
-    encoder = context.encoder
-    if (tile := tiling.tile * tiling.stride) != encoder.spec.size:
-        encoder = open_encoder(replace(settings, size=tile, stem_stride=encoder.spec.stem_stride))
+    encoder = resized_encoder(context.encoder, settings, tiling.tile * tiling.stride)
     branch, train = TiledBranch(Branch(encoder, stages, "map"), tiling), context.train.subset(plan.rows)
     say("Reading {} at {}×{} px.".format(counted(len(train), "image"), *tiling.usual_frame))
     is_defect, folds = context.task.is_defect(train.images), context.folds.subset(plan.rows)

@@ -88,12 +88,12 @@ def _fit_filter(
         defects = [row for row in nearest if row not in held_out]
         if not defects:  # one stated group holds them all
             return torch.zeros_like(head.weight), torch.tensor(0.0)
-        kept = ~np.isin(np.arange(len(bags)), held_out)
+        kept = torch.from_numpy(~np.isin(np.arange(len(bags)), held_out))
         novelties = [nearest[row][:, kept].amin(dim=1).nan_to_num(posinf=0) for row in defects]
-        filters = MatchedFilters(background.less(sample.patches[np.isin(sample.owners, held_out)]))
+        filters = MatchedFilters(background.less(sample.patches[~kept[sample.owners]]))
         return filters.fit((bags[row] for row in defects), novelties)
 
-    responses = {}
+    responses: dict[int, Tensor] = {}
     for held_out in folds.merged(_FOLDS):
         weight, bias = fitted_without(held_out)
         responses |= {row: bags[row] @ weight + bias for row in held_out.tolist()}

@@ -21,7 +21,7 @@ from regraft.features.extraction import FeatureExtractor, tensors
 from regraft.learners.calibration import Embedded, calibrated_model
 from regraft.learners.context import FitContext, FitResult
 from regraft.learners.patch_bags import Background, Bags, MatchedFilters
-from regraft.models.encoders import open_encoder
+from regraft.models.encoders import resized_encoder
 from regraft.models.model import head_on
 from regraft.models.out_of_distribution import MOST_REFERENCES, joint_embedding
 from regraft.networks.patches import PatchHead, centred_patches, joined_maps, patch_stages, top_mean
@@ -44,7 +44,7 @@ def fit_patches(context: FitContext) -> FitResult:
     task, settings = context.task, context.settings
     if not task.likeliest_of or task.output_count > MOST_CLASSES:
         raise RegraftError(f"The head patches is for up to {MOST_CLASSES} classes, one an image. Leave --head out.")
-    encoder = open_encoder(replace(settings, size=patch_size(context), stem_stride=context.encoder.spec.stem_stride))
+    encoder = resized_encoder(context.encoder, settings, patch_size(context))
     branch = Branch(encoder, patch_stages(encoder, settings.cut), "map")
     with seeded(0):
         head = cast(PatchHead, head_on([branch], "patches", task.output_count).requires_grad_(False))
@@ -100,7 +100,9 @@ def _fit_filters(context: FitContext, bags: Bags, head: PatchHead) -> Tensor:
     labels, folds = context.probe.targets.argmax(dim=1).numpy(), context.folds.merged(_FOLDS)
     sample = bags.sample(np.arange(len(bags)), context.settings.seed)
     memory, background = sample.coreset(context.settings.seed), Background.of(sample.patches)
-    kept = [~np.isin(np.arange(len(bags)), held_out) for held_out in (*folds, [])]  # the last fit keeps all
+    kept = [
+        ~np.isin(np.arange(len(bags)), held_out) for held_out in (*folds, np.empty(0, int))
+    ]  # the last fit keeps all
 
     # For each fit, how far each patch is from those of the other classes.
     taught = sample_by_class(labels, _MOST_BAGS_A_FILTER * context.task.output_count, least_a_class=1)
@@ -119,7 +121,7 @@ def _fit_filters(context: FitContext, bags: Bags, head: PatchHead) -> Tensor:
         for label in np.unique(labels[taught[is_kept[taught]]]):
             rows = [row for row in novelties if is_kept[row] and labels[row] == label]
             weight[label], bias[label] = filters.fit((bags[row] for row in rows), [novelties[row][fit] for row in rows])
-        for row in np.flatnonzero(~is_kept):
+        for row in np.flatnonzero(~is_kept).tolist():
             responses[row] = top_mean(bags[row] @ weight.T + bias, dim=0)
     head.filters.load_state_dict({"weight": weight * bags.scales, "bias": bias})
     return responses

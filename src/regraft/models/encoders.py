@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -46,6 +46,13 @@ def open_encoder(
     spec = replace(spec, size=size, stem_stride=settings.stem_stride or stride)
     with seeded(settings.seed):
         return Encoder(spec if normalise else replace(spec, mean=(0.0,) * 3, std=(1.0,) * 3))
+
+
+def resized_encoder(encoder: Encoder, settings: EncoderSettings, size: int) -> Encoder:
+    """Return the encoder that those settings have opened, for images of another size."""
+    if size == encoder.spec.size:
+        return encoder
+    return open_encoder(replace(settings, size=size, stem_stride=cast(Any, encoder.spec.stem_stride)))
 
 
 def _has_resnet_stem(architecture: str) -> bool:
