@@ -20,7 +20,7 @@ from regraft.learners.anomaly_heads import Scorer, best_scorer
 from regraft.learners.patch_bags import Background, MatchedFilters, Sample
 from regraft.networks.tiling import Tiling
 from regraft.search import loop
-from regraft.search.proposals import patches
+from regraft.search.proposals import other_heads
 
 SMALL = TINY | {"size": 144}
 
@@ -231,7 +231,7 @@ def test_a_damaged_config_is_refused(fitted, tmp_path):
 
 
 def test_the_search_takes_the_patch_head_for_classes_that_differ_in_a_detail(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "TIMED", [patches.propose])
+    monkeypatch.setattr(loop, "TIMED", [other_heads.propose_patches])
     small = TINY | {"size": 64, "cut": "layer1"}
     quick = regraft.fit(*marked_set(24), **small)
     searched = regraft.fit(*marked_set(24), time="5m", out=tmp_path, **small)

@@ -4,11 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import typing
 
 import pytest
 from helpers import REGRAFT, TINY_FLAGS, write_classes
 
+from regraft.base.settings import PretrainSettings
 from regraft.cli import main
+from regraft.networks.projector import LAYOUTS
+from regraft.objectives.table import OBJECTIVES
 
 
 @pytest.fixture
@@ -31,6 +35,43 @@ def test_help_imports_nothing_heavy(command):
     )
     assert "Usage: regraft" in result.stdout
     assert not {"torch", "numpy"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+def test_check_and_every_mistake_in_flags_or_paths_answer_without_torch(photos, model_folder):
+    data, model = str(photos / "train"), str(model_folder)
+    mistakes = {
+        "'nowhere' does not exist": ["fit", data, "--test", "nowhere"],
+        "with its unit": ["fit", data, "--time", "10"],
+        "Did you mean 'finetune'": ["fit", data, "--head", "finetun"],
+        "Did you mean 'anomaly'": ["fit", data, "--task", "anomalies"],
+        "no device 'gpu'": ["fit", data, "--device", "gpu"],
+        "such as 0.95": ["fit", data, "--recall", "95"],
+        "already holds a run": ["fit", data, "--out", model],
+        "Did you mean 'byol'": ["pretrain", data, "--objective", "boyl"],
+        "no protocol 'x'": ["diagnose", model, "--on", data, "--protocol", "x"],
+        "is not a folder": ["predict", "nowhere", data],
+        "Name a file that ends in": ["predict", model, data, "--out", "rows.txt"],
+        "has no config.json": ["evaluate", data, data],
+        "'gone' does not exist": ["suggest", "gone"],
+        "setting latency": ["distill", model, data, "--latency", "quick"],
+        "none is not a folder": ["export", "none", "--out", "model.onnx"],
+    }
+    script = f"""
+import sys
+from typer.testing import CliRunner
+from regraft.cli import app
+assert CliRunner().invoke(app, ["check", {data!r}]).exit_code == 0
+for message, words in {mistakes!r}.items():
+    assert message in str(CliRunner().invoke(app, words).exception), words
+    assert "torch" not in sys.modules, words
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_settings_name_every_objective_and_projector():
+    hints = typing.get_type_hints(PretrainSettings)
+    assert set(typing.get_args(hints["objective"])) == set(OBJECTIVES)
+    assert set(typing.get_args(hints["projector"])) == set(LAYOUTS)
 
 
 def test_pretrain_diagnose_fit_evaluate_predict(run, photos, tmp_path):
@@ -86,7 +127,7 @@ def test_predict_fails_only_if_nothing_is_readable(run, model_folder, photos, tm
         (["fit", "nowhere"], "'nowhere' does not exist"),
         (["fit", "x", "--head", "joint"], "Did you mean 'joined'"),
         (["fit", "x", "--epochs", "0"], "epochs is 0. Make it at least 1"),
-        (["fit", "x", "--device", "cuda:99"], "no device 'cuda:99'"),
+        (["fit", ".", "--device", "cuda:99"], "no device 'cuda:99'"),
         (["fit", "x", "--recipe", "nonsense"], "no recipe 'nonsense'"),
         (["fit", "x", "--resume", "--overwrite"], "only one of them"),
         (["pretrain", "x", "--objective", "simclr"], "Choose from: softmax, cosine, supcon, moco, byol"),

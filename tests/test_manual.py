@@ -14,6 +14,7 @@ from regraft.base.recipes import pinned_settings, shipped_recipes
 from regraft.base.settings import DetectSettings, FitSettings, PretrainSettings
 from regraft.cli import app
 from regraft.networks import published
+from regraft.search import loop
 from regraft.studies.config import read_study, shipped_studies
 
 ROOT = Path(__file__).parent.parent
@@ -47,6 +48,7 @@ def blocks(page, language):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     downloaded("facebook/dinov2-small", size=14)
     monkeypatch.setattr(published, "_USUAL_SIZE", 42)  # the default encoder's, for speed
+    monkeypatch.setattr(loop, "TIMED", loop.QUICK)  # larger networks take long to open, and have tests of their own
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos" / "train", 2), write_classes(tmp_path / "photos" / "test", 1, seed=1)
     write_classes(tmp_path / "photos" / "more", 2, seed=2)

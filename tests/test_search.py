@@ -5,9 +5,11 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, assert_same_weights, opened, save, striped_set, write_classes
+from helpers import TINY, assert_same_weights, downloaded, opened, save, striped_set, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from tokenizers import Tokenizer
 
 import regraft
 from regraft import RegraftError
@@ -16,14 +18,18 @@ from regraft.data.folds import Folds
 from regraft.data.image_set import ImageSet
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
+from regraft.learners.ridge import candidate_of
 from regraft.measure.coverage import representatives
 from regraft.measure.pseudo_labels import balanced_pseudo_labels
+from regraft.measure.ridge import GroupedRidgeCV
 from regraft.models.saliency import saliency_maps
 from regraft.networks.heads import PlainHead
 from regraft.networks.lora import lora
+from regraft.networks.published import SIGLIP, published_file
+from regraft.networks.text_tower import caption_embeddings
 from regraft.search import loop
 from regraft.search.proposal import Proposal
-from regraft.search.proposals import adaptation, encoders, pooling
+from regraft.search.proposals import adaptation, encoders, names, other_heads, pooling, pruning, self_training
 from regraft.tasks.classification import Classification
 
 
@@ -62,6 +68,7 @@ def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path,
         pooling.propose_cells,
         another,
         lambda *both: pooling.propose_view("zoomed", *both),
+        lambda *both: pooling.propose_view("turned", *both),
         lambda *both: pooling.propose_view("mirrored", *both),
     ]
     monkeypatch.setattr(loop, "TIMED", list(map(forced, chosen)))
@@ -70,7 +77,7 @@ def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path,
     branches = config_of(tmp_path / "model")["branches"]
     assert [each["encoder"]["size"] for each in branches] == [32, 16]
     assert "layer1:3x3" in branches[0]["stages"]
-    assert max(len(each["views"]) for each in branches) == 3
+    assert {view for each in branches for view in each["views"]} == {"plain", "zoomed", "turned", "mirrored"}
     assert regraft.evaluate(tmp_path / "model", tmp_path / "data" / "val").loss == pytest.approx(
         model.validation.loss, abs=2e-3
     )
@@ -170,6 +177,78 @@ def test_adaptation_is_judged_on_images_that_it_has_not_learnt(tmp_path, monkeyp
     assert (">kept<" if least_gain < 0 else "did not help") in (tmp_path / "model" / "report.html").read_text()
     assert len(config_of(tmp_path / "model")["branches"]) == (2 if least_gain < 0 else 1)
     assert model.validation.accuracy < 0.7 < regraft.evaluate(tmp_path / "model", images, labels).accuracy
+
+
+def test_a_branch_that_adds_nothing_is_dropped(photos, tmp_path, monkeypatch):
+    def twin(context, best):
+        branches = [*best.branches, Branch(opened("resnet10-narrow", scratch=True, size=32), context.branch.stages)]
+        return Proposal("a twin", 0, lambda: candidate_of(context, branches), None)
+
+    monkeypatch.setattr(loop, "TIMED", [twin, pruning.propose])
+    regraft.fit(photos / "train", out=tmp_path, time="1h", **TINY)
+    assert len(config_of(tmp_path)["branches"]) == 1
+    assert (tmp_path / "report.html").read_text().count(">kept<") == 2
+
+
+@pytest.mark.parametrize("names_help", [True, False])
+def test_names_are_a_prior_only_where_held_out_images_show_that_they_help(tmp_path, monkeypatch, names_help):
+    """The captions stand where each class's images lie, or where another's do."""
+    known = regraft.Features(pretrained := tmp_path / "encoder", stages=["pooled"])
+    regraft.pretrain(*striped_set(2), out=pretrained, epochs=1, lr=0, **TINY | {"size": 8, "stem_stride": 1})
+    images, labels = noisy_patterns(200, 4)
+    features = torch.from_numpy(known.fit_transform(images))
+    centres = torch.stack([features[labels == label].mean(dim=0) for label in range(4)]) - features.mean(dim=0)
+    captions = torch.linalg.solve(features.T.cov() + 0.1 * features.var(dim=0).mean() * torch.eye(256), centres.T).T
+    monkeypatch.setattr(names, "caption_embeddings", lambda texts: captions.roll(0 if names_help else 1, dims=0))
+    monkeypatch.setattr(names, "SIGLIP", str(pretrained))
+    monkeypatch.setattr(loop, "TIMED", [names.propose, self_training.propose])
+    train, test = noisy_patterns(5, 1), noisy_patterns(60, 2)
+    arguments = {"encoder": pretrained, "unlabelled": noisy_patterns(20, 3)[0]}
+    plain, searched = regraft.fit(*train, **arguments), regraft.fit(*train, time="1h", **arguments)
+    gain = regraft.evaluate(searched, *test).accuracy - regraft.evaluate(plain, *test).accuracy
+    assert gain > 0.05 if names_help else gain == pytest.approx(0, abs=0.01)
+
+
+def test_a_ridge_with_a_prior_equals_refitting_without_each_fold():
+    features, targets, offsets = torch.randn(12, 5), torch.randn(12, 2), torch.randn(12, 2)
+    fit = GroupedRidgeCV(targets, np.arange(12) // 3, offsets=offsets).fit(features, [0.3])
+    rest = Ridge(0.3).fit(features[3:], (targets - offsets)[3:]).predict(features[:3])
+    np.testing.assert_allclose(fit.out_of_fold[:3], rest + offsets[:3].numpy(), atol=1e-4)
+
+
+@pytest.mark.hub
+def test_siglip_and_its_text_tower_agree_with_transformers():
+    from transformers import SiglipModel
+
+    encoder, image = downloaded(SIGLIP), torch.rand(1, 3, 224, 224)
+    reference, tokens = SiglipModel.from_pretrained(SIGLIP), torch.ones(1, 64, dtype=torch.long)
+    ids = Tokenizer.from_file(published_file(SIGLIP, "tokenizer.json")).encode("a photo of tulips").ids
+    tokens[0, : len(ids)] = torch.tensor(ids)
+    with torch.no_grad():
+        theirs = reference(tokens, 2 * image - 1)
+        ours = torch.nn.functional.normalize(encoder(image))
+    torch.testing.assert_close(ours, theirs.image_embeds, atol=1e-4, rtol=0)
+    torch.testing.assert_close(caption_embeddings(["a photo of tulips"]), theirs.text_embeds, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_with_many_labels_fine_tuning_is_tried_and_replaces_the_head_if_it_wins(photos, tmp_path, monkeypatch, wins):
+    monkeypatch.setattr(loop, "TIMED", [other_heads.propose_fine_tuning])
+    monkeypatch.setattr(other_heads, "_LABELS_TO_FINE_TUNE", 36)
+    monkeypatch.setattr(other_heads, "_STANDARD_ERRORS", -1e9 if wins else 2)
+    monkeypatch.setitem(other_heads.finetune.DEFAULTS, "epochs", 2)
+    model = regraft.fit(photos, out=tmp_path / "searched", time="1h", **TINY)
+    assert model.head == ("finetune" if wins else "joined")
+    assert "later layers on your images" in (tmp_path / "searched" / "report.html").read_text()
+    assert regraft.evaluate(tmp_path / "searched", photos) == model.test
+    assert wins or model.test == regraft.fit(photos, **TINY).test
+
+
+def test_images_that_fit_has_read_are_not_extracted_again(photos, tmp_path, monkeypatch):
+    regraft.fit(photos / "train", unlabelled=photos / "test", out=tmp_path, **TINY)
+    monkeypatch.setattr(Branch, "forward", None)
+    assert len(regraft.predict(tmp_path, photos)) == 54
+    assert len(regraft.suggest(photos / "test", 3, model=tmp_path)) == 3
 
 
 def noisy_patterns(each, seed):

@@ -21,5 +21,15 @@ def _mirrored(images: Tensor) -> Tensor:
     return images.flip(3)
 
 
+def _turned(images: Tensor) -> Tensor:
+    """Return the images a quarter turn on, which leaves an overhead or microscope image as true as it was."""
+    return images.mT.flip(2)
+
+
 # Named functions, as scikit-learn pickles a fitted model to pass it between processes.
-FIXED_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {"plain": _plain, "mirrored": _mirrored, "zoomed": _zoomed}
+FIXED_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "plain": _plain,
+    "mirrored": _mirrored,
+    "zoomed": _zoomed,
+    "turned": _turned,
+}

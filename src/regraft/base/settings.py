@@ -174,8 +174,8 @@ class PretrainSettings(EncoderSettings, TrainSettings):
     """The settings of `pretrain`."""
 
     encoder: str = "resnet18.a1_in1k"
-    objective: str = "softmax"
-    projector: str = "mlp"
+    objective: Literal["softmax", "cosine", "supcon", "moco", "byol"] = "softmax"
+    projector: Literal["mlp", "none", "linear", "fc-bn-fc", "fc-relu-fc", "bn-relu"] = "mlp"
     projector_hidden: int = within(4096, 1, 65536)
     projector_out: int = within(256, 1, 65536)
     projector_count: int = within(1, 1, 16)

@@ -1,7 +1,7 @@
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -39,9 +39,18 @@ def diagnose(
     json: options.Json = False,
 ) -> None:
     """Rank encoders and their stages on your images."""
-    from regraft.report.diagnose_page import ranking_table
+    from regraft.base.settings import DiagnoseSettings
+    from regraft.commands import preflight
 
     out = out or next(name for number in count(1) if not Path(name := f"diagnosis-{number}").exists())
+    settings: dict[str, Any] = {"protocol": protocol, "channels": channels, "size": size, "max_images": max_images}
+    settings |= {"neighbours": neighbours, "seed": seed, "device": device}
+    preflight.check_settings("diagnose", DiagnoseSettings, None, settings)
+    preflight.check_out(out, overwrite=overwrite)
+    preflight.check_inputs(on, seen, labels, task=task, device=device)
+
+    from regraft.report.diagnose_page import ranking_table
+
     diagnosis = regraft.diagnose(
         encoders,
         on,
@@ -53,13 +62,7 @@ def diagnose(
         label_column=label_column,
         group_column=group_column,
         overwrite=overwrite,
-        protocol=protocol,
-        channels=channels,
-        size=size,
-        max_images=max_images,
-        neighbours=neighbours,
-        seed=seed,
-        device=device,
+        **settings,
     )
     report = str(Path(out, "report.html"))
     if json:

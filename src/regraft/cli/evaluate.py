@@ -16,6 +16,9 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Score a model on labelled images, or a detector on COCO annotations."""
+    from regraft.commands import preflight
+
+    preflight.check_inputs(data, labels, model=model, device=device)
     scores = regraft.evaluate(
         model,
         data,

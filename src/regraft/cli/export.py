@@ -25,6 +25,10 @@ def export(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Export a model to ONNX, or an encoder to timm."""
+    from regraft.commands import preflight
+
+    preflight.check_inputs(images, labels, model=model)
+    preflight.check_new_file(out if out.lower().endswith(".onnx") else None, [".onnx"], overwrite)
     path = regraft.export(
         model,
         out,

@@ -55,9 +55,7 @@ def fit(
     With no flags it takes seconds. With --time it searches for the most accurate model that the time allows.
     """
     started = monotonic()
-    from regraft.commands.fit import fit_since
-    from regraft.data.tables import Columns
-    from regraft.tasks.task import LabelledData
+    from regraft.commands import preflight
 
     settings = {
         "time": time,
@@ -74,6 +72,14 @@ def fit(
         "seed": seed,
         "device": device,
     }
+    preflight.check_fit_settings(data, labels, task, recipe, settings)
+    preflight.check_out(out, resume, overwrite)
+    preflight.check_inputs(data, labels, test, unlabelled, device=device)
+
+    from regraft.commands.fit import fit_since
+    from regraft.data.tables import Columns
+    from regraft.tasks.task import LabelledData
+
     model = fit_since(
         started,
         LabelledData(data, labels, Columns(image_column, label_column, group_column)),

@@ -1,6 +1,6 @@
 """The `pretrain` command."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -42,6 +42,14 @@ def pretrain(
     Most people need only `fit`. Pretraining takes thousands of images and a long time. With no flags, it trains
     ImageNet's ResNet-18 on your labels for 100 epochs, with the softmax objective and the MLP projector.
     """
+    from regraft.base.settings import PretrainSettings
+    from regraft.commands import preflight
+
+    settings: dict[str, Any] = {"objective": objective, "projector": projector, "encoder": encoder, "size": size}
+    settings |= {"scratch": scratch or None, "epochs": epochs, "batch_size": batch_size, "seed": seed, "device": device}
+    preflight.check_settings("pretrain", PretrainSettings, recipe, settings)
+    preflight.check_out(out, resume, overwrite)
+    preflight.check_inputs(data, labels, device=device)
     folder = regraft.pretrain(
         data,
         labels,
@@ -51,15 +59,7 @@ def pretrain(
         recipe=recipe,
         resume=resume,
         overwrite=overwrite,
-        objective=objective,
-        projector=projector,
-        encoder=encoder,
-        scratch=scratch or None,
-        size=size,
-        epochs=epochs,
-        batch_size=batch_size,
-        seed=seed,
-        device=device,
+        **settings,
     )
     if json:
         show_json({"encoder": str(folder), "report": str(folder / "report.html")})

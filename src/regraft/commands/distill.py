@@ -32,7 +32,7 @@ from regraft.learners.context import FitContext
 from regraft.learners.distillation import Student, graft_head, train_student
 from regraft.learners.transfer_set import MOST_IMAGES, transfer_set
 from regraft.models.model import Model
-from regraft.networks.head_table import head_family
+from regraft.networks.head_names import head_family
 from regraft.report.distill_page import Comparison
 from regraft.runtime.inference import Inference
 from regraft.runtime.launching import launch

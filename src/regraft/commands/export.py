@@ -16,8 +16,8 @@ from regraft.data.sources import Data, open_images
 from regraft.data.tables import Columns
 from regraft.exporting.to_timm import is_timms_own, write_timm_folder
 from regraft.models.anomaly import AnomalyModel
+from regraft.models.config import read_config
 from regraft.models.encoders import open_encoder
-from regraft.models.folder import read_config
 from regraft.models.model import Model
 from regraft.tasks.image_task import ImageTask
 from regraft.tasks.task import LabelledData

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from regraft.augment.presets import preset_named
 from regraft.base.budget import Budget, seconds_in
 from regraft.base.files import PathLike
 from regraft.base.keywords import ClassWeight, FitArguments, FitKeywords
@@ -15,13 +14,12 @@ from regraft.commands.fit_anomalies import fit_anomalies
 from regraft.commands.fit_data import read_splits
 from regraft.commands.fit_request import FitRequest
 from regraft.commands.fit_whole_images import fit_whole_images
+from regraft.commands.preflight import check_names
 from regraft.data.sources import Data
 from regraft.data.tables import Columns
-from regraft.learners.anomaly_heads import HEADS
 from regraft.models.anomaly import AnomalyModel
 from regraft.models.fitted_model import FittedModel
 from regraft.models.model import Model
-from regraft.networks.head_table import head_family
 from regraft.runtime.launching import launch
 from regraft.tasks.multilabel import TagPrediction, TagScores
 from regraft.tasks.regression import NumberPrediction, NumberScores
@@ -148,9 +146,7 @@ def fit_since(
 def _fit_images(request: FitRequest) -> FittedModel[Any, Any]:
     """Fit a task that has a label for each image. Which one it is may show only once the labels are read."""
     settings = FitSettings.from_layers(request.pinned)
-    preset_named(settings.augment)  # a misspelt name stops before any work
-    if settings.head not in HEADS:
-        head_family(settings.head)
+    check_names(settings)
     fabric = launch(settings.device, settings.precision)
     with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
         task_type, splits = read_splits(request)

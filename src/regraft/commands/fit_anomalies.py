@@ -16,9 +16,9 @@ from regraft.data.folds import Folds, make_folds
 from regraft.data.sources import Splits, training_split
 from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.learners.anomaly import AnomalyContext, fit_anomaly_model
-from regraft.learners.anomaly_heads import HEADS
 from regraft.models.anomaly import THUMBNAIL_SIDE, AnomalyModel
 from regraft.models.encoders import open_encoder
+from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.report.anomaly_page import AnomalyResults, write_anomaly_page
 from regraft.runtime.inference import Inference
 from regraft.runtime.launching import Fabric
@@ -41,7 +41,7 @@ def fit_anomalies(
 ) -> AnomalyModel:
     settings = FitSettings.from_layers(request.pinned)
     if "head" in request.pinned:
-        look_up("head for anomalies called", settings.head, dict.fromkeys(HEADS))
+        look_up("head for anomalies called", settings.head, dict.fromkeys(ANOMALY_HEADS))
     if request.class_weight is not None:
         raise RegraftError("class_weight is for classification. For anomalies, give recall or false_alarms instead.")
     if splits.get("unlabelled"):

@@ -31,7 +31,6 @@ from regraft.runtime.inference import Inference
 from regraft.runtime.launching import Fabric
 from regraft.runtime.processes import broadcast, on_first_process
 from regraft.search.loop import search
-from regraft.search.proposals.pooling import branch_with_cells
 from regraft.search.proposals.self_training import MOST_LABELS
 from regraft.tasks.image_task import ImageTask
 from regraft.train.run_folder import RunFolder
@@ -95,7 +94,10 @@ def fit_whole_images(
         images_to_score=sum(map(len, scored.values())),
     )
     context = _within_budget(context)
-    context.features([branch_with_cells(context)])  # what the search may want costs nothing in the same pass
+    # What the search may want costs nothing in the same pass.
+    context.features(
+        [context.with_cells(context.with_spreads(context.branch)) if context.budget else context.first_branch]
+    )
     context = with_best_encoding(context)
     task.warn_of_unvalidated(context.train.images, context.folds.validated)
     result = search(context) if learner.is_closed_form and (context.budget or unlabelled) else learner.fit(context)

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from regraft.base.errors import some
 from regraft.base.progress import warn
@@ -73,8 +72,8 @@ def _comparable_labels(store: PixelStore) -> list[Hashable]:
 
 def linked(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return new group numbers, in which the group of each `rows[i]` is merged with that of `others[i]`."""
-    links = coo_array((np.ones(len(rows)), (groups[rows], groups[others])), shape=(groups.max() + 1,) * 2)
-    return connected_components(links, directed=False)[1][groups]
+    links = scipy.sparse.coo_array((np.ones(len(rows)), (groups[rows], groups[others])), shape=(groups.max() + 1,) * 2)
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1][groups]
 
 
 def stated_groups(store: PixelStore) -> list[str]:

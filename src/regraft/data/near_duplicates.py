@@ -6,7 +6,7 @@ behind the thresholds.
 """
 
 import numpy as np
-from scipy.sparse import coo_array
+import scipy
 
 from regraft.base.cache import scratch_array
 from regraft.data.neighbours import neighbour_pairs
@@ -69,7 +69,7 @@ def _star_centres(count: int, pairs: np.ndarray) -> np.ndarray:
 
     Connected components would make one set of a whole video, as each frame passes for a copy of the next.
     """
-    links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
+    links = scipy.sparse.coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
     graph = (links + links.T).tocsr()
     degrees = np.diff(graph.indptr)
     centres = np.arange(count)

@@ -45,9 +45,9 @@ def open_splits(
     elif not _is_path(data):
         splits = _read_objects(data, labels, columns)
     elif labels is None:
-        splits = read_path(_existing(data), columns)
+        splits = read_path(existing_path(data), columns)
     else:
-        folder = _existing(data)
+        folder = existing_path(data)
         splits = read_tables(_label_tables(folder, labels, columns), folder, columns)
     splits = {split: splits[split] for split in SPLITS if split in splits}
     if not unlabelled_too:
@@ -115,7 +115,7 @@ def open_images(data: Data) -> ImageSet:
     elif not (paths and all(map(_is_path, paths))):
         images = read_memory(data, None, need_labels=False)
     elif len(paths) == 1:
-        images = _images_at(_existing(paths[0]))
+        images = _images_at(existing_path(paths[0]))
     else:  # one missing file among many keeps its row
         images = ImageSet.joined([_images_at(Path(each).expanduser()) for each in paths], some(paths))
     return images.not_empty()
@@ -132,7 +132,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _existing(name: str | os.PathLike[str]) -> Path:
+def existing_path(name: str | os.PathLike[str]) -> Path:
     path = Path(name).expanduser()
     if not os.fspath(name) or not os.path.exists(path):
         raise RegraftError(f"'{name}' does not exist. Check the path.")
@@ -166,7 +166,7 @@ def _label_tables(folder: Path, labels: Any, columns: Columns) -> list[Table]:
     """Return the labels of a folder as tables. They may be a file, a DataFrame, or a Series or dict by file name."""
     if folder.is_dir():
         if _is_path(labels):
-            return read_table_file(_existing(labels), columns)
+            return read_table_file(existing_path(labels), columns)
         if is_data_frame(labels):
             return [frame_table(labels)]
         pairs = list(labels.items()) if hasattr(labels, "items") else []

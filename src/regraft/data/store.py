@@ -25,6 +25,7 @@ from regraft.data.image_files import UnreadableError, optional_decoders
 from regraft.data.image_set import ImageSet
 from regraft.data.items import Item
 from regraft.data.reader import Decoded, digest, read_all, read_image
+from regraft.runtime.processes import one_a_machine_first
 
 _VERSION = 2  # raise it when the reader's pixels or the layout of an entry change
 _CHECKED_BYTES = 256_000_000
@@ -74,8 +75,6 @@ class PixelStore:
 
 def build_store(images: ImageSet, side: int, scale: DepthScale | None = None) -> PixelStore:
     """Decode the images, or find them decoded in the cache. Without a `scale`, one is fitted to them."""
-    from regraft.runtime.processes import one_a_machine_first  # it imports torch, which `check` does without
-
     with one_a_machine_first():
         pixels, index = _cached_or_decoded(images.not_empty().items, side, scale)
     readable = images.without_unreadable(index.unreadable)

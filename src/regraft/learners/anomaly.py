@@ -23,7 +23,7 @@ from regraft.data.store import PixelStore, typical_side
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.features.tiled import TiledBranch
-from regraft.learners.anomaly_heads import HEADS, LEAST_DEFECTS, Scorer, best_scorer, fit_scorers
+from regraft.learners.anomaly_heads import LEAST_DEFECTS, Scorer, best_scorer, fit_scorers
 from regraft.learners.context import Attempt, Job
 from regraft.learners.costs import REPORT_SECONDS
 from regraft.learners.patch_bags import Bags
@@ -31,6 +31,7 @@ from regraft.measure.tolerance import scores_needed
 from regraft.models.anomaly import AnomalyModel, AnomalyNetwork
 from regraft.models.encoders import resized_encoder
 from regraft.networks.encoder import Encoder
+from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.tiling import Tiling
 from regraft.runtime.processes import broadcast
@@ -142,7 +143,7 @@ def _heads(context: AnomalyContext, plan: _Plan) -> tuple[str, ...]:
     head = context.pinned.get("head")
     if head not in (None, "memory") and not has_defects:
         raise RegraftError(f"The head {head} needs at least {LEAST_DEFECTS} defects. Add some, or leave --head out.")
-    return (head,) if head else HEADS if has_defects else ("memory",)
+    return (head,) if head else ANOMALY_HEADS if has_defects else ("memory",)
 
 
 def _fitted_at(context: AnomalyContext, plan: _Plan) -> list[tuple[Scorer, TiledBranch]]:

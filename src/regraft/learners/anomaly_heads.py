@@ -20,7 +20,6 @@ from regraft.measure.ranking import auroc
 from regraft.measure.ridge import GroupedRidgeCV
 from regraft.networks.patches import AnomalyHead, top_mean
 
-HEADS = ("patches", "memory", "whole")  # in the order of the prior
 LEAST_DEFECTS = 3  # for a head that learns from them
 _FOLDS = 10
 # With ten defects the AUROCs often tie or differ by chance. So a rival must undo this share of the misranked pairs,

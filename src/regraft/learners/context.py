@@ -16,7 +16,7 @@ from regraft.features.extraction import FeatureExtractor, Features
 from regraft.learners.probe import Probe
 from regraft.models.model import Model
 from regraft.networks.encoder import PIXELS, Encoder
-from regraft.networks.pooling import SPREAD
+from regraft.networks.pooling import CELLS, SPREAD, base_stage
 from regraft.runtime.inference import Inference
 from regraft.runtime.launching import Fabric
 from regraft.runtime.processes import broadcast
@@ -27,6 +27,8 @@ from regraft.train.run_folder import RunFolder
 
 SAMPLE_IMAGES = 600  # choices are made on at most this many labels, as their cost grows with its cube
 _LEAST_GAIN_OF_AN_ENCODING = 0.02  # over the plainest one, as a share of its error
+_MOST_IMAGES_FOR_CELLS = 1000  # the cells are nine times as wide, so more images would make the head slow to solve
+_MOST_CHANNELS_FOR_CELLS = 768
 SettingsT = TypeVar("SettingsT")
 
 
@@ -66,6 +68,22 @@ class FitContext(Job[FitSettings]):
             return branch
         maps = [stage for stage in branch.stages if branch.encoder.shapes[stage][1] > 1]
         return branch.changed(stages=[*branch.stages, *(stage + SPREAD for stage in maps)])
+
+    def with_cells(self, branch: Branch) -> Branch:
+        """Return the branch that also reads each map's mean in 3×3 cells, if a joined head can afford those."""
+        if self.settings.head != "joined" or branch.pooling != "mean" or len(self.train) > _MOST_IMAGES_FOR_CELLS:
+            return branch
+        shapes = {stage: branch.encoder.shapes[stage] for stage in branch.stages if stage == base_stage(stage)}
+        divisible = [
+            stage for stage, (channels, side, _) in shapes.items() if channels <= _MOST_CHANNELS_FOR_CELLS and side >= 3
+        ]
+        return branch.changed(stages=[*branch.stages, *(stage + CELLS for stage in divisible)])
+
+    @cached_property
+    def first_branch(self) -> Branch:
+        """What the quick model reads. Cells have been shown to help it only for classes, and on a transformer."""
+        branch = self.with_spreads(self.branch)
+        return self.with_cells(branch) if self.task.likeliest_of and self.encoder.is_transformer else branch
 
     @cached_property
     def probe(self) -> Probe:

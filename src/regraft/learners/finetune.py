@@ -27,6 +27,6 @@ def fit_finetuned(context: FitContext) -> FitResult:
     encoder.freeze_through(cut)
     branch = Branch(encoder, [POOLED])
     head = training.new_head(branch)
-    is_pretrained_transformer = "block1" in encoder.taps and not settings.scratch
+    is_pretrained_transformer = encoder.is_transformer and not settings.scratch
     objective = training.objective(branch, head, _TRANSFORMER_LR_FACTOR if is_pretrained_transformer else 1.0)
     return training.train(branch, head, objective, training.live_views(), cut)

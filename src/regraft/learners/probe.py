@@ -29,6 +29,7 @@ class Probe:
     weights: Tensor
     folds: Folds
     rows: np.ndarray
+    offsets: Tensor | None = None  # a prior's scores, as (images, outputs)
 
     @classmethod
     def of(cls, task: ImageTask, images: ImageSet, folds: Folds) -> "Probe":
@@ -42,6 +43,7 @@ class Probe:
             weights=self.weights[places] / self.weights[places].mean(),
             folds=self.folds.subset(places),
             rows=self.rows[places],
+            offsets=None if self.offsets is None else self.offsets[places],
         )
 
     def sample(self, most: int, seed: int) -> "Probe":
@@ -50,7 +52,7 @@ class Probe:
 
     @cached_property
     def ridge(self) -> GroupedRidgeCV:
-        return GroupedRidgeCV(self.targets, self.folds.ids, self.weights, self.folds.validated)
+        return GroupedRidgeCV(self.targets, self.folds.ids, self.weights, self.folds.validated, self.offsets)
 
     def fit_head(
         self,

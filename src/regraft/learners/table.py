@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from regraft.base.settings import FitSettings
 from regraft.learners import finetune, patches, ridge, transformer
 from regraft.learners.context import FitContext, FitResult
-from regraft.networks.head_table import head_family
+from regraft.networks.head_names import head_family
 
 
 class Learner(NamedTuple):

@@ -1,7 +1,7 @@
 """95% confidence intervals that count a group of copies, or one patient's images, as one observation."""
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 _Z_95 = 1.959964
 _CROSS_VALIDATION_WIDENING = 1.25  # with it, intervals held in 95% of 240 redrawn splits, and without it in 86%
@@ -40,5 +40,5 @@ def widened_for_cross_validation(value: float, interval: tuple[float, float], mo
 def mean_interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
     """Return Student's interval for a mean, with the standard error taken over the groups."""
     mean, count = float(values.mean()), effective_count(groups)
-    half = float(stdtrit(max(1, count - 1), 0.975) * values.std() / max(1, count - 1) ** 0.5)
+    half = float(scipy.special.stdtrit(max(1, count - 1), 0.975) * values.std() / max(1, count - 1) ** 0.5)
     return mean - half, mean + half

@@ -1,8 +1,8 @@
 """Telling mislabelled images from hard ones."""
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 _LEAST_NOISE = 0.05  # the share of wrong labels that is allowed for however clean they look
@@ -30,7 +30,7 @@ def mislabel_probabilities(scores: Tensor, labels: Tensor) -> Tensor:
         right, swapped = likelihoods(fitted, *parameters)
         return -float((right + swapped).log().sum())
 
-    best = minimize(cost, [1, 0.1], bounds=[(-3, 3), (_LEAST_NOISE, _MOST_NOISE)]).x
+    best = scipy.optimize.minimize(cost, [1, 0.1], bounds=[(-3, 3), (_LEAST_NOISE, _MOST_NOISE)]).x
     step = max(1, _MOST_FITTED_VALUES // scores.shape[1])
     parts = (likelihoods(slice(start, start + step), *best) for start in range(0, len(scores), step))
     return torch.cat([swapped / (right + swapped) for right, swapped in parts])

@@ -29,13 +29,20 @@ class GroupedRidgeCV:
     """Weighted ridge regression with an intercept, cross-validated by leaving out one fold at a time.
 
     `targets` is (images, outputs), of any type. `folds` numbers each image's fold. Only the images that are `scored`
-    count in the error, or all of them if none is.
+    count in the error, or all of them if none is. `offsets` are a prior's scores for each image: the regression then
+    fits what they leave of the targets, and its out-of-fold scores include them.
     """
 
     def __init__(
-        self, targets: Tensor, folds: np.ndarray, weights: Tensor | None = None, scored: np.ndarray | None = None
+        self,
+        targets: Tensor,
+        folds: np.ndarray,
+        weights: Tensor | None = None,
+        scored: np.ndarray | None = None,
+        offsets: Tensor | None = None,
     ) -> None:
         self.targets = targets
+        self.offsets = offsets
         self.folds = folds
         self.weights = torch.ones(len(targets)) if weights is None else weights
         self._scored = torch.from_numpy(scored if scored is not None and scored.any() else np.ones(len(folds), bool))
@@ -46,13 +53,14 @@ class GroupedRidgeCV:
             torch.from_numpy(order[sizes == size].reshape(-1, size)) for size in np.unique(sizes) if size < len(folds)
         ]
 
-    def with_pseudo_labels(self, targets: Tensor, weights: Tensor) -> "GroupedRidgeCV":
+    def with_pseudo_labels(self, targets: Tensor, weights: Tensor, offsets: Tensor | None = None) -> "GroupedRidgeCV":
         """Return the same problem with more images after these. Each is a fold by itself, and is not scored."""
         return GroupedRidgeCV(
             torch.cat([self.targets.to(targets.dtype), targets]),
             np.concatenate([self.folds, self.folds.max() + 1 + np.arange(len(targets))]),
             torch.cat([self.weights, weights]),
             np.concatenate([self._scored.numpy(), np.zeros(len(targets), bool)]),
+            None if self.offsets is None or offsets is None else torch.cat([self.offsets, offsets]),
         )
 
     def error_of(self, out_of_fold: Tensor) -> float:
@@ -60,6 +68,9 @@ class GroupedRidgeCV:
 
     def fit(self, features: Tensor, penalties: Sequence[float] = PENALTIES) -> RidgeFit:
         """Fit to features of (images, channels), with the penalty that has the lowest out-of-fold error."""
+        if self.offsets is not None:
+            rest = self._without_offsets().fit(features, penalties)
+            return rest._replace(out_of_fold=rest.out_of_fold + self.offsets)
         features = features.double() if features.numel() < _VALUES_AT_ONCE else features.float()
         centred, feature_mean = self._centred(features)
         eigenvalues, basis = _left_singular_vectors(centred)
@@ -97,6 +108,9 @@ class GroupedRidgeCV:
 
     def fit_kernel(self, kernel: Tensor, penalty: float = USUAL_PENALTY) -> tuple[Tensor, float]:
         """Return the out-of-fold scores and the error that `fit` gives for features with these dot products."""
+        if self.offsets is not None:
+            out_of_fold, error = self._without_offsets().fit_kernel(kernel, penalty)
+            return out_of_fold + self.offsets, error
         centred = self._centred(self._centred(kernel.double())[0].T)[0]
         roots = self.weights.double().sqrt()
         targets, target_mean = self._centred(self.targets.double())
@@ -106,6 +120,10 @@ class GroupedRidgeCV:
         for rows in self._batches:
             residuals[rows] = torch.linalg.solve(one_less_hat[rows[:, :, None], rows[:, None]], residuals[rows])
         return ((targets - residuals) / roots[:, None] + target_mean).float(), self._error(residuals)
+
+    def _without_offsets(self) -> "GroupedRidgeCV":
+        assert self.offsets is not None
+        return GroupedRidgeCV(self.targets - self.offsets, self.folds, self.weights, self._scored.numpy())
 
     def _centred(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows less their weighted mean, and that mean.

@@ -1,9 +1,9 @@
 """From scores of (images, tags) to probabilities and decisions, when some tags have very few images."""
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
 from torch import Tensor
 
 _COMMON_PRIOR = 0.02  # so that scores that separate the images perfectly still give a finite slope
@@ -27,7 +27,9 @@ def shared_logistic_fit(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor
         return loss.item(), torch.autograd.grad(loss, parameters)[0].flatten().numpy()
 
     with torch.enable_grad():
-        best = torch.tensor(minimize(cost, np.zeros(2 * len(priors)), jac=True, method="L-BFGS-B").x).view(2, -1)
+        best = torch.tensor(
+            scipy.optimize.minimize(cost, np.zeros(2 * len(priors)), jac=True, method="L-BFGS-B").x
+        ).view(2, -1)
     slopes, intercepts = best[:, :1] + best[:, 1:]
     slopes = slopes.clamp(min=1e-3) / (spread or 1)  # a negative one would turn the ranking round, on noise alone
     return slopes.float(), (intercepts - slopes * mean).float()

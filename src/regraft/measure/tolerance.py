@@ -7,7 +7,7 @@ which gives its upper bound (Wilks, 1941). `count` is how many independent score
 import math
 
 import numpy as np
-from scipy.special import betaincinv
+import scipy
 
 CONFIDENCE = 0.9
 _TAIL_SCORES = 5
@@ -41,7 +41,7 @@ def most_share_below(scores: np.ndarray, threshold: float, count: float) -> floa
     0.05
     """
     below = count * float(np.mean(scores < threshold))
-    return 1.0 if below >= count else float(betaincinv(below + 1, count - below, CONFIDENCE))
+    return 1.0 if below >= count else float(scipy.special.betaincinv(below + 1, count - below, CONFIDENCE))
 
 
 def scores_needed(share: float) -> int:

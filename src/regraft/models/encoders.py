@@ -10,12 +10,13 @@ from torch import Tensor
 
 from regraft.base.errors import RegraftError
 from regraft.base.settings import EncoderSettings, PretrainSettings
-from regraft.models.folder import CONFIG, damage_named, read_config, read_weights, write_folder
+from regraft.models.config import read_config
+from regraft.models.folder import CONFIG, damage_named, read_weights, write_folder
 from regraft.networks import foreign
 from regraft.networks.architectures import is_architecture
 from regraft.networks.encoder import Encoder, EncoderSpec
 from regraft.networks.published import published_spec, published_weights
-from regraft.networks.weights import load_weights
+from regraft.networks.weights import SkippingInitialisation, load_weights
 from regraft.objectives.objective import Pretraining
 from regraft.objectives.softmax import Softmax
 from regraft.objectives.table import OBJECTIVES
@@ -38,7 +39,9 @@ def open_encoder(
             raise RegraftError(f"Another stem would not fit the weights of {spec.origin}. Add --scratch.")
         spec = replace(spec, size=size)
         with seeded(0), one_a_machine_first():
-            return load_weights(Encoder(spec), weights(spec))
+            with SkippingInitialisation():
+                encoder = Encoder(spec)
+            return load_weights(encoder, weights(spec))
     stride = spec.stem_stride
     if not is_local:
         size = settings.size or max(32, min(spec.size, data_side()))

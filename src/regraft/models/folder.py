@@ -11,11 +11,11 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from regraft.base.errors import RegraftError
-from regraft.base.files import PathLike, read_versioned, write_bytes, write_json
+from regraft.base.files import PathLike, write_bytes, write_json
 from regraft.base.folders import content_names, current_file, written_together
-from regraft.train.run_folder import CONFIG, RUN, WEIGHTS
+from regraft.models.config import FORMAT, read_config
+from regraft.train.run_folder import CONFIG, WEIGHTS
 
-FORMAT = 3
 _CHECKSUM = "weights_sha256"
 
 
@@ -42,16 +42,6 @@ def _holds_model(folder: Path) -> bool:
         return False
     config = read_config(folder)
     return "preprocessing" in config and config.get("kind") not in (None, "encoder")
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    path = current_file(folder, CONFIG)
-    if path.is_file():
-        return read_versioned(path, FORMAT)
-    if (folder / RUN).is_file():
-        raise RegraftError(f"The run in {folder} has not finished. Repeat its command with --resume.")
-    problem = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
-    raise RegraftError(f"{folder} {problem}. Name a folder that `regraft fit` or `regraft pretrain` wrote.")
 
 
 def read_weights(folder: Path, prefix: str = "") -> dict[str, Tensor]:

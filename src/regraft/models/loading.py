@@ -5,9 +5,11 @@ from typing import Any
 
 from regraft.base.errors import RegraftError
 from regraft.models.anomaly import AnomalyModel
+from regraft.models.config import read_config
 from regraft.models.fitted_model import FittedModel
-from regraft.models.folder import damage_named, read_config, read_weights
+from regraft.models.folder import damage_named, read_weights
 from regraft.models.model import Model
+from regraft.networks.weights import SkippingInitialisation
 from regraft.runtime.inference import Inference
 from regraft.runtime.seeds import seeded
 from regraft.tasks.alarm import OperatingPoint
@@ -20,7 +22,7 @@ def read_model(folder: Path, inference: Inference) -> FittedModel[Any, Any]:
         raise RegraftError(
             f"{folder} holds an encoder, which has no head. Fit one: regraft fit DATA --encoder {folder}"
         )
-    with damage_named(folder), seeded(0):  # building a network draws random weights, which the stored ones replace
+    with damage_named(folder), seeded(0), SkippingInitialisation():  # the caller's generator must not move
         task = task_of_model(config["kind"]).from_json(config)
         model = _model_type(config)._from_contents(task, config, read_weights(folder), inference)
         model.validation = config["validation"] and task.scores_type.from_json(config["validation"])

@@ -78,6 +78,10 @@ class Encoder(nn.Module):
     def width(self) -> int:
         return self.shapes[POOLED][0]
 
+    @property
+    def is_transformer(self) -> bool:
+        return "block1" in self.taps
+
     def scaled_size(self, factor: float) -> int:
         """Return about `factor` times the image size, rounded to whole patches, as a transformer needs."""
         cells = self.shapes[self.stages[0]][1]

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from regraft.base.errors import unknown
 from regraft.networks import hybrid
+from regraft.networks.head_names import head_family
 from regraft.networks.heads import Head, JoinedHead, PlainHead
 from regraft.networks.patches import PatchHead
 
@@ -45,16 +45,6 @@ _BUILDERS: dict[str, Callable[[HeadSpec], Head]] = {
     "finetune": _plain,
     "transformer": _transformer,
 }
-
-
-def head_family(name: str) -> str:
-    """Return `linear`, `joined`, `patches`, `finetune` or `transformer`, or raise if no head has that name."""
-    if name.partition("-")[0] in hybrid.FAMILIES:
-        hybrid.Shape.named(name)
-        return "transformer"
-    if name not in _BUILDERS or name == "transformer":
-        raise unknown("head", name, ("linear", "joined", "patches", "finetune", "vit-4/2", "cvt-7/4", "cct-2/3x1"))
-    return name
 
 
 def build_head(spec: HeadSpec) -> Head:

@@ -1,8 +1,6 @@
 """Transformer heads that read a stage's feature map instead of the image: ViT, CVT and CCT."""
 
-import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,33 +8,12 @@ from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError
+from regraft.networks.head_names import Shape
 from regraft.networks.heads import Head, Standardise
 
-FAMILIES = ("vit", "cvt", "cct")
-_NAME = re.compile(r"(vit|cvt)-([1-9]\d?)/([1-9]\d{0,3})|(cct)-([1-9]\d?)/([1-9]\d?)x([1-9])")
 DROP_PATH = 0.1
 _VIT_POSITIONS = 600  # the paper's ViT has this many position embeddings, however few it uses
 _MOST_CVT_POSITIONS = 576
-
-
-class Shape(NamedTuple):
-    """What a head's name says about its architecture."""
-
-    family: str
-    layers: int
-    patch: int  # for a CCT, the side of its convolution kernel
-    convolutions: int = 0
-
-    @classmethod
-    def named(cls, name: str) -> "Shape":
-        match = _NAME.fullmatch(name)
-        if not match:
-            raise RegraftError(
-                f"There is no head '{name}'. Name a transformer by its layers and patch, as in vit-4/2 and cvt-7/4, "
-                "or by its layers, kernel and convolutions, as in cct-2/3x1."
-            )
-        family, *numbers = filter(None, match.groups())
-        return cls(family, *map(int, numbers))
 
 
 def check_patch_fits(name: str, side: int) -> None:

@@ -79,15 +79,27 @@ def published_weights(spec: EncoderSpec) -> Mapping[str, Tensor]:
         raise RegraftError(f"{name} has no published weights. Add --scratch, or pretrain it first.")
     timm_name = _timm_name(name)
     options = timm_options(spec.architecture, spec.size, spec.model_args)
+    if name in _DINOV2:
+        return dinov2_for_timm(published_tensors(name))
+    if name == SIGLIP:
+        return siglip_for_timm(published_tensors(name))
     with _downloading(name):
-        if name in _DINOV2:
-            return dinov2_for_timm(load_file(_hub_file(name, _WEIGHTS)))
-        if name == SIGLIP:
-            return siglip_for_timm(load_file(_hub_file(name, _WEIGHTS)))
         repository = _repository(timm_name)
         if repository in _REVISIONS:
             return load_file(_hub_file(repository, _WEIGHTS))
         return timm.create_model(timm_name, pretrained=True, cache_dir=_download_folder(), **options).state_dict()
+
+
+def published_file(repository: str, name: str) -> str:
+    """Return the local path of a repository's file, which is downloaded on first use."""
+    with _downloading(repository):
+        return _hub_file(repository, name)
+
+
+def published_tensors(repository: str) -> dict[str, Tensor]:
+    """Return a repository's weights under their own names."""
+    with _downloading(repository):
+        return load_file(_hub_file(repository, _WEIGHTS))
 
 
 def _timm_name(name: str) -> str:

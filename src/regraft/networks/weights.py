@@ -1,13 +1,18 @@
 """Putting weights into an encoder, strictly: a missing weight is an error, never a random one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from regraft.base.errors import RegraftError, some
 from regraft.networks.encoder import Encoder
+
+_INITIALISERS = {"uniform_", "normal_", "kaiming_uniform_", "kaiming_normal_", "erfinv_"}
 
 
 def needed_shapes(net: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -40,3 +45,14 @@ def load_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> Encoder:
         )
     net.load_state_dict(weights, strict=False)
     return encoder
+
+
+class SkippingInitialisation(TorchFunctionMode):
+    """In this context new layers get zeros for weights. Drawing random ones that are then replaced takes seconds."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _INITIALISERS:
+            with torch.no_grad():
+                return (args[0] if args else kwargs["tensor"]).zero_()
+        return func(*args, **kwargs)

@@ -1,33 +1,41 @@
 """The processes of one run, as torchrun or SLURM started them. Every function also works in a lone process."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from regraft.base.errors import RegraftError
 from regraft.runtime.cluster import placement
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 T = TypeVar("T")
 
 
+def _distributed() -> Any:
+    """Return torch.distributed if this process has joined others. Without torch it cannot have, so none is imported."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_initialized() else None
+
+
 def process_count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return _distributed().get_world_size() if _distributed() else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return _distributed().get_rank() if _distributed() else 0
 
 
-def gather(tensor: Tensor) -> Tensor:
+def gather(tensor: "Tensor") -> "Tensor":
     """Return every process's rows, concatenated in the order of their ranks, without gradients."""
     if process_count() == 1:
         return tensor.detach()
+    import torch
+
     parts = [torch.empty_like(tensor) for _ in range(process_count())]
-    dist.all_gather(parts, tensor.detach().contiguous())
+    _distributed().all_gather(parts, tensor.detach().contiguous())
     return torch.cat(parts)
 
 
@@ -36,7 +44,7 @@ def gather_objects(value: T) -> list[T]:
     if process_count() == 1:
         return [value]
     values = [value] * process_count()
-    dist.all_gather_object(values, value)
+    _distributed().all_gather_object(values, value)
     return values
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from regraft.learners.context import FitContext
 from regraft.learners.costs import MARGIN, OPERATIONS_A_SECOND, SALIENCY_IMAGES, finishing_seconds, solving_seconds
-from regraft.learners.probe import Probe
 from regraft.learners.ridge import Candidate
 
 _FITS_TO_WEIGH_STAGES = 60
@@ -28,14 +27,9 @@ class Proposal(NamedTuple):
 Propose = Callable[[FitContext, Candidate], Proposal | None]  # None where the change does not apply
 
 
-def is_clearly_worse(probe: Probe, scores: Tensor, baseline: Tensor, standard_errors: float = 1) -> bool:
-    """Return whether the calibrated Brier score has risen by more than so many standard errors."""
-    validated, briers = probe.folds.validated, []
-    for own in (scores[validated], baseline[validated]):
-        calibration = probe.task.new_calibration()
-        calibration.fit(own, probe.targets[validated])
-        briers.append((calibration(own)["probabilities"] - probe.targets[validated]).square().sum(dim=1))
-    rise = briers[0] - briers[1]
+def is_clearly_higher(errors: Tensor, baseline: Tensor, standard_errors: float) -> bool:
+    """Return whether the same images' errors have risen, on average, by more than so many standard errors."""
+    rise = errors - baseline
     return bool(rise.mean() > standard_errors * rise.std() / len(rise) ** 0.5)
 
 

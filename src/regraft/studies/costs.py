@@ -15,7 +15,7 @@ from regraft.learners.table import learner_for
 from regraft.models.encoders import open_encoder
 from regraft.models.model import head_on
 from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
-from regraft.networks.head_table import head_family
+from regraft.networks.head_names import head_family
 from regraft.objectives.table import OBJECTIVES
 from regraft.runtime.inference import Inference
 from regraft.runtime.processes import process_count

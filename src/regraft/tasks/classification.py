@@ -8,9 +8,9 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError, look_up, some
@@ -132,7 +132,9 @@ class TemperatureScaling(Calibration):
         def loss(log_factor: float) -> float:
             return float(F.cross_entropy(scores * np.exp(log_factor) / spread, labels, label_smoothing=smoothing))
 
-        self.logit_factor.fill_(np.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded").x) / spread)
+        self.logit_factor.fill_(
+            np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-4, 4), method="bounded").x) / spread
+        )
 
     def forward(self, scores: Tensor) -> dict[str, Tensor]:
         return {"probabilities": (scores * self.logit_factor).softmax(dim=1)}

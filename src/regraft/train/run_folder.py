@@ -203,6 +203,15 @@ def claimed_run(
         run.path = run.out
 
 
+def check_claimable(out: PathLike, resume: bool, overwrite: bool) -> None:
+    """Stop if `claimed_run` would. The folder is left as it was."""
+    run = RunFolder(out, resume, overwrite)
+    had_staging = os.path.exists(run.out / STAGING)
+    with run._lock:
+        if run._claim_if_it_exists() != run.out and not had_staging:
+            (run.out / STAGING).rmdir()
+
+
 def check_writable(path: Path) -> None:
     existing = next(folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

@@ -53,7 +53,7 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
 
 
 def _run(context: FitContext, best: Candidate, halves: list[np.ndarray]) -> Candidate:
-    sample = context.sample
+    sample = best.probe
     frozen = torch.tensordot(best.kernel_weights, sample.kernels(context.features(best.branches)), dims=1)
     out_of_fold = best.out_of_fold.clone()
     for trained, scored in (halves, halves[::-1]):
@@ -67,10 +67,10 @@ def _run(context: FitContext, best: Candidate, halves: list[np.ndarray]) -> Cand
     branch = _adapted_branch(context, best, sample.rows, _STEPS)
     context.features([branch])  # now, so that the time is counted for this attempt
     added_weights = torch.full((len(branch.stages),), _KERNEL_WEIGHT / len(branch.stages))
-    return Candidate(
+    return replace(
+        best,
         branches=[*best.branches, branch],
         kernel_weights=torch.cat([best.kernel_weights * (1 - _KERNEL_WEIGHT), added_weights]),
-        probe=sample,
         out_of_fold=out_of_fold,
         score=score,
     )

@@ -11,6 +11,7 @@ from regraft.runtime.processes import broadcast
 from regraft.search.proposal import Proposal, adding_seconds, reserved_seconds, spare_seconds
 
 _OPENING_SECONDS = 2.5  # for an encoder three times as costly as the default one
+_LABELS_FOR_A_LARGE_ENCODER = 2000
 _ENLARGEMENT = 1.5
 _GAIN_TO_STAND_ALONE = 0.1  # the share of the error by which a new branch must beat the joined ones to replace them
 
@@ -24,7 +25,18 @@ def propose(name: str, context: FitContext, best: Candidate, *, size: int, cost:
         size, cost = settings.size, cost * (224 / size) ** 2
     pace = cost * context.seconds_per_image(context.branch)
     seconds = _OPENING_SECONDS + adding_seconds(context, best, pace, [(width,)])
+    if any(branch.encoder is not context.encoder for branch in best.branches):  # a third adds less than the second
+        seconds += reserved_seconds(context, best, pace)
     return Proposal(f"adding the network {name}", seconds, lambda: with_encoder(context, best, name, size, None))
+
+
+def propose_large(
+    name: str, context: FitContext, best: Candidate, *, size: int, cost: float, width: int
+) -> Proposal | None:
+    """A model of over a gigabyte is tried only on a GPU, or where thousands of labels can show that it helps."""
+    if context.fabric.device.type == "cpu" and len(context.train) < _LABELS_FOR_A_LARGE_ENCODER:
+        return None
+    return propose(name, context, best, size=size, cost=cost, width=width)
 
 
 def propose_larger(context: FitContext, best: Candidate) -> Proposal | None:

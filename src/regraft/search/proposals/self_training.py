@@ -21,7 +21,7 @@ from regraft.learners.ridge import TAUGHT_SHARE, Candidate, PseudoLabels
 from regraft.measure.ridge import GroupedRidgeCV
 from regraft.models.out_of_distribution import MOST_REFERENCES, OutOfDistributionDetector, joint_embedding
 from regraft.runtime.processes import broadcast, process_count
-from regraft.search.proposal import Proposal, is_clearly_worse, spare_seconds, width_of
+from regraft.search.proposal import Proposal, is_clearly_higher, spare_seconds, width_of
 from regraft.tasks.image_task import Calibration
 
 MOST_LABELS = 2000  # with more, the unlabelled images add little, and the nested folds cost minutes
@@ -47,7 +47,7 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
 
 
 def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candidate | None:
-    probe, labelled = context.probe, context.features(best.branches)
+    probe, labelled = best.full_probe(context), context.features(best.branches)
     features = _affordable_features(context, best, unlabelled)
     native = broadcast(
         _native_rows(probe, *([own[place] for place in best.compared_stages] for own in (labelled, features)))
@@ -57,6 +57,7 @@ def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candid
         return None
     say(f"Using {len(native):,} of {counted(len(unlabelled), 'unlabelled image')}.")
     features = [stage[native] for stage in features]
+    offsets = best.name_prior(features) if best.name_prior else None
 
     # Adapted features have seen every label too, so the nested folds do without them.
     kernel = _kernel(labelled, features, best.kernel_weights, best.frozen_stages)
@@ -65,14 +66,14 @@ def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candid
     alone, taught = torch.empty(probe.targets.shape), torch.empty(probe.targets.shape)
     for rows in probe.folds.merged(_fold_count(context)):
         weights = probe.weights.index_fill(0, torch.from_numpy(rows), _NO_WEIGHT)
-        before, after, _, _ = _self_train(probe, weights, kernel, calibration)
+        before, after, _, _ = _self_train(probe, weights, kernel, calibration, offsets)
         alone[rows], taught[rows] = before[rows], before[rows].lerp(after[rows], TAUGHT_SHARE)
-    if broadcast(is_clearly_worse(probe, taught, alone)):
+    if broadcast(_is_clearly_worse(probe, taught, alone)):
         return None
 
     if len(best.frozen_stages) < len(labelled):
         kernel = _kernel(labelled, features, best.kernel_weights, list(range(len(labelled))))
-    _, _, targets, weights = _self_train(probe, probe.weights, kernel, calibration)
+    _, _, targets, weights = _self_train(probe, probe.weights, kernel, calibration, offsets)
     return replace(
         best,
         probe=probe,
@@ -105,18 +106,28 @@ def _kernel(labelled: Features, unlabelled: Features, weights: Tensor, stages: l
 
 
 def _self_train(
-    probe: Probe, label_weights: Tensor, kernel: Tensor, calibration: Calibration
+    probe: Probe, label_weights: Tensor, kernel: Tensor, calibration: Calibration, offsets: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the labelled images' out-of-fold scores before and after, and the last pseudo-labels and weights."""
-    count, ridge = len(probe.rows), GroupedRidgeCV(probe.targets, probe.folds.ids, label_weights)
+    count, ridge = len(probe.rows), GroupedRidgeCV(probe.targets, probe.folds.ids, label_weights, None, probe.offsets)
     targets = torch.zeros(len(kernel) - count, probe.targets.shape[1])
     weights = torch.full((len(targets),), _NO_WEIGHT)
-    before = scores = ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0]
+    before = scores = ridge.with_pseudo_labels(targets, weights, offsets).fit_kernel(kernel)[0]
     for _ in range(_ROUNDS):
         # Each image's scores come from a fit without it, so that no pseudo-label confirms itself.
         targets, weights = probe.task.pseudo_labels(scores[count:], calibration, probe.targets)
-        scores = ridge.with_pseudo_labels(targets, weights).fit_kernel(kernel)[0]
+        scores = ridge.with_pseudo_labels(targets, weights, offsets).fit_kernel(kernel)[0]
     return before[:count], scores[:count], targets, weights
+
+
+def _is_clearly_worse(probe: Probe, scores: Tensor, baseline: Tensor) -> bool:
+    """Return whether the calibrated Brier score has risen by more than its standard error."""
+    validated, briers = probe.folds.validated, []
+    for own in (scores[validated], baseline[validated]):
+        calibration = probe.task.new_calibration()
+        calibration.fit(own, probe.targets[validated])
+        briers.append((calibration(own)["probabilities"] - probe.targets[validated]).square().sum(dim=1))
+    return is_clearly_higher(briers[0], briers[1], standard_errors=1)
 
 
 def _fold_count(context: FitContext) -> int:

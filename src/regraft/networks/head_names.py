@@ -1,0 +1,41 @@
+"""What a head's name says. This needs no torch, so a misspelt one is refused at once."""
+
+import re
+from typing import NamedTuple
+
+from regraft.base.errors import RegraftError, unknown
+
+SIMPLE_HEADS = ("linear", "joined", "patches", "finetune")
+ANOMALY_HEADS = ("patches", "memory", "whole")  # in the order of the prior
+FAMILIES = ("vit", "cvt", "cct")
+_NAME = re.compile(r"(vit|cvt)-([1-9]\d?)/([1-9]\d{0,3})|(cct)-([1-9]\d?)/([1-9]\d?)x([1-9])")
+
+
+class Shape(NamedTuple):
+    """What a head's name says about its architecture."""
+
+    family: str
+    layers: int
+    patch: int  # for a CCT, the side of its convolution kernel
+    convolutions: int = 0
+
+    @classmethod
+    def named(cls, name: str) -> "Shape":
+        match = _NAME.fullmatch(name)
+        if not match:
+            raise RegraftError(
+                f"There is no head '{name}'. Name a transformer by its layers and patch, as in vit-4/2 and cvt-7/4, "
+                "or by its layers, kernel and convolutions, as in cct-2/3x1."
+            )
+        family, *numbers = filter(None, match.groups())
+        return cls(family, *map(int, numbers))
+
+
+def head_family(name: str) -> str:
+    """Return `linear`, `joined`, `patches`, `finetune` or `transformer`, or raise if no head has that name."""
+    if name.partition("-")[0] in FAMILIES:
+        Shape.named(name)
+        return "transformer"
+    if name not in SIMPLE_HEADS:
+        raise unknown("head", name, (*SIMPLE_HEADS, "vit-4/2", "cvt-7/4", "cct-2/3x1"))
+    return name
