@@ -15,7 +15,7 @@ from PIL import Image
 
 import regraft
 from regraft import RegraftError
-from regraft.learners import anomaly, patch_bags
+from regraft.learners import anomaly
 from regraft.learners.anomaly_heads import Scorer, best_scorer
 from regraft.learners.patch_bags import Background, MatchedFilters, Sample
 from regraft.networks.tiling import Tiling
@@ -67,10 +67,9 @@ def test_the_filter_finds_a_faint_target_that_three_bags_share():
     assert (bags @ weight).argmax(dim=1).tolist() == [0, 0, 0]
 
 
-def test_the_memory_is_bounded_and_keeps_rare_patches(monkeypatch):
-    monkeypatch.setattr(patch_bags, "MEMORY_SIZE", 48)
+def test_the_memory_is_bounded_and_keeps_rare_patches():
     patches = torch.cat([torch.randn(2000, 8) * 0.1, 10 * torch.eye(8)])
-    memory = Sample(patches, np.arange(2008) // 502).coreset(seed=0)
+    memory = Sample(patches, np.arange(2008) // 502).coreset(seed=0, size=48)
     assert len(memory.patches) <= 48
     nearest = memory.nearest_by_image(patches, images=5)
     torch.testing.assert_close(
@@ -125,6 +124,16 @@ def test_the_onnx_file_has_the_score_the_map_and_the_threshold(fitted, parts, tm
     assert maps.shape == (3, 15, 22)
     stated = session.get_modelmeta().custom_metadata_map["threshold"]
     assert float(stated) == pytest.approx(fitted[0].operating_point.threshold)
+
+
+def test_a_student_sets_its_threshold_on_images_that_its_encoder_has_not_seen(fitted, parts, tmp_path):
+    arguments = {"encoder": "resnet10-narrow", "scratch": True, "epochs": 2, "out": tmp_path}
+    student = regraft.distill(fitted[1], parts, **arguments)
+    assert (student.operating_point.normal_images, student.operating_point.defects) == (10, 4)
+    assert regraft.evaluate(tmp_path, parts).auroc == student.test.auroc > 0.95
+    first, last = (json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert last < first
+    assert "Same answer as the teacher" in (tmp_path / "report.html").read_text()
 
 
 def test_a_table_of_predictions_is_a_table_of_labels(fitted, parts, tmp_path):

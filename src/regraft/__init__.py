@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from regraft.commands.pretrain import pretrain
     from regraft.commands.suggest import suggest
     from regraft.labelling.command import label
+    from regraft.models.anomaly import AnomalyModel
     from regraft.models.detector import Detector as Detector  # not in __all__, as it needs an extra
     from regraft.models.model import Model
     from regraft.studies.runner import study
 
 __version__ = "0.1.0"
 __all__ = [
+    "AnomalyModel",
     "Classifier",
     "Features",
     "Model",
@@ -47,6 +49,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AnomalyModel": "models.anomaly",
     "Classifier": "commands.estimators",
     "Regressor": "commands.estimators",
     "Detector": "models.detector",

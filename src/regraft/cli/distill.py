@@ -77,7 +77,9 @@ def distill(
     for split, own in scores.items():
         for line in [*own.summary(split), *own.caveats()] if own else ():
             show(line)
-    if comparison.teacher.scores:
+    for line in student.operating_point.summary() if student.operating_point else ():
+        show(line)
+    if comparison.teacher.scores and comparison.teacher.scores.figures():
         name, figure = comparison.teacher.scores.figures()[0]
         show(f"The teacher's {'test' if student.test else 'validation'} {name}: {figure}")
     show(f"{comparison.summary()}\nModel: {out}\nReport: {report}")

@@ -1,13 +1,11 @@
 """`distill`: a fitted model and its images in, a small and fast model out."""
 
-import hashlib
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from regraft.augment.presets import preset_named
-from regraft.base import cache
 from regraft.base.budget import Budget
 from regraft.base.distill_settings import DistillKeywords, DistillSettings
 from regraft.base.errors import RegraftError, some
@@ -16,12 +14,12 @@ from regraft.base.progress import collected_warnings, say, warn
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import FitSettings
 from regraft.base.text import counted
-from regraft.commands.distill_plan import Plan, choose_student
+from regraft.commands.distill_anomalies import distill_anomalies
+from regraft.commands.distill_plan import Plan, choose_student, distilling_fingerprints
 from regraft.commands.distill_report import compared, measured_side, write_report
 from regraft.commands.fit_data import check_groups, read_splits, scored_splits, unlabelled_sample
 from regraft.commands.fit_request import FitRequest
 from regraft.commands.load import ModelOrFolder, opened
-from regraft.data.duplicates import stated_groups
 from regraft.data.folds import make_folds
 from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data
@@ -31,6 +29,7 @@ from regraft.features.extraction import FeatureExtractor
 from regraft.learners.context import FitContext
 from regraft.learners.distillation import Student, graft_head, train_student
 from regraft.learners.transfer_set import MOST_IMAGES, transfer_set
+from regraft.models.anomaly import AnomalyModel
 from regraft.models.model import Model
 from regraft.networks.head_names import head_family
 from regraft.report.distill_page import Comparison
@@ -67,7 +66,7 @@ def distill(
     """Train a small, fast model, the student, to answer as a fitted one does, the teacher.
 
     Args:
-        model: The teacher, or its folder: a model of classes, tags or a number.
+        model: The teacher, or its folder: a model of classes, tags, a number or anomalies.
         data, labels: The labelled images that it was fitted to, in any form that `fit` takes.
         out: The folder to write the student and its report to. Without it, nothing is written.
         unlabelled: More images of the same kind. The more there are, the closer the student comes to the teacher.
@@ -82,7 +81,7 @@ def distill(
             such as "10ms", or `encoder` and `size`.
 
     Returns:
-        The student, an ordinary `Model` of the teacher's task. Its `validation` and `test` hold its own scores.
+        The student, an ordinary model of the teacher's task. Its `validation` and `test` hold its own scores.
 
     Raises:
         RegraftError: The model is a detector, the data does not suit it, or no student meets the latency.
@@ -115,7 +114,7 @@ def distill_since(
     *,
     recipe: PathLike | None,
     **arguments: Any,
-) -> tuple[Model[Any, Any], Comparison | None]:
+) -> tuple[Any, Comparison | None]:
     """Distil with a time limit that counts from `started`. The comparison is that of the report, if there is one."""
     pinned = pinned_settings("distill", DistillSettings, recipe, keywords)
     settings = DistillSettings.from_layers(_TIMED_DEFAULTS if "time" in pinned else {}, pinned)
@@ -127,8 +126,10 @@ def distill_since(
     inputs = [model, source.data, source.labels, request.test, request.unlabelled, recipe, settings.encoder]
     claim = claimed_run(request.out, resume=request.resume, overwrite=request.overwrite, inputs=inputs)
     with claim as run, collected_warnings() as warnings:
+        if isinstance(teacher, AnomalyModel):
+            return distill_anomalies(teacher, request, settings, fabric=fabric, run=run, warnings=warnings)
         images = _read_images(teacher, request, settings)
-        fingerprints = _fingerprints(teacher, images)
+        fingerprints = distilling_fingerprints(teacher, images.train, images.unlabelled)
         plan = None
         if run and request.resume:
             run.begin("distill", settings, **fingerprints)
@@ -187,9 +188,9 @@ def distill_since(
     return student.model, comparison
 
 
-def _open_teacher(model: ModelOrFolder, device: str) -> Model[Any, Any]:
+def _open_teacher(model: ModelOrFolder, device: str) -> Model[Any, Any] | AnomalyModel:
     teacher = opened(model, device)
-    if not isinstance(teacher, Model):
+    if not isinstance(teacher, Model | AnomalyModel):
         raise RegraftError(
             f"A model for {teacher.task} cannot be distilled. For a faster one, fit with a smaller --encoder or --size."
         )
@@ -241,23 +242,6 @@ def _check_classes(task: ImageTask, labelled: ImageSet) -> None:
         )
     if missing := sorted(set(task.classes) - set(present)):
         warn(f"No labelled image shows {some(missing)}, so the student's figures for held-out images leave them out.")
-
-
-def _fingerprints(teacher: Model[Any, Any], images: _Images) -> dict[str, str]:
-    """Return what a resumed run's inputs must match."""
-    inputs = {"data": images.train.fingerprint(), "teacher": _weights_fingerprint(teacher)}
-    if images.unlabelled:
-        inputs["unlabelled"] = images.unlabelled.fingerprint()
-    if any(groups := stated_groups(images.train)):
-        inputs["groups"] = cache.fingerprint(groups)
-    return inputs
-
-
-def _weights_fingerprint(model: Model[Any, Any]) -> str:
-    digest = hashlib.sha256()
-    for tensor in model._contents()[1].values():
-        digest.update(tensor.cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()[:32]
 
 
 def _resized(store: PixelStore, size: int) -> PixelStore:

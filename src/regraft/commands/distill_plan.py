@@ -1,22 +1,27 @@
 """What a run of `distill` settles by the clock: the student that meets a latency, and how much the teacher sees."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from regraft.base import cache
 from regraft.base.distill_settings import DistillSettings
 from regraft.base.errors import RegraftError
 from regraft.base.extras import require_extra
 from regraft.base.files import read_versioned, write_json
 from regraft.base.progress import say
 from regraft.base.settings import DEFAULT_ENCODER
+from regraft.data.duplicates import stated_groups
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.learners.distillation import MOST_REFERENCES
 from regraft.learners.transfer_set import Counts
 from regraft.models.encoders import open_encoder
+from regraft.models.fitted_model import FittedModel
 from regraft.models.model import Model, Network, head_on
 from regraft.models.out_of_distribution import OutOfDistributionDetector
 from regraft.networks.encoder import POOLED, Encoder
@@ -72,6 +77,25 @@ class Plan(NamedTuple):
             raise RegraftError(f"{folder / PLAN} is damaged. Start again with --overwrite, not --resume.") from None
 
 
+def distilling_fingerprints(
+    teacher: FittedModel[Any, Any], train: PixelStore, unlabelled: PixelStore | None
+) -> dict[str, str]:
+    """Return what a resumed run's inputs must match."""
+    inputs = {"data": train.fingerprint(), "teacher": _weights_fingerprint(teacher)}
+    if unlabelled:
+        inputs["unlabelled"] = unlabelled.fingerprint()
+    if any(groups := stated_groups(train)):
+        inputs["groups"] = cache.fingerprint(groups)
+    return inputs
+
+
+def _weights_fingerprint(model: FittedModel[Any, Any]) -> str:
+    digest = hashlib.sha256()
+    for tensor in model._contents()[1].values():
+        digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
 def choose_student(teacher: Model[Any, Any], settings: DistillSettings, pinned: Mapping[str, Any]) -> StudentChoice:
     """Unless its size is pinned, a student gets no larger images than its teacher."""
     largest = teacher._network.size
@@ -90,15 +114,7 @@ def choose_student(teacher: Model[Any, Any], settings: DistillSettings, pinned: 
         return choice._replace(seconds=seconds)
 
     sizes = [settings.size] if settings.size else [size for size in _SIZES if size <= largest] or [largest]
-    for size in sizes:
-        if (best := timed(settings.encoder, size)).seconds <= latency:
-            break
-    else:
-        raise RegraftError(
-            f"No student meets a latency of {milliseconds(settings.latency)} on one core of this machine. The fastest, "
-            f"{best.encoder} at {best.size} px, needs {milliseconds(_SPARE * best.seconds)}. "
-            "Raise --latency, or name a smaller --encoder or --size."
-        )
+    best = largest_within_latency((timed(settings.encoder, size) for size in sizes), settings.latency)
     is_free = not pinned.keys() & {"encoder", "size", "scratch", "cut", "freeze"}
     if is_free and _LEAST_COST_OF_LARGER * best.seconds <= latency:
         for size in _LARGER_SIZES:
@@ -106,6 +122,18 @@ def choose_student(teacher: Model[Any, Any], settings: DistillSettings, pinned: 
                 break
             best = larger
     return best
+
+
+def largest_within_latency(choices: Iterable[StudentChoice], latency: float) -> StudentChoice:
+    """Return the first of the timed choices that is fast enough. They come from the largest to the smallest."""
+    for choice in choices:
+        if _SPARE * choice.seconds <= latency:
+            return choice
+    raise RegraftError(
+        f"No student meets a latency of {milliseconds(latency)} on one core of this machine. The fastest, "
+        f"{choice.encoder} at {choice.size} px, needs {milliseconds(_SPARE * choice.seconds)}. "
+        "Raise --latency, or name a smaller --encoder or --size."
+    )
 
 
 def _seconds(encoder: Encoder, task: ImageTask, settings: DistillSettings) -> float:
@@ -119,4 +147,5 @@ def _seconds(encoder: Encoder, task: ImageTask, settings: DistillSettings) -> fl
         head = head_on([branch], "joined", task.output_count)
         references = torch.rand(MOST_REFERENCES, sum(encoder.shapes[stage][0] for stage in stages))
     detector = OutOfDistributionDetector.fitted(references, range(len(stages)))
-    return onnx_seconds(Network([branch], head, task.new_calibration(), detector), [*task.output_names, "unfamiliar"])
+    network = Network([branch], head, task.new_calibration(), detector)
+    return onnx_seconds(network, [*task.output_names, "unfamiliar"], branch.size, branch.size)

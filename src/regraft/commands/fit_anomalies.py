@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from regraft.base.settings import FitSettings
 from regraft.base.unused_settings import warn_of_unused_settings
 from regraft.commands.fit_data import check_groups, fingerprints, scored_splits
 from regraft.commands.fit_request import FitRequest
+from regraft.data.depth import DepthScale
 from regraft.data.folds import Folds, make_folds
+from regraft.data.image_set import ImageSet
 from regraft.data.sources import Splits, training_split
 from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.learners.anomaly import AnomalyContext, fit_anomaly_model
@@ -23,7 +24,7 @@ from regraft.report.anomaly_page import AnomalyResults, write_anomaly_page
 from regraft.runtime.inference import Inference
 from regraft.runtime.launching import Fabric
 from regraft.runtime.processes import on_first_process
-from regraft.tasks.anomaly import Anomaly, AnomalyScores
+from regraft.tasks.anomaly import Anomaly
 from regraft.train.run_folder import REPORT, RunFolder
 
 _MOST_COPIES = 4
@@ -48,14 +49,7 @@ def fit_anomalies(
         warn("An anomaly model has no use for unlabelled images. Add those that are normal to the training images.")
     warn_of_unused_settings(settings, request.pinned)
     task, images = task_type.for_training(training_split(splits), settings)
-    train = build_store(images, THUMBNAIL_SIDE)
-    check_groups(train, request.source.columns.group)
-    folds = _folds(train, task.strata(train.images))
-    if len(np.unique(folds.groups[folds.strata == 0])) < 2:
-        raise RegraftError(
-            f"{images.origin} has only one distinct image or group of '{task.alarm.normal}', and the threshold is set "
-            "by comparing several. Add more: twenty are a good start."
-        )
+    train, folds = thumbnails_and_folds(task, images, request.source.columns.group)
     scored = scored_splits(task, splits, train)
     # A transformer takes only whole patches, so a size that is asked for is the frame's, and not the encoder's.
     first_size = settings.size if settings.scratch and (settings.size or 0) <= _MOST_FIRST_SIZE else None
@@ -78,16 +72,13 @@ def fit_anomalies(
             images_to_score=sum(map(len, scored.values())),
         )
     )
-    assert model.operating_point is not None
-    for text in task.alarm.shortfalls(model.operating_point):
-        warn(text)
-    model.validation = cast(AnomalyScores, evaluation.scores)
     for name, store in scored.items():
         if run:  # scoring may take long, and the model is ready
             on_first_process(lambda: model._write(run.path))
         evaluation = model._evaluate(store)
         setattr(model, name, evaluation.scores)
     if run:
+        assert model.operating_point is not None
         results = AnomalyResults(
             train=train.images,
             scale=train.scale,
@@ -104,6 +95,20 @@ def fit_anomalies(
         on_first_process(lambda: model._write(run.path))
         on_first_process(lambda: write_anomaly_page(run.path / REPORT, results, warnings))
     return model
+
+
+def thumbnails_and_folds(
+    task: Anomaly, images: ImageSet, group_column: str | None, scale: DepthScale | None = None
+) -> tuple[PixelStore, Folds]:
+    train = build_store(images, THUMBNAIL_SIDE, scale)
+    check_groups(train, group_column)
+    folds = _folds(train, task.strata(train.images))
+    if len(np.unique(folds.groups[folds.strata == 0])) < 2:
+        raise RegraftError(
+            f"{images.origin} has only one distinct image or group of '{task.alarm.normal}', and the threshold is set "
+            "by comparing several. Add more: twenty are a good start."
+        )
+    return train, folds
 
 
 def _folds(train: PixelStore, strata: np.ndarray) -> Folds:

@@ -12,6 +12,7 @@ from regraft.base.progress import progress
 from regraft.data.store import PixelStore
 from regraft.exporting.graphs import INPUT, quiet_exporter
 from regraft.exporting.portable import PortableNetwork
+from regraft.models.anomaly import AnomalyNetwork
 from regraft.models.model import Network
 from regraft.runtime.timing import median_seconds
 from regraft.tasks.image_task import ImageOutputs
@@ -42,9 +43,9 @@ class Session:
                 advance(1)
         return dict(zip(names, map(np.concatenate, zip(*by_image, strict=True)), strict=True))
 
-    def seconds(self, size: int) -> float:
+    def seconds(self, height: int, width: int | None = None) -> float:
         """Return the time for one image that already has the model's size."""
-        inputs = self._inputs(np.random.default_rng(0).integers(0, 256, (1, size, size, 3), np.uint8))
+        inputs = self._inputs(np.random.default_rng(0).integers(0, 256, (1, height, width or height, 3), np.uint8))
         return median_seconds(lambda: self._session.run(None, inputs))
 
     def _inputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
@@ -53,10 +54,10 @@ class Session:
         return {INPUT: pixels}
 
 
-def onnx_seconds(network: Network, names: Sequence[str]) -> float:
+def onnx_seconds(network: Network | AnomalyNetwork, names: Sequence[str], height: int, width: int) -> float:
     """Return the time that the network's portable file would take for one image, on one core."""
-    portable, example = PortableNetwork(network, names).eval(), torch.zeros(1, 3, network.size, network.size)
+    portable, example = PortableNetwork(network, names).eval(), torch.zeros(1, 3, height, width)
     content: Any = io.BytesIO()
     with quiet_exporter():  # the tracing exporter covers fewer networks than the usual one, but is much quicker
         torch.onnx.export(portable, (example,), content, input_names=[INPUT], dynamo=False)
-    return Session(content.getvalue(), threads=1).seconds(network.size)
+    return Session(content.getvalue(), threads=1).seconds(height, width)

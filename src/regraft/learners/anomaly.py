@@ -7,7 +7,7 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +25,8 @@ from regraft.features.extraction import FeatureExtractor
 from regraft.features.tiled import TiledBranch
 from regraft.learners.anomaly_heads import LEAST_DEFECTS, Scorer, best_scorer, fit_scorers
 from regraft.learners.context import Attempt, Job
-from regraft.learners.costs import REPORT_SECONDS
-from regraft.learners.patch_bags import Bags
+from regraft.learners.costs import OPERATIONS_A_SECOND, REPORT_SECONDS
+from regraft.learners.patch_bags import MEMORY_SIZE, Bags
 from regraft.measure.tolerance import scores_needed
 from regraft.models.anomaly import AnomalyModel, AnomalyNetwork
 from regraft.models.encoders import resized_encoder
@@ -34,7 +34,9 @@ from regraft.networks.encoder import Encoder
 from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.tiling import Tiling
+from regraft.networks.weights import load_weights
 from regraft.runtime.processes import broadcast
+from regraft.runtime.seeds import seeded
 from regraft.tasks.alarm import operating_point
 from regraft.tasks.anomaly import Anomaly, AnomalyOutputs
 from regraft.tasks.task import Evaluation
@@ -47,7 +49,7 @@ _QUICK_PIXELS = 140 * _USUAL_SIZE**2  # that are read without --time: about two 
 _KEPT_PIXELS = 280 * _USUAL_SIZE**2  # whose patches take 0.7 GB
 _IMAGES_BEFORE_DETAIL = 40  # the resolution falls before fewer than these are used
 _LEAST_IMAGES = 10
-_COST_IN_TILES = 2.3  # of a pixel, over that at 224 px: more attention, overlap, and the comparison with the memory
+_COST_IN_TILES = 1.7  # of a pixel, over that at 224 px, as tiles overlap and attention outgrows their area
 _HEAD_SECONDS = 10.0
 _ROOM_TO_GAIN = 0.99  # the AUROC below which a finer resolution is tried
 _DESCRIPTIONS = {
@@ -64,6 +66,8 @@ class AnomalyContext(Job[FitSettings]):
     folds: Folds
     encoder: Encoder
     images_to_score: int
+    memory_size: int = MEMORY_SIZE
+    was_shown: np.ndarray | None = None  # for an encoder that has been trained, whether it saw each image
 
 
 class AnomalyResult(NamedTuple):
@@ -116,7 +120,8 @@ def _plan(context: AnomalyContext, original: int) -> _Plan:
         count = max(count, _IMAGES_BEFORE_DETAIL)
     elif count < min(len(context.train), _LEAST_IMAGES):
         warn("--time is too short for one pass over the fewest images that will do, so this run takes longer.")
-    rows = sample_by_class(context.folds.strata, max(count, _LEAST_IMAGES), context.settings.seed, least_a_class=1)
+    strata = context.folds.strata if context.was_shown is None else context.folds.strata + 2 * context.was_shown
+    rows = sample_by_class(strata, max(count, _LEAST_IMAGES), context.settings.seed, least_a_class=1)
     return _Plan(size, rows)
 
 
@@ -125,8 +130,13 @@ def _affordable_pixels(context: AnomalyContext) -> float:
     if context.budget is None:
         return _QUICK_PIXELS
     branch = Branch(context.encoder, patch_stages(context.encoder, context.settings.cut))
-    seconds_a_pixel = _COST_IN_TILES * FeatureExtractor(context.inference).seconds_per_image(branch, context.train)
-    return max(0, broadcast(context.budget.left) - _HEAD_SECONDS - REPORT_SECONDS) * branch.size**2 / seconds_a_pixel
+    pace = FeatureExtractor(context.inference).seconds_per_image(branch, context.train)
+    products = 2 * context.memory_size * sum(shape[0] for shape in branch.shapes)  # to compare one patch
+    comparing = products / OPERATIONS_A_SECOND / context.inference.workers
+    seconds_a_pixel = (
+        _COST_IN_TILES * pace / branch.size**2 + comparing / patch_side(context.encoder, branch.stages[0]) ** 2
+    )
+    return max(0, broadcast(context.budget.left) - _HEAD_SECONDS - REPORT_SECONDS) / seconds_a_pixel
 
 
 def _is_worth_trying(context: AnomalyContext, finer: _Plan, plan: _Plan, best: Scorer) -> bool:
@@ -150,12 +160,20 @@ def _fitted_at(context: AnomalyContext, plan: _Plan) -> list[tuple[Scorer, Tiled
     settings, heads = context.settings, _heads(context, plan)
     stages = patch_stages(context.encoder, settings.cut)
     tiling = Tiling.planned(plan.size, float(np.median(context.train.aspects)), patch_side(context.encoder, stages[0]))
-    encoder = resized_encoder(context.encoder, settings, tiling.tile * tiling.stride)
+    encoder = _at_size(context, tiling.tile * tiling.stride)
     branch, train = TiledBranch(Branch(encoder, stages, "map"), tiling), context.train.subset(plan.rows)
     say("Reading {} at {}×{} px.".format(counted(len(train), "image"), *tiling.usual_frame))
     is_defect, folds = context.task.is_defect(train.images), context.folds.subset(plan.rows)
-    scorers = fit_scorers(_bags(context, branch, train), is_defect, folds, heads, settings.seed)
+    scorers = fit_scorers(_bags(context, branch, train), is_defect, folds, heads, settings.seed, context.memory_size)
     return [(scorer, branch) for scorer in scorers]
+
+
+def _at_size(context: AnomalyContext, size: int) -> Encoder:
+    """Return the encoder for tiles of that size. One that has been trained cannot be opened again, and is copied."""
+    if context.was_shown is None:
+        return resized_encoder(context.encoder, context.settings, size)
+    with seeded(0):
+        return load_weights(Encoder(replace(context.encoder.spec, size=size)), context.encoder.net.state_dict())
 
 
 def _bags(context: AnomalyContext, branch: TiledBranch, train: PixelStore) -> Bags:
@@ -195,6 +213,9 @@ def _finished(
         rows, scores, maps = np.append(rows, extra), np.append(scores, outputs.scores), maps + outputs.maps
     if len(rows) < len(train):
         warn(f"Only {len(rows):,} of the {len(train):,} images were used. A longer --time uses more of them.")
+    if context.was_shown is not None:  # those would look more normal to it than new ones
+        kept = np.flatnonzero(~context.was_shown[rows])
+        rows, scores, maps = rows[kept], scores[kept], [maps[place] for place in kept]
     images, groups = train.images.subset(rows), context.folds.groups[rows]
     threshold = task.alarm.threshold(scores, task.is_defect(images), groups)
     network.threshold.fill_(threshold)
@@ -205,6 +226,9 @@ def _finished(
     ]
     outputs = AnomalyOutputs(scores, maps, threshold)
     metrics = task.held_out_metrics(images, outputs, groups, model.operating_point)
+    model.validation = metrics
+    for text in task.alarm.shortfalls(model.operating_point):
+        warn(text)
     return model, Evaluation(images, outputs, metrics)
 
 

@@ -37,9 +37,11 @@ class Scorer(NamedTuple):
     auroc: float | None
 
 
-def fit_scorers(bags: Bags, is_defect: np.ndarray, folds: Folds, names: Sequence[str], seed: int) -> list[Scorer]:
+def fit_scorers(
+    bags: Bags, is_defect: np.ndarray, folds: Folds, names: Sequence[str], seed: int, memory_size: int
+) -> list[Scorer]:
     sample = bags.sample(np.flatnonzero(~is_defect), seed)
-    memory = sample.coreset(seed)
+    memory = sample.coreset(seed, memory_size)
     distances, nearest_of_defects = [], {}
     with progress("Comparing patches", len(bags)) as advance:
         for row, patches in enumerate(bags):

@@ -64,18 +64,18 @@ class Sample(NamedTuple):
     patches: Tensor
     owners: np.ndarray  # the row of each patch's image
 
-    def coreset(self, seed: int) -> "Sample":
+    def coreset(self, seed: int, size: int = MEMORY_SIZE) -> "Sample":
         """Return a memory that covers these patches, rare ones too.
 
         Each round draws patches in proportion to their squared distance from those so far, as k-means|| does.
         """
-        if len(self.patches) <= MEMORY_SIZE:
+        if len(self.patches) <= size:
             return self
         generator = torch.Generator().manual_seed(seed)
         sketch = self.patches @ torch.randn(self.patches.shape[1], _SKETCH_CHANNELS, generator=generator)
         distances, chosen = torch.full((len(sketch),), 1e9), []
         for _ in range(_MEMORY_ROUNDS):
-            chosen.append(torch.multinomial(distances + 1e-9, MEMORY_SIZE // _MEMORY_ROUNDS, generator=generator))
+            chosen.append(torch.multinomial(distances + 1e-9, size // _MEMORY_ROUNDS, generator=generator))
             distances = distances.minimum(squared_distances(sketch, sketch[chosen[-1]]).amin(dim=1).clamp(min=0))
         places = torch.cat(chosen).unique()
         return Sample(self.patches[places], self.owners[places.numpy()])

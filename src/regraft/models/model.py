@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -128,9 +128,9 @@ class Model(FittedModel[RowT, ScoresT]):
         _, maps = saliency_of_store(self._network, store, self._inference)
         originals = read_all(store.images.items, DRAWN_SIDE, self._scale, keep_aspect=True)
         for row, (item, image) in enumerate(zip(store.images.items, originals, strict=True)):
-            answer = astuple(self._task.row(item.name, {name: values[row] for name, values in outputs.items()}))[1]
+            answer = self._task.answer_text({name: values[row] for name, values in outputs.items()})
             if isinstance(image, Decoded):
-                save_heat_map(image, maps[row], str(self._task.cell(answer) or ""), folder, item.name)
+                save_heat_map(image, maps[row], answer, folder, item.name)
 
     @property
     def _chunk_size(self) -> int:

@@ -148,13 +148,23 @@ class Encoder(nn.Module):
         self.stages_through(cut)
         self.requires_grad_(True).eval()
         if cut != PIXELS:
-            parameters = list(self.parameters())
-            with torch.enable_grad():
-                output = self.maps(self.mean.new_zeros(1, *self.shapes[PIXELS]), [cut])[0]
-                gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.requires_grad_(gradient is None)
+            for parameter, is_used in self._dependence(cut):
+                parameter.requires_grad_(not is_used)
         self.train()
+
+    def freeze_after(self, cut: str) -> None:
+        """Freeze every parameter that the stage `cut` does not depend on, as those would get no gradient."""
+        self.requires_grad_(True).eval()
+        for parameter, is_used in self._dependence(cut):
+            parameter.requires_grad_(is_used)
+        self.train()
+
+    def _dependence(self, stage: str) -> list[tuple[Tensor, bool]]:
+        parameters = list(self.parameters())
+        with torch.enable_grad():
+            output = self.maps(self.mean.new_zeros(1, *self.shapes[PIXELS]), [stage])[0]
+            gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
+        return [(parameter, gradient is not None) for parameter, gradient in zip(parameters, gradients, strict=True)]
 
     def train(self, mode: bool = True) -> Self:
         """Frozen layers stay in evaluation mode, or their BatchNorm statistics would drift."""

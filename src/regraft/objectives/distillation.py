@@ -14,7 +14,7 @@ from regraft.objectives.objective import Group, Objective
 
 _COMPONENTS = 128
 _MOST_IMAGES_FOR_COMPONENTS = 1000
-_HIDDEN = 1024
+HIDDEN = 1024
 # Pretrained layers fall apart at the rate that suits a new projector.
 _CONVOLUTIONS_LR_FACTOR = 0.15
 _TRANSFORMER_LR_FACTOR = 0.025
@@ -47,7 +47,7 @@ class FeatureDistillation(Objective):
         self.encoder = encoder
         self.mixup = mixup
         self.is_pretrained = is_pretrained
-        self.projector = Projector(encoder.width, _HIDDEN, targets.shape[1], layout=projector)
+        self.projector = Projector(encoder.width, HIDDEN, targets.shape[1], layout=projector)
         if not len(self.projector):  # a rotation into the features' space keeps every cosine between the targets
             targets = targets @ nn.init.orthogonal_(torch.empty(targets.shape[1], encoder.width))
         self.register_buffer("targets", targets)
@@ -68,10 +68,14 @@ class FeatureDistillation(Objective):
         return self
 
     def groups(self) -> list[Group]:
-        factor = 1.0
-        if self.is_pretrained:
-            factor = _TRANSFORMER_LR_FACTOR if "block1" in self.encoder.taps else _CONVOLUTIONS_LR_FACTOR
+        factor = encoder_lr_factor(self.encoder, self.is_pretrained)
         return [Group(self.encoder.parameters(), factor), Group(self.projector.parameters())]
+
+
+def encoder_lr_factor(encoder: Encoder, is_pretrained: bool) -> float:
+    if not is_pretrained:
+        return 1.0
+    return _TRANSFORMER_LR_FACTOR if encoder.is_transformer else _CONVOLUTIONS_LR_FACTOR
 
 
 def _blended(batch: Tensor, shares: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from regraft.report.fit_page import _NETWORK_NAMES
 from regraft.report.measures import curves
 from regraft.report.page import Section, Table, left_out, write_page
 from regraft.runtime.timing import milliseconds
+from regraft.tasks.anomaly import Anomaly
 from regraft.tasks.image_task import ImageOutputs, ImageTask
 from regraft.tasks.task import TaskScores
 from regraft.train.loop import History
@@ -34,6 +35,7 @@ _HOW_SCORED = {
         "learnt those labels, so its figures are the ones that its own fit stated, and its answers below come from its "
         "features with a last layer that was fitted again without the image. To compare the two directly, give --test."
     ),
+    "stated": "Each has the figures from its own held-out images. To compare the two directly, give --test.",
     None: "No image could test the student, so its accuracy is unknown. Give --test, or run regraft evaluate.",
 }
 
@@ -51,10 +53,10 @@ class Side:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Comparison:
-    task: ImageTask
+    task: ImageTask | Anomaly
     teacher: Side
     student: Side
-    split: str | None  # "test", "validation" or "held-out": the kind of the images, if there are any
+    split: str | None  # "test", "validation", "held-out" or "stated": where the scores are from, if there are any
     images: ImageSet | None
     onnx_seconds: float | None  # the student's, if a latency was asked for
 
@@ -105,7 +107,7 @@ def write_distill_page(
     """Write the page to `path`. `student_folder` is where the user will find the student."""
     answer, scores = comparison.summary(), comparison.student.scores
     if scores:
-        answer += f" Its {scores.figures()[0][0]} is {_value(scores.figures()[0][1])}."
+        answer += "".join(f" Its {name} is {_value(figure)}." for name, figure in scores.figures()[:1])
         warnings = [*scores.caveats(), *warnings]
     sections = [_side_by_side(comparison), *_differences(comparison, train)]
     if scores:
@@ -114,7 +116,7 @@ def write_distill_page(
         sections.append(Section("The student in detail", f"On the {comparison.split} images.", table=table))
     sections += [
         _shipping(comparison, student_folder),
-        _training(counts, held_out, history),
+        _training(counts, held_out, history, isinstance(comparison.task, ImageTask)),
         *left_out(train.images.skipped),
     ]
     write_page(path, f"regraft distill: {train.images.origin}", answer, sections, warnings)
@@ -164,10 +166,8 @@ def _differences(comparison: Comparison, train: PixelStore) -> list[Section]:
     return [Section("Where they differ", reading, pictures=originals(images, captions, train.scale))]
 
 
-def _answer(task: ImageTask, outputs: ImageOutputs, row: int) -> str:
-    own: dict[str, Any] = {name: values[row] for name, values in outputs.items()}
-    _, answer, *_ = astuple(task.row("", own | {"unfamiliar": False}))
-    return significant(answer) if isinstance(answer, float) else str(task.cell(answer) or "none")
+def _answer(task: ImageTask | Anomaly, outputs: ImageOutputs, row: int) -> str:
+    return task.answer_text({name: values[row] for name, values in outputs.items()})
 
 
 def _shipping(comparison: Comparison, folder: Path) -> Section:
@@ -182,13 +182,14 @@ def _shipping(comparison: Comparison, folder: Path) -> Section:
     return Section("Running it elsewhere", reading, command=command)
 
 
-def _training(counts: Counts, held_out: int, history: History) -> Section:
+def _training(counts: Counts, held_out: int, history: History, from_answers: bool) -> Section:
     learnt = [counted(counts.labelled - held_out, "labelled image"), counted(counts.unlabelled, "unlabelled image")]
     learnt += [counted(counts.crops, "fixed crop")] if counts.crops else []
     minutes = sum(row["seconds"] for row in history) / 60
+    answers = ", and the teacher's answers for the rest" if from_answers else ""
     terms = [
         ("Its network learnt", f"the teacher's features for {', '.join(learnt)}"),
-        ("Its last layer learnt", f"{counted(counts.labelled, 'label')}, and the teacher's answers for the rest"),
+        ("Its last layer learnt", f"{counted(counts.labelled, 'label')}" + answers),
         ("Training", f"{counted(int(history[-1]['step']), 'step')} in {minutes:.1f} minutes"),
     ]
     reading = (

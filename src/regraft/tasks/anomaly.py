@@ -195,6 +195,16 @@ class Anomaly(Task[ImageSet, AnomalyOutputs]):
             false_alarms_interval=None,
         )
 
+    def agreement(self, first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> np.ndarray:
+        """Return, for each image, whether two models decide alike."""
+        return first["defect"] == second["defect"]
+
+    def label_text(self, cell: str) -> str:
+        return cell
+
+    def answer_text(self, outputs: dict[str, Any]) -> str:
+        return self.classes[int(outputs["defect"])]
+
     def answers(self, row: AnomalyPrediction) -> list[str]:
         return [] if row.label is None else [row.label]
 

@@ -7,7 +7,7 @@ labels into a target matrix, out-of-fold scores into that calibration, and its o
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, ClassVar, Self, TextIO
 
 import numpy as np
@@ -207,6 +207,11 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     @abstractmethod
     def row(self, file: str, outputs: dict[str, Any]) -> Any:
         """Return the row of `predict` for one image, from its part of each output."""
+
+    def answer_text(self, outputs: dict[str, Any]) -> str:
+        """Return one image's answer for a caption."""
+        _, answer, *_ = astuple(self.row("", outputs | {"unfamiliar": False}))
+        return significant(answer) if isinstance(answer, float) else str(self.cell(answer) or "none")
 
     def record(self, file: str, outputs: dict[str, Any] | str) -> dict[str, Any]:
         """Return an image's row as a dictionary, with each class's probability. Text says why it has no outputs."""
