@@ -3,10 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: demo test check gpu
+.PHONY: demo ready test check gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py demo
+
+ready: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -30,5 +32,5 @@ $(INSTALLED): pyproject.toml
 
 $(READY): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
 	touch $(INSTALLED) $@

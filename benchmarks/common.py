@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 import torch
 from huggingface_hub.constants import HF_HOME
 
+import regraft
 from regraft.base.files import write_json
 
 RESULTS = Path(__file__).parent / "results"
@@ -106,3 +107,22 @@ def pool(task: Path) -> tuple[np.ndarray, np.ndarray]:
     """The files and the true classes of a task's training and unlabelled images together."""
     labelled, (files, labels) = sorted(task.glob("train/*/*")), revealed(task)
     return np.array([*map(str, labelled), *files]), np.array([*(file.parent.name for file in labelled), *labels])
+
+
+def redrawn_split(task: Path, labels: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
+    """Rows of the pool: as many labelled ones as the task has, then six tenths of the rest, and the remainder."""
+    by_class = [random.permutation(np.flatnonzero(labels == name)) for name in np.unique(labels)]
+    shots = len(list(task.glob("train/*/*"))) // len(by_class)
+    parts = [np.split(rows, [shots, shots + int(0.6 * (len(rows) - shots))]) for rows in by_class]
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+
+def accuracy(files, labels, train, scored, **settings):
+    """The scored images go in as a validation split, which steers nothing and whose features are cached."""
+    with tempfile.TemporaryDirectory() as folder:
+        for split, rows in (("train", train), ("val", scored)):
+            for row in rows:
+                link = Path(folder, split, labels[row], f"{row}{Path(files[row]).suffix}")
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(Path(files[row]).resolve())
+        return regraft.fit(folder, **settings).validation.accuracy

@@ -175,6 +175,23 @@ def help_page(data, scratch):
     return {"seconds": [round(f(seconds), 3) for f in (statistics.median, min, max)]}
 
 
+def one_prediction(data, scratch):
+    """The whole command for an image that is not in the cache, beside the import that it cannot do without."""
+    steel = data / "tasks" / "steel"
+    command("fit", steel / "train", "--out", scratch / "model")
+    image = next((steel / "unlabelled").iterdir())
+
+    def ours():
+        command("predict", scratch / "model", image)
+        return 1
+
+    def peer():
+        subprocess.run([sys.executable, "-c", "import timm"], check=True)
+        return 1
+
+    return race(ours, {"import timm": peer}, rounds=5)
+
+
 BENCHMARKS = {
     "views": views,
     "byol": byol,
@@ -184,6 +201,7 @@ BENCHMARKS = {
     "cached-views": cached_views,
     "linear-evaluation": linear_evaluation,
     "help": help_page,
+    "one-prediction": one_prediction,
 }
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ def test_the_layout_of_mvtec_needs_no_flag(parts, tmp_path):
 
 def test_one_class_needs_a_usual_name_or_the_flag(parts, tmp_path):
     shutil.copytree(parts / "test" / "good", tmp_path / "washers")
-    with pytest.raises(RegraftError, match="add --task anomaly"):
+    with pytest.raises(RegraftError, match="fit with --task anomaly"):
         regraft.fit(tmp_path, **TINY)
     assert regraft.fit(tmp_path, task="anomaly", **TINY).classes == ("washers", "defect")
     assert regraft.fit(parts / "test" / "good", **TINY).classes == ("good", "defect")

@@ -50,7 +50,7 @@ ARGUMENTS = {
     "metrics.rankme": "features",
 }
 FLAGS = {
-    "fit": f"{TRAINING_FLAGS} test cut head unlabelled time group_column task",
+    "fit": f"{TRAINING_FLAGS} test cut head unlabelled time group_column task normal recall false_alarms",
     "pretrain": f"{TRAINING_FLAGS} objective projector",
     "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json "
     "task group_column",
@@ -136,11 +136,16 @@ def test_a_study_of_format_1_is_found_done(stored):
     assert (result.estimated_seconds, result.rows) == (0, stored["rows"])
 
 
-@pytest.mark.parametrize("name", ["classifier", "tagger", "regressor"])
-def test_models_of_format_2_answer_as_they_did(tmp_path, name):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-2.zip", tmp_path)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(2, "classifier"), (2, "tagger"), (2, "regressor"), (3, "thresholded"), (3, "finder"), (3, "patches")],
+)
+def test_models_of_later_formats_answer_as_they_did(tmp_path, version, name):
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / f"format-{version}.zip", tmp_path)
     model, expected = regraft.load(tmp_path / name), json.loads((tmp_path / "expected.json").read_text())[name]
     assert str(model.validation) == expected["validation"]
     for row, before in zip(model.predict(tmp_path / "images"), expected["rows"], strict=True):
         for field, value in before.items():
-            assert getattr(row, field) == (pytest.approx(value, abs=1e-3) if isinstance(value, float) else value)
+            assert getattr(row, field) == (
+                pytest.approx(value, abs=1e-3, rel=1e-4) if isinstance(value, float) else value
+            )

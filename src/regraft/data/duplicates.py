@@ -11,6 +11,7 @@ import scipy
 from regraft.base.errors import some
 from regraft.base.progress import warn
 from regraft.base.text import counted
+from regraft.data.label_cells import tags_in
 from regraft.data.near_duplicates import near_duplicate_leaders
 from regraft.data.signatures import Signatures
 from regraft.data.store import PixelStore
@@ -64,7 +65,7 @@ def _comparable_labels(store: PixelStore) -> list[Hashable]:
     def comparable(label: str) -> Hashable:
         if re.fullmatch(r"-?\d+\.\d*", label):
             label = label.rstrip("0").rstrip(".")
-        return frozenset(tag.strip() for tag in label.split(";"))
+        return frozenset(tag.strip() for tag in tags_in(label))
 
     by_name = {name: comparable(name) for name in store.images.classes}
     return [None if name is None else by_name[name] for name in store.images.class_names()]

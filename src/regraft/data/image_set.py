@@ -130,8 +130,8 @@ class ImageSet:
         if len(self.classes) < 2:
             raise RegraftError(
                 f"{self.origin} has only the class '{self.classes[0]}', and at least two are needed. "
-                "To find what differs from these images, add --task anomaly. Otherwise add images of another class, "
-                "or name the folder that holds the class folders."
+                "To find what differs from these images, fit with --task anomaly. Otherwise add images of another "
+                "class, or name the folder that holds the class folders."
             )
         counts = np.bincount(labelled.labels, minlength=len(self.classes)).tolist()
         for doubt in class_doubts({name: count for name, count in zip(self.classes, counts, strict=True) if count}):

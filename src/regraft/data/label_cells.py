@@ -5,6 +5,7 @@ An empty cell is an unlabelled image. Several labels are one JSON list, such as 
 
 import ast
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from regraft.base.text import canonical, natural_order, plain_spaces
 
 NO_TAGS = "[]"
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "": False}
+TAG_SEPARATOR = "[;|]"  # a regular expression
 
 
 def label_text(text: str) -> str:
@@ -29,6 +31,12 @@ def tags_cell(tags: Iterable[str]) -> str:
     """
     distinct = {label_text(tag) for tag in tags} - {""}
     return json.dumps(sorted(distinct, key=natural_order), ensure_ascii=False)
+
+
+def tags_in(cell: str) -> list[str]:
+    """Return the tags of a cell that lists them, or that joins them with semicolons or bars."""
+    tags = listed_tags(cell)
+    return re.split(TAG_SEPARATOR, cell) if tags is None else tags
 
 
 def listed_tags(cell: str) -> list[str] | None:

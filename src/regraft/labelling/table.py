@@ -13,7 +13,7 @@ from regraft.base.csv_output import write_table
 from regraft.base.errors import RegraftError
 from regraft.base.files import read_text, write_bytes
 from regraft.base.text import natural_order
-from regraft.data.label_cells import label_text, listed_tags
+from regraft.data.label_cells import TAG_SEPARATOR, label_text, listed_tags
 from regraft.data.matching import FileFinder
 from regraft.data.table_files import read_table_file
 from regraft.data.tables import Columns, Table, column_key, image_column, read_labelling
@@ -163,7 +163,7 @@ class LabelTable:
             return (cell,) if cell else None
         if not cell and split not in _LABELLED_SPLITS:
             return None
-        return sorted_labels(re.split("[;|]", cell if tags is None else ";".join(tags)))
+        return sorted_labels(re.split(TAG_SEPARATOR, cell if tags is None else ";".join(tags)))
 
     def _merged(self, name: str, entry: Entry, place: str) -> Entry:
         """Return one entry for an image that may have had a row already."""
@@ -244,7 +244,7 @@ def sorted_labels(names: list[str]) -> tuple[str, ...]:
 
 def _is_unclear_tags(cells: Sequence[str]) -> bool:
     """Return whether `fit` would cut these cells at their commas or spaces, for want of any other separator."""
-    has_separator = any(set(cell) & set(";|") or listed_tags(cell) for cell in cells)
+    has_separator = any(re.search(TAG_SEPARATOR, cell) or listed_tags(cell) for cell in cells)
     return not has_separator and any(set(cell) & set(", ") for cell in cells)
 
 

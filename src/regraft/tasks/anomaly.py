@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
 
-from regraft.base.errors import RegraftError
+from regraft.base.errors import RegraftError, some
+from regraft.base.progress import warn
 from regraft.base.settings import FitSettings
 from regraft.base.text import counted, percent
 from regraft.data.coco_layout import coco_files
@@ -152,7 +153,12 @@ class Anomaly(Task[ImageSet, AnomalyOutputs]):
         return cls(Alarm(normal=normal, recall=settings.recall, false_alarms=false_alarms)), images
 
     def scorable(self, labelled: ImageSet) -> ImageSet:
-        return self.labels.for_scoring(labelled, self.classes)
+        images = self.labels.for_scoring(labelled, self.classes)
+        if len(images.classes) > 1 and self.is_defect(images).all():
+            warn(
+                f"{images.origin} has no class '{self.alarm.normal}', so all of {some(images.classes)} count as defects."
+            )
+        return images
 
     def is_defect(self, images: ImageSet) -> np.ndarray:
         return np.array([name.casefold() != self.alarm.normal.casefold() for name in images.classes])[images.labels]

@@ -11,7 +11,7 @@ from regraft.base.progress import warn
 from regraft.base.text import natural_order
 from regraft.data.class_doubts import spelling_doubts
 from regraft.data.image_set import ImageSet
-from regraft.data.label_cells import listed_tags, tags_cell
+from regraft.data.label_cells import TAG_SEPARATOR, listed_tags, tags_cell
 from regraft.data.tables import Columns
 from regraft.tasks.labels import LabelReader, label_counts
 
@@ -62,7 +62,7 @@ def _with_listed_tags(images: ImageSet, known: Sequence[str]) -> ImageSet:
     """
     lists = [listed_tags(cell) for cell in images.classes]
     cells = [[cell] if tags is None else tags for cell, tags in zip(images.classes, lists, strict=True)]
-    for separator in ("[;|]",) if any(lists) else ("[;|]", ",", " "):
+    for separator in (TAG_SEPARATOR,) if any(lists) else (TAG_SEPARATOR, ",", " "):
         cells = [
             [part for tag in tags for part in ([tag] if tag in known else re.split(separator, tag))] for tags in cells
         ]

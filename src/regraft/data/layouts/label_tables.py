@@ -12,7 +12,7 @@ from regraft.base.text import canonical
 from regraft.data.folders import files_in, walk
 from regraft.data.image_set import ImageSet, Skipped, Splits, divided
 from regraft.data.items import FileItem
-from regraft.data.label_cells import listed_tags, tags_cell
+from regraft.data.label_cells import listed_tags, tags_cell, tags_in
 from regraft.data.layouts.request import Request
 from regraft.data.mask_files import without_masks
 from regraft.data.matching import FileFinder
@@ -115,7 +115,7 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
     read |= {os.path.abspath(Path(t.origin).with_name(CLASS_LIST)) for t in tables if CLASS_LIST in t.kind}
     unused += [canonical(str(Path(path))) for path in documents if os.path.abspath(path) not in read]
     if any(map(listed_tags, set(labels))):
-        labels = [label and tags_cell(_tags_of(label)) for label in labels]
+        labels = [label and tags_cell(tags_in(label)) for label in labels]
     items = [FileItem(path, group) for path, group in zip(paths, groups, strict=True)]
     whole = replace(
         ImageSet.of(folder or tables[0].origin, items, labels, skipped),
@@ -206,11 +206,6 @@ def _files_of(
     return paths
 
 
-def _tags_of(label: str) -> list[str]:
-    tags = listed_tags(label)
-    return label.replace("|", ";").split(";") if tags is None else tags
-
-
 def _merged(first: _Row, repeat: _Row, columns: Columns) -> _Row:
     """Return one row for two that name the same image, or stop if they disagree."""
     table, places = repeat.table.origin, f"{first.place} and {repeat.place}"
@@ -230,7 +225,7 @@ def _merged(first: _Row, repeat: _Row, columns: Columns) -> _Row:
                 f"{table} labels '{repeat.written}' as '{first.label}' on {first.place} and as '{repeat.label}' on "
                 f"{repeat.place}. Keep one of them, or add --task multilabel if an image can have several labels."
             )
-        label = tags_cell(_tags_of(first.label) + _tags_of(repeat.label))
+        label = tags_cell(tags_in(first.label) + tags_in(repeat.label))
     kept = first if first.label else repeat
     return replace(kept, label=label, group=first.group or repeat.group, split=first.split or repeat.split)
 
