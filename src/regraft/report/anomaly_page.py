@@ -13,6 +13,7 @@ from regraft.data.image_set import ImageSet
 from regraft.data.reader import Decoded, read_all
 from regraft.learners.context import Attempt
 from regraft.report.figures import picture
+from regraft.report.fit_page import NETWORK_NAMES
 from regraft.report.page import Section, Table, left_out, write_page
 from regraft.report.threshold import threshold_section
 from regraft.tasks.alarm import OperatingPoint
@@ -74,14 +75,15 @@ def write_anomaly_page(path: Path, results: AnomalyResults, warnings: Sequence[s
 
 
 def _opening(scores: AnomalyScores, kind: str) -> str:
-    claims = []
+    """Held-out images have set the threshold, so their shares are estimates, where those of test images are counts."""
+    claims, is_count = [], scores.false_alarms_interval or scores.recall_interval
     if scores.recall is not None:
-        claims.append(f"catches {scores.recall:.1%} of {counted(scores.defects, f'{kind} defect')}")
+        counted_claim = f"catches {scores.recall:.1%} of {counted(scores.defects, f'{kind} defect')}"
+        claims.append(counted_claim if is_count else f"should catch about {scores.recall:.0%} of defects")
     if scores.false_alarms is not None:
         normal = counted(scores.images - scores.defects, f"normal {kind} image")
-        claims.append(f"flags {scores.false_alarms:.1%} of {normal}")
-    if kind == "held-out":  # these set the threshold, so the shares are estimates and not counts
-        claims = [claim.replace(" ", " about ", 1) for claim in claims]
+        counted_claim = f"flags {scores.false_alarms:.1%} of {normal}"
+        claims.append(counted_claim if is_count else f"should flag about {scores.false_alarms:.0%} of normal images")
     return f"This model {', and '.join(claims)}."
 
 
@@ -99,10 +101,11 @@ def _heat_maps(results: AnomalyResults, title: str, order: np.ndarray, among: np
 
 
 def _the_model(results: AnomalyResults) -> Section:
+    network = NETWORK_NAMES.get(results.network, results.network)
     terms = [
         (
             "What it is",
-            f"A score for each small patch, from the layers {', '.join(results.stages)} of {results.network}.",
+            f"A score for each small patch, from the layers {', '.join(results.stages)} of {network}.",
         ),
         ("Threshold", f"{results.point.threshold:.2f}, where a typical normal image scores 0."),
     ]

@@ -14,7 +14,7 @@ from regraft.data.image_set import ImageSet
 from regraft.data.store import PixelStore
 from regraft.learners.transfer_set import Counts
 from regraft.report.figures import originals
-from regraft.report.fit_page import _NETWORK_NAMES
+from regraft.report.fit_page import NETWORK_NAMES
 from regraft.report.measures import curves
 from regraft.report.page import Section, Table, left_out, write_page
 from regraft.runtime.timing import milliseconds
@@ -24,9 +24,6 @@ from regraft.tasks.task import TaskScores
 from regraft.train.loop import History
 
 _SHOWN_DIFFERENCES = 48
-_NAMES = _NETWORK_NAMES | {
-    "mobilenetv3_large_100.ra_in1k": "MobileNetV3-L",
-}
 _HOW_SCORED = {
     "test": "Both were scored on the test images, which steered no choice.",
     "validation": "Both were scored on the validation split, which neither has learnt from.",
@@ -141,7 +138,10 @@ def _side_by_side(comparison: Comparison) -> Section:
         ("Size", *(f"{significant(side.megabytes)} MB" for side in sides)),
         (
             "Network",
-            *(", ".join(f"{_NAMES.get(name, name)} at {size} px" for name, size in side.networks) for side in sides),
+            *(
+                ", ".join(f"{NETWORK_NAMES.get(name, name)} at {size} px" for name, size in side.networks)
+                for side in sides
+            ),
         ),
     ]
     return Section("Side by side", _HOW_SCORED[comparison.split], table=Table(("", "Teacher", "Student"), rows, 3))

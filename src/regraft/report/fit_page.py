@@ -18,11 +18,12 @@ _FINDINGS: dict[str, Callable[[FitResults], tuple[str, list[Section]]]] = {
     "multilabel": multilabel.findings,
     "regression": regression.findings,
 }
-_NETWORK_NAMES = {
+NETWORK_NAMES = {
     "facebook/dinov2-small": "DINOv2-S",
     "facebook/dinov2-base": "DINOv2-B",
     "facebook/dinov2-large": "DINOv2-L",
     "google/siglip-base-patch16-224": "SigLIP-B",
+    "mobilenetv3_large_100.ra_in1k": "MobileNetV3-L",
     "resnet18.a1_in1k": "ResNet-18",
     "resnet50.a1_in1k": "ResNet-50",
 }
@@ -91,7 +92,7 @@ def _description(results: FitResults) -> str:
 def _branch_name(branch: BranchSummary) -> str:
     retrained = ", partly retrained on your images" if branch.is_adapted else ""
     looks = f", with {len(branch.views)} looks at each image" if len(branch.views) > 1 else ""
-    return f"{_NETWORK_NAMES.get(branch.encoder, branch.encoder)} at {branch.size} px{retrained}{looks}"
+    return f"{NETWORK_NAMES.get(branch.encoder, branch.encoder)} at {branch.size} px{retrained}{looks}"
 
 
 def _attempts(results: FitResults) -> list[Section]:

@@ -155,9 +155,7 @@ class Anomaly(Task[ImageSet, AnomalyOutputs]):
     def scorable(self, labelled: ImageSet) -> ImageSet:
         images = self.labels.for_scoring(labelled, self.classes)
         if len(images.classes) > 1 and self.is_defect(images).all():
-            warn(
-                f"{images.origin} has no class '{self.alarm.normal}', so all of {some(images.classes)} count as defects."
-            )
+            warn(f"{images.origin} has no class '{self.alarm.normal}', so {some(images.classes)} all count as defects.")
         return images
 
     def is_defect(self, images: ImageSet) -> np.ndarray:
