@@ -30,7 +30,28 @@ def principal_components(embeddings: Tensor, most: int) -> Tensor:
     return standardised @ axes.T
 
 
-class FeatureDistillation(Objective):
+class Distillation(Objective):
+    """A student's encoder, and the projector through which it learns."""
+
+    encoder: Encoder
+    projector: Projector
+    is_pretrained: bool
+
+    def train(self, mode: bool = True) -> Self:
+        """A pretrained encoder keeps its BatchNorm statistics, as those of a few altered images are worse."""
+        super().train(mode)
+        if self.is_pretrained:
+            self.encoder.eval()
+        return self
+
+    def groups(self) -> list[Group]:
+        factor = 1.0
+        if self.is_pretrained:
+            factor = _TRANSFORMER_LR_FACTOR if self.encoder.is_transformer else _CONVOLUTIONS_LR_FACTOR
+        return [Group(self.encoder.parameters(), factor), Group(self.projector.parameters())]
+
+
+class FeatureDistillation(Distillation):
     """One less the cosine between the projected features of a view and its target. A view's label is its row.
 
     Each view is blended with another by up to `mixup`, and its target likewise (Zhang et al., 2018). A few hundred
@@ -59,23 +80,6 @@ class FeatureDistillation(Objective):
         if not len(self.projector):  # features are mostly positive, and there is no bias to take their mean away
             projected, targets = projected - projected.mean(dim=0), targets - targets.mean(dim=0)
         return (1 - F.cosine_similarity(projected, targets)).mean()
-
-    def train(self, mode: bool = True) -> Self:
-        """A pretrained encoder keeps its BatchNorm statistics, as those of a few blended images are worse."""
-        super().train(mode)
-        if self.is_pretrained:
-            self.encoder.eval()
-        return self
-
-    def groups(self) -> list[Group]:
-        factor = encoder_lr_factor(self.encoder, self.is_pretrained)
-        return [Group(self.encoder.parameters(), factor), Group(self.projector.parameters())]
-
-
-def encoder_lr_factor(encoder: Encoder, is_pretrained: bool) -> float:
-    if not is_pretrained:
-        return 1.0
-    return _TRANSFORMER_LR_FACTOR if encoder.is_transformer else _CONVOLUTIONS_LR_FACTOR
 
 
 def _blended(batch: Tensor, shares: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Dense distillation: each patch of a student learns to give the teacher's features for that place."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from regraft.networks.encoder import Encoder
 from regraft.networks.projector import Projector
-from regraft.objectives.distillation import HIDDEN, encoder_lr_factor
-from regraft.objectives.objective import Group, Objective
+from regraft.objectives.distillation import HIDDEN, Distillation
 
 
-class PatchDistillation(Objective):
+class PatchDistillation(Distillation):
     """One less the cosine between projected patches and their targets, which come as the second view."""
 
     def __init__(
@@ -34,14 +32,3 @@ class PatchDistillation(Objective):
         patches = torch.cat([F.interpolate(each, targets.shape[1:3], mode="bilinear") for each in maps], dim=1)
         projected = self.projector(patches.permute(0, 2, 3, 1).flatten(0, 2)).float()
         return (1 - F.cosine_similarity(projected, targets.flatten(0, 2))).mean()
-
-    def train(self, mode: bool = True) -> Self:
-        """A pretrained encoder keeps its BatchNorm statistics."""
-        super().train(mode)
-        if self.is_pretrained:
-            self.encoder.eval()
-        return self
-
-    def groups(self) -> list[Group]:
-        factor = encoder_lr_factor(self.encoder, self.is_pretrained)
-        return [Group(self.encoder.parameters(), factor), Group(self.projector.parameters())]
