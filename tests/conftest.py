@@ -21,6 +21,9 @@ def pytest_configure():
     """The command line does the same, for speed."""
     keep_freed_memory()
     collect_garbage_less_often()
+    # Autograd counts the devices in its first pass. After an ONNX export it would find a stand-in GPU, start a thread
+    # for it, and then refuse to work in the processes that tests fork.
+    torch.ones(1, requires_grad=True).sum().backward()
 
 
 def pytest_unconfigure():

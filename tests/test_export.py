@@ -1,6 +1,6 @@
 import json
 import sys
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -30,9 +30,7 @@ def everything_kept(monkeypatch):
     def forced(propose):
         return lambda context, best: propose(context, best)._replace(least_gain=None)
 
-    monkeypatch.setattr(
-        loop, "TIMED", [forced(pooling.propose_cells), forced(lambda *both: pooling.propose_view("zoomed", *both))]
-    )
+    monkeypatch.setattr(loop, "TIMED", [forced(partial(pooling.propose_view, view)) for view in ("zoomed", "turned")])
 
 
 @pytest.mark.parametrize(

@@ -119,4 +119,5 @@ def test_any_value_is_taken_as_written_or_refused_by_name(tmp_path_factory, name
     except RegraftError as error:
         assert "mine.toml" in str(error)
     else:
+        written = str(written) if name == "normal" else written  # a class may be named by a number
         assert taken == (tuple(written) if isinstance(written, list) else written)
