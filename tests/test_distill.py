@@ -156,6 +156,14 @@ def test_a_teacher_that_was_trained_on_the_labels_leaves_the_accuracy_unstated(p
     assert regraft.distill(teacher, photos / "train", test=photos / "test", **QUICK).test.images == 18
 
 
+def test_a_threshold_is_the_students_own(photos, more):
+    teacher = regraft.fit(photos / "train", normal="down", recall=0.8, **TINY)
+    student = regraft.distill(teacher, photos / "train", unlabelled=more, test=photos / "test", **QUICK)
+    assert student.operating_point.threshold != teacher.operating_point.threshold
+    assert student.test.recall > 0.7
+    assert regraft.distill(teacher, photos / "test", holdout=0, **QUICK).operating_point is None
+
+
 def test_a_teacher_of_other_labels_is_noticed(teacher, caplog):
     images, labels = striped_set(8, seed=3)
     regraft.distill(teacher, images, np.array(teacher.classes)[labels], **QUICK)
@@ -250,6 +258,8 @@ def test_unsuitable_models_and_data_are_refused(teacher, model_folder, photos, t
         regraft.distill(teacher, write_classes(tmp_path / "other", 2, classes=("across", "dots")), **QUICK)
     with pytest.raises(RegraftError, match="that the model was fitted to"):
         regraft.distill(teacher, photos / "test" / "down", **QUICK)
+    with pytest.raises(RegraftError, match="too few labelled images"):
+        regraft.distill(teacher, write_classes(tmp_path / "few", 1), **QUICK)
     with pytest.raises(RegraftError, match="would be lost"):
         regraft.distill(model_folder, photos / "test", out=model_folder, overwrite=True, **QUICK)
     shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-1-detector-study.zip", tmp_path)

@@ -1,5 +1,6 @@
 import json
 import sys
+from copy import deepcopy
 from functools import cache, partial
 
 import numpy as np
@@ -180,11 +181,11 @@ def test_flags_that_do_not_go_together_are_refused(model_folder, tmp_path):
         regraft.export(model_folder, tmp_path / "timm", portable=True)
 
 
-def test_a_file_that_answers_otherwise_is_not_written(tmp_path, monkeypatch):
-    model = regraft.fit(*striped_set(8), cut="pixels", size=16)
-    monkeypatch.setattr(graphs, "as_images", lambda pixels: pixels.permute(0, 3, 2, 1) / 255)
-    with pytest.raises(RegraftError, match="was not written"):
-        regraft.export(model, tmp_path / "model.onnx")
+def test_a_file_that_answers_otherwise_is_not_written(mixed_model, traced_once, tmp_path):
+    other = deepcopy(mixed_model)
+    other._network.head.classifier.weight.neg_()
+    with pytest.raises(RegraftError, match="was not written, as its answers differ"):
+        regraft.export(other, tmp_path / "model.onnx", portable=True)
     assert not list(tmp_path.iterdir())
 
 

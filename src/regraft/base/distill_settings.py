@@ -34,7 +34,7 @@ class DistillSettings(EncoderSettings, TrainSettings):
     cut: str | None = None
     time: float | None = field(default=None, metadata={"read": seconds_in})
     latency: float | None = field(default=None, metadata={"read": latency_in})
-    projector: Literal["none", "linear", "mlp"] = "linear"
+    projector: Literal["none", "linear", "mlp"] = "mlp"
     freeze: str | None = None  # the last stage that is not trained
     cached_views: int = within(2, 0, 100)  # crops of each image that the teacher is shown, besides the whole
     holdout: float = within(0.2, 0, 0.9)  # of all images: labelled ones that the student's encoder is not shown

@@ -72,7 +72,8 @@ def distill(
     report, scores = str(Path(out, "report.html")), {"validation": student.validation, "test": student.test}
     if json:
         facts = {"model": out, "report": report, "task": student.task, "classes": student.classes}
-        show_json(facts | {split: own and asdict(own) for split, own in scores.items()} | comparison.to_json())
+        measured = scores | ({"operating_point": student.operating_point} if student.operating_point else {})
+        show_json(facts | {name: own and asdict(own) for name, own in measured.items()} | comparison.to_json())
         return
     for split, own in scores.items():
         for line in [*own.summary(split), *own.caveats()] if own else ():

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
+import numpy as np
+
 from regraft.augment.presets import preset_named
 from regraft.base.budget import Budget
 from regraft.base.distill_settings import DistillKeywords, DistillSettings
@@ -13,14 +15,13 @@ from regraft.base.files import PathLike
 from regraft.base.progress import collected_warnings, say, warn
 from regraft.base.recipes import pinned_settings
 from regraft.base.settings import FitSettings
-from regraft.base.text import counted
 from regraft.commands.distill_anomalies import distill_anomalies
 from regraft.commands.distill_plan import Plan, choose_student, distilling_fingerprints
 from regraft.commands.distill_report import compared, measured_side, write_report
 from regraft.commands.fit_data import check_groups, read_splits, scored_splits, unlabelled_sample
 from regraft.commands.fit_request import FitRequest
 from regraft.commands.load import ModelOrFolder, opened
-from regraft.data.folds import make_folds
+from regraft.data.folds import Folds, make_folds
 from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data
 from regraft.data.store import PixelStore, build_store
@@ -102,6 +103,7 @@ class _Images:
     """The user's images, at a size that serves both models."""
 
     train: PixelStore
+    folds: Folds
     unlabelled: PixelStore | None
     scored: dict[str, PixelStore]  # the validation and the test split, if there are any
 
@@ -143,11 +145,10 @@ def distill_since(
         # All that the teacher has to do comes first, so that the training can have whatever time is left.
         teacher_evaluations = {name: teacher._evaluate(store) for name, store in images.scored.items()}
         teacher_side = measured_side(teacher) if run else None
-        folds = make_folds(images.train, teacher._task.strata(images.train.images))
         transfer = transfer_set(
             teacher,
             images.train,
-            folds,
+            images.folds,
             images.unlabelled,
             settings=settings,
             size=choice.size,
@@ -170,7 +171,7 @@ def distill_since(
             budget=budget,
             task=teacher._task,
             train=_resized(images.train.subset(transfer.labelled_rows), choice.size),
-            folds=folds.subset(transfer.labelled_rows),
+            folds=images.folds.subset(transfer.labelled_rows),
             unlabelled=None,
             encoder=encoder,
             extractor=FeatureExtractor(inference, cache="none"),
@@ -212,25 +213,26 @@ def _read_images(teacher: Model[Any, Any], request: FitRequest, settings: Distil
     labelled = task.scorable(splits["train"])
     _check_classes(task, labelled)
     train = build_store(labelled, max(teacher._network.size, settings.size or 0), teacher._scale)
-    if len(train) < _LEAST_IMAGES:
+    folds = make_folds(train, task.strata(train.images))
+    if len(np.unique(folds.groups[folds.validated])) < _LEAST_IMAGES:
         raise RegraftError(
-            f"{labelled.origin} has {counted(len(train), 'labelled image')}. Give at least {_LEAST_IMAGES}."
+            f"{labelled.origin} has too few labelled images to set a student's confidence on. Give at least "
+            f"{_LEAST_IMAGES} distinct images or groups, with two or more of a class."
         )
     check_groups(train, request.source.columns.group)
     scored = scored_splits(task, splits, train)
     unlabelled = None
     if splits.get("unlabelled"):
-        most = (
-            min(MOST_IMAGES, 1 + int(_UNLABELLED_A_SECOND * settings.time))
-            if settings.time
-            else _UNLABELLED_WITHOUT_LIMIT
-        )
+        most = _UNLABELLED_WITHOUT_LIMIT
+        if settings.time:
+            most = min(MOST_IMAGES, 1 + int(_UNLABELLED_A_SECOND * settings.time))
+        labelled_stores = (train, *scored.values())
         unlabelled = unlabelled_sample(
-            splits["unlabelled"], FitSettings(seed=settings.seed), train, *scored.values(), most=most
+            splits["unlabelled"], FitSettings(seed=settings.seed), *labelled_stores, most=most
         )
     else:
         say("A student comes closer to its teacher with more images. They need no labels: name them with --unlabelled.")
-    return _Images(train=train, unlabelled=unlabelled, scored=scored)
+    return _Images(train=train, folds=folds, unlabelled=unlabelled, scored=scored)
 
 
 def _check_classes(task: ImageTask, labelled: ImageSet) -> None:
@@ -252,7 +254,7 @@ def _resized(store: PixelStore, size: int) -> PixelStore:
 def _score(
     result: Student, teacher: Model[Any, Any], scored: Mapping[str, PixelStore]
 ) -> dict[str, Evaluation[Any, Any]]:
-    """Give the student its `validation` and `test` scores, and return the evaluations, the most telling last."""
+    """Give the student its `validation` and `test` scores, and return the evaluations behind them."""
     student = result.model
     evaluations = {"held-out": result.out_of_fold} if result.out_of_fold else {}
     if head_family(teacher.head) not in ("joined", "linear"):
@@ -264,6 +266,13 @@ def _score(
                 "not seen."
             )
     student._out_of_fold = evaluations.get("held-out")
+    if (alarm := teacher._task.alarm) and student.operating_point:
+        if student._out_of_fold:
+            for text in alarm.shortfalls(student.operating_point):
+                warn(text)
+        else:
+            student.operating_point = None
+            warn("The student's threshold was set on images that it has learnt from. Check it with `regraft evaluate`.")
     evaluations |= {name: student._evaluate(store) for name, store in scored.items()}
     validation = evaluations.get("validation") or evaluations.get("held-out")
     student.validation = validation and validation.scores

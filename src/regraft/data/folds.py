@@ -33,7 +33,7 @@ class Folds:
         if len(groups) > len(np.unique(groups)) or len(self.strata) > _MOST_IMAGES_TO_STRATIFY:
             return self.groups
         fold_of_group = np.zeros(groups.max() + 1, np.int64)
-        fold_of_group[groups] = _rank_within_runs(strata)
+        fold_of_group[groups] = rank_within_runs(strata)
         return fold_of_group[self.groups]
 
     @cached_property
@@ -102,7 +102,7 @@ def sample_by_class(labels: np.ndarray, most: int, seed: int = 0, least_a_class:
     has_room = np.cumsum(np.minimum(np.bincount(labels)[classes], least_a_class)) <= most
     rows = random.permutation(np.flatnonzero(np.isin(labels, classes[has_room])))
     rows = rows[np.argsort(labels[rows], kind="stable")]
-    return np.sort(rows[np.argsort(_rank_within_runs(labels[rows]), kind="stable")[:most]])
+    return np.sort(rows[np.argsort(rank_within_runs(labels[rows]), kind="stable")[:most]])
 
 
 def random_sample(count: int, most: int, seed: int) -> np.ndarray:
@@ -110,6 +110,6 @@ def random_sample(count: int, most: int, seed: int) -> np.ndarray:
     return sample_by_class(np.zeros(count, np.int64), most, seed, least_a_class=1)
 
 
-def _rank_within_runs(ordered: np.ndarray) -> np.ndarray:
+def rank_within_runs(ordered: np.ndarray) -> np.ndarray:
     """Return 0 for the first of each run of equal values, 1 for the second, and so on."""
     return np.arange(len(ordered)) - np.searchsorted(ordered, ordered)

@@ -5,6 +5,7 @@ before. A transformer can also multiply in 8 bits, which is faster. Convolutions
 lose too much accuracy that way.
 """
 
+import math
 from copy import deepcopy
 
 import numpy as np
@@ -33,21 +34,26 @@ def quantised(original: onnx.ModelProto, *, products: bool) -> onnx.ModelProto:
     graph, tokens = model.graph, _token_tensors(original)
     stored = {each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT}
     nodes: list[onnx.NodeProto] = []
+    done: set[str] = set()  # a model that averages over views uses each weight several times
     for node in original.graph.node:
         axis = _output_axis(node)
-        if axis is None or node.input[1] not in stored or _KEPT_EXACT in node.input[1]:
-            nodes.append(node)
-            continue
-        weight = numpy_helper.to_array(stored[node.input[1]])
-        if weight.size < _LEAST_INPUTS * weight.shape[axis]:
+        weight = None if axis is None else stored.get(node.input[1])
+        if axis is None or weight is None or not _is_worth_rounding(weight, axis):
             nodes.append(node)
             continue
         is_product = products and _is_token_product(node, tokens)
-        integers, scales = _rounded(weight, axis, _HIGHEST_IN_PRODUCTS if is_product else _HIGHEST)
-        name = node.output[0]
-        graph.initializer.append(numpy_helper.from_array(integers, f"{name}/integers"))
-        graph.initializer.append(numpy_helper.from_array(scales.ravel() if is_product else scales, f"{name}/scales"))
-        nodes += _integer_product(node) if is_product else _with_restored_weight(node)
+        name = f"{weight.name}/{'product' if is_product else 'restored'}"
+        if name not in done:
+            integers, scales = _rounded(
+                numpy_helper.to_array(weight), axis, _HIGHEST_IN_PRODUCTS if is_product else _HIGHEST
+            )
+            graph.initializer.append(numpy_helper.from_array(integers, f"{name}/integers"))
+            graph.initializer.append(
+                numpy_helper.from_array(scales.ravel() if is_product else scales, f"{name}/scales")
+            )
+            nodes += [] if is_product else _restoring(name)
+            done.add(name)
+        nodes += _integer_product(node, name) if is_product else [_with_weight(node, name)]
 
     used = {name for node in nodes for name in node.input}
     for unused in [each for each in graph.initializer if each.name not in used]:
@@ -73,6 +79,10 @@ def _output_axis(node: onnx.NodeProto) -> int | None:
     return {"Conv": 0, "MatMul": -1}.get(node.op_type)
 
 
+def _is_worth_rounding(weight: onnx.TensorProto, axis: int) -> bool:
+    return _KEPT_EXACT not in weight.name and math.prod(weight.dims) >= _LEAST_INPUTS * weight.dims[axis]
+
+
 def _rounded(weight: np.ndarray, axis: int, highest: int) -> tuple[np.ndarray, np.ndarray]:
     """Return integers up to `highest` in size, and the scales that they are to be multiplied by."""
     others = tuple(each for each in range(weight.ndim) if each != axis % weight.ndim)
@@ -80,25 +90,28 @@ def _rounded(weight: np.ndarray, axis: int, highest: int) -> tuple[np.ndarray, n
     return np.round(weight / scales).astype(np.int8), scales
 
 
-def _with_restored_weight(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+def _restoring(name: str) -> list[onnx.NodeProto]:
     """Cast and Mul are folded into a constant on loading, where DequantizeLinear would run for every image."""
-    name, layer = node.output[0], deepcopy(node)
-    layer.input[1] = f"{name}/weight"
     return [
         helper.make_node("Cast", [f"{name}/integers"], [f"{name}/floats"], to=onnx.TensorProto.FLOAT),
-        helper.make_node("Mul", [f"{name}/floats", f"{name}/scales"], [f"{name}/weight"]),
-        layer,
+        helper.make_node("Mul", [f"{name}/floats", f"{name}/scales"], [name]),
     ]
 
 
-def _integer_product(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+def _with_weight(node: onnx.NodeProto, weight: str) -> onnx.NodeProto:
+    layer = deepcopy(node)
+    layer.input[1] = weight
+    return layer
+
+
+def _integer_product(node: onnx.NodeProto, weight: str) -> list[onnx.NodeProto]:
     """Return the pattern that ONNX Runtime fuses into one kernel."""
     name = node.output[0]
     inputs, scale, zero = f"{name}/input", f"{name}/input_scale", f"{name}/input_zero"
     return [
         helper.make_node("DynamicQuantizeLinear", [node.input[0]], [inputs, scale, zero]),
-        helper.make_node("MatMulInteger", [inputs, f"{name}/integers", zero], [f"{name}/sums"]),
+        helper.make_node("MatMulInteger", [inputs, f"{weight}/integers", zero], [f"{name}/sums"]),
         helper.make_node("Cast", [f"{name}/sums"], [f"{name}/floats"], to=onnx.TensorProto.FLOAT),
-        helper.make_node("Mul", [scale, f"{name}/scales"], [f"{name}/both_scales"]),
+        helper.make_node("Mul", [scale, f"{weight}/scales"], [f"{name}/both_scales"]),
         helper.make_node("Mul", [f"{name}/floats", f"{name}/both_scales"], [name]),
     ]

@@ -137,4 +137,5 @@ def _description(model: Model[Any, Any]) -> dict[str, Any]:
         },
         "outputs": output_names(model),
         "classes": model.classes,
+        "label_from": model._task.likeliest_of,  # the output whose highest column is the answer, if there is one
     }

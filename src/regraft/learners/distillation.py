@@ -119,11 +119,7 @@ def graft_head(context: FitContext, transfer: TransferSet) -> Student:
     head = standardising_head(stages, task.output_count)
     head.shares.copy_(_stage_weights(head, stages, probe, scored, answers))
 
-    folds = (
-        [scored[rows] for rows in probe.folds.subset(scored).merged(_fold_count(len(probe.rows)))]
-        if len(scored)
-        else []
-    )
+    folds = [scored[rows] for rows in probe.folds.subset(scored).merged(_fold_count(len(probe.rows)))]
     surrogates = [_Surrogate(probe, transfer, fold) for fold in folds]
     embeddings = transfer.embeddings[answered]
     teachers = [answers, *(task.soft_targets(surrogate(embeddings)) for surrogate in surrogates)]
@@ -158,8 +154,6 @@ def _fold_count(labelled: int) -> int:
 
 def _stage_weights(head: JoinedHead, stages: list[Tensor], probe: Probe, scored: np.ndarray, answers: Tensor) -> Tensor:
     """Weigh the stages as `fit` does. Only `scored` images count, as the trained stages look too good on the others."""
-    if not len(scored):
-        return head.shares
     scored = scored[sample_by_class(probe.folds.strata[scored], SAMPLE_IMAGES // 2, least_a_class=1)]
     rest = np.setdiff1d(np.arange(len(stages[0])), scored)
     rest = rest[:: len(rest) // (SAMPLE_IMAGES - len(scored)) + 1]
@@ -200,7 +194,9 @@ class _Surrogate:
         self.head, fit = others.fit_head([transfer.labelled_outputs["embedding"]])
         self.calibration = probe.task.new_calibration()
         if (validated := others.folds.validated).any():
-            self.calibration.fit(fit.out_of_fold[validated], others.targets[validated])
+            scores, targets = fit.out_of_fold[validated], others.targets[validated]
+            self.calibration.fit(scores, targets)
+            self.calibration.set_threshold(scores, targets, others.folds.groups[validated])
 
     def __call__(self, embeddings: Tensor) -> ImageOutputs:
         return {name: values.numpy() for name, values in self.calibration(self.head(embeddings)).items()}

@@ -19,7 +19,7 @@ from regraft.base import cache
 from regraft.base.budget import Budget
 from regraft.base.distill_settings import DistillSettings
 from regraft.base.progress import progress, warn
-from regraft.data.folds import Folds, _rank_within_runs
+from regraft.data.folds import Folds, rank_within_runs
 from regraft.data.image_set import ImageSet
 from regraft.data.reader import digest
 from regraft.data.store import PixelStore
@@ -85,7 +85,7 @@ def transfer_set(
 
     # The strata take turns, so that the labels are spread evenly over them wherever the time runs out.
     by_stratum = np.lexsort((random.permutation(len(labelled)), folds.strata))
-    ranks = _rank_within_runs(folds.strata[by_stratum])
+    ranks = rank_within_runs(folds.strata[by_stratum])
     order = by_stratum[np.argsort(ranks, kind="stable")][: most.labelled]
     least = int((ranks < _LEAST_A_STRATUM).sum())
     known = oracle.ask("labelled images", oracle.chunks(labelled, order), len(order), whole_budget, least)

@@ -83,7 +83,7 @@ class Comparison:
         teacher, student = self.teacher, self.student
         ratio = teacher.seconds / student.seconds
         speed = f"{significant(ratio, 2)} times as fast as" if ratio > 1.1 else "no faster than"
-        sentence = f"The student is {speed} its teacher"
+        sentence = f"Before export, the student is {speed} its teacher"
         if not self.images:
             return f"{sentence}."
         images = counted(len(self.images), f"{self.split} image")

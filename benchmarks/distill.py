@@ -1,0 +1,204 @@
+"""`distill` beside its teacher and a direct fit of the same encoder, and what its projector, cut and exports change.
+
+It resumes from runs/distill. `design` reads no test image. `students` is timed, and `exports` needs a quiet machine.
+"""
+
+import io
+import json
+import sys
+import time
+from contextlib import redirect_stderr
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from common import TASKS, arguments, pool, record, remembered
+from PIL import Image
+
+import regraft
+from regraft.base.allocator import keep_freed_memory
+from regraft.base.distill_settings import DEFAULT_STUDENT
+from regraft.commands import distill
+from regraft.exporting.running import Session
+from regraft.learners.distillation import graft_head
+from regraft.search import loop
+from regraft.search.proposals import encoders
+
+RUNS = Path("runs/distill")
+SEEDS, PROJECTORS, CUTS = range(3), ("none", "linear", "mlp"), ("pooled", "stage5", "stage4")
+TIMED_SET = "flowers"
+DESIGN_TASKS, SHORT = ("aerial", "sketches"), {"size": 128, "epochs": 8, "cached_views": 0}
+# One of the search's steps. With all of them, it makes a teacher that is too slow to measure on a small machine.
+ADDING_BASE = [partial(encoders.propose, "facebook/dinov2-base", size=224, cost=3.2, width=3840)]
+
+
+def kept(name, work, *given):
+    return remembered(RUNS / f"{name}.json", partial(work, *given))
+
+
+def redrawn(task, seed):
+    """As many labels as the task has; three fifths of the other images without labels; and the rest to score on."""
+    (files, labels), random = pool(task), np.random.default_rng(seed)
+    by_class = [random.permutation(np.flatnonzero(labels == name)) for name in np.unique(labels)]
+    shots = len(list(task.glob("train/*/*"))) // len(by_class)
+    parts = [np.split(rows, [shots, shots + int(0.6 * (len(rows) - shots))]) for rows in by_class]
+    return [(list(files[rows]), list(labels[rows])) for rows in map(np.concatenate, zip(*parts, strict=True))]
+
+
+def design_run(task, seed, projector):
+    """One training serves every cut. The projector "untrained" leaves the encoder as it was pretrained."""
+    train, (unlabelled, _), scored = redrawn(task, seed)
+    teacher = regraft.fit(*train)
+    settings = SHORT | ({"lr": 0, "epochs": 1} if projector == "untrained" else {"projector": projector})
+    with mock.patch.object(distill, "graft_head", wraps=graft_head) as grafting:
+        student = regraft.distill(teacher, *train, unlabelled=unlabelled, seed=seed, **settings)
+    context, transfer = grafting.call_args.args
+    models = {"teacher": teacher, CUTS[0]: student}
+    for cut in CUTS[1:]:
+        models[cut] = graft_head(replace(context, settings=replace(context.settings, cut=cut)), transfer).model
+    scores = {name: regraft.evaluate(model, *scored) for name, model in models.items()}
+    return {name: {"accuracy": own.accuracy, "loss": own.loss} for name, own in scores.items()}
+
+
+def design(data, options):
+    figures = {}
+    for projector in ("untrained", *PROJECTORS):
+        runs = [
+            [
+                kept(f"design {name} {seed} {projector}", design_run, data / "tasks" / name, seed, projector)
+                for name in DESIGN_TASKS
+            ]
+            for seed in SEEDS
+        ]
+        figures[projector] = {
+            model: {
+                figure: [np.mean([run[model][figure] for run in own]) for own in runs]
+                for figure in ("accuracy", "loss")
+            }
+            for model in runs[0][0]
+        }
+    return figures
+
+
+def sets(data):
+    return {name: data / "tasks" / name for name in TASKS} | {"pool": data / "pool" / "aerial"}
+
+
+def teacher_of(name, folder, kind):
+    path = RUNS / f"{name} {kind} teacher"
+    if not path.exists():
+        with mock.patch.object(loop, "TIMED", ADDING_BASE):
+            regraft.fit(folder / "train", time="1h" if kind == "searched" else None).save(path)
+    return path
+
+
+def student_run(name, folder, kind, limit):
+    teacher, out = teacher_of(name, folder, kind), RUNS / f"{name} {kind} student"
+    started = time.monotonic()
+    regraft.distill(teacher, folder / "train", unlabelled=folder / "unlabelled", time=limit, out=out, overwrite=True)
+    seconds, student = time.monotonic() - started, regraft.load(out)
+    steps = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["step"]
+    plan = json.loads((out / "plan.json").read_text())
+    figures = {"limit": limit, "seconds": seconds, "steps": steps, "counts": plan["counts"]}
+    figures |= {"stated": student.validation.accuracy, "interval": student.validation.interval}
+    models = {"student": student}
+    if kind == "default":
+        models["direct"] = regraft.fit(folder / "train", encoder=DEFAULT_STUDENT, size=student._network.size)
+        models["teacher"] = regraft.load(teacher)
+    return figures | {arm: regraft.evaluate(model, folder / "test").accuracy for arm, model in models.items()}
+
+
+def students(data, options, kind="default"):
+    chosen = {name: folder for name, folder in sets(data).items() if not options.sets or name in options.sets}
+    figures = {
+        name: kept(f"{name} {kind}", student_run, name, folder, kind, options.time) for name, folder in chosen.items()
+    }
+    rows = list(figures.values())
+    return figures | {
+        "mean": {key: np.mean([row[key] for row in rows]) for key, value in rows[0].items() if isinstance(value, float)}
+    }
+
+
+def exported(name, model, test):
+    """Export in each form. What `export` says of an 8-bit file includes its accuracy on the test images."""
+    figures, int8 = {}, {"int8": True, "images": test}
+    forms = {"int8": int8} | ({"usual": {}, "portable": {"portable": True}} if name.startswith(TIMED_SET) else {})
+    for form, flags in forms.items():
+        path, said = RUNS / f"{name} {form}.onnx", io.StringIO()
+        try:
+            with redirect_stderr(said):
+                regraft.export(model, path, overwrite=True, **flags)
+        except regraft.RegraftError as error:
+            figures[form] = {"refused": str(error).partition(" was ")[2]}
+        else:
+            lines = [line for line in said.getvalue().splitlines() if line.startswith(("The file ch", "Multi"))]
+            figures[form] = {"megabytes": path.stat().st_size / 1e6, "said": lines}
+    return figures
+
+
+def milliseconds(sizes):
+    """The files take turns, so that a drift in the machine's speed affects all alike."""
+    sessions = {path: Session(path.read_bytes(), threads=1) for path in sizes}
+    rounds = [{path.stem: 1000 * sessions[path].seconds(size) for path, size in sizes.items()} for _ in range(5)]
+    return {name: sorted(each[name] for each in rounds) for name in rounds[0]}
+
+
+def in_runtimes(model, path, files):
+    """Each runtime's answers beside those of `predict`, and OpenCV's also with its own decoding and resizing."""
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then reports nothing to its makers
+    import cv2
+    import onnxruntime
+    import openvino
+
+    size, expected = (model._network.size,) * 2, model.probabilities(files)
+    by_pillow = [np.asarray(Image.open(file).convert("RGB").resize(size, Image.Resampling.BICUBIC)) for file in files]
+    by_opencv = [cv2.resize(cv2.imread(str(file))[..., ::-1], size, interpolation=cv2.INTER_AREA) for file in files]
+    session, net = onnxruntime.InferenceSession(path), cv2.dnn.readNetFromONNX(str(path))
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+    def in_opencv(image):
+        net.setInput(image)
+        return net.forward("probabilities")
+
+    figures = {}
+    for name, run, images in (
+        (f"ONNX Runtime {onnxruntime.__version__}", lambda image: session.run(None, {"images": image})[0], by_pillow),
+        (f"OpenVINO {openvino.__version__[:8]}", lambda image: compiled(image)["probabilities"], by_pillow),
+        (f"OpenCV {cv2.__version__}", in_opencv, by_pillow),
+        ("OpenCV, with its own resizing", in_opencv, by_opencv),
+    ):
+        found = np.concatenate(
+            [run(np.ascontiguousarray(each.transpose(2, 0, 1)[None], np.float32) / 255) for each in images]
+        )
+        changed = int((found.argmax(axis=1) != expected.argmax(axis=1)).sum())
+        figures[name] = {"images": len(files), "changed": changed, "largest_gap": float(abs(found - expected).max())}
+    return figures
+
+
+def exports(data, options):
+    """This needs the models that `students` has made."""
+    folders = {f"{name} default student": folder for name, folder in sets(data).items()}
+    folders |= {f"{name} default teacher": sets(data)[name] for name in (TIMED_SET, "aerial")}
+    figures = {
+        name: kept(f"{name} exports", exported, name, RUNS / name, own / "test") for name, own in folders.items()
+    }
+    sizes, photographs = {}, sorted((data / "tasks" / TIMED_SET).glob("test/*/*"))
+    for kind, files in (("student", photographs), ("teacher", photographs[::7])):
+        name = f"{TIMED_SET} default {kind}"
+        model = regraft.load(RUNS / name)
+        sizes |= dict.fromkeys(sorted(RUNS.glob(f"{name} *.onnx")), model._network.size)
+        figures[name]["runtimes"] = kept(f"{name} runtimes", in_runtimes, model, RUNS / f"{name} portable.onnx", files)
+    return figures | {"milliseconds": kept("milliseconds", milliseconds, sizes)}
+
+
+if __name__ == "__main__":
+    parts = {"design": design, "students": students, "searched": partial(students, kind="searched"), "exports": exports}
+    parser = arguments(__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--time", default="10m", help="for each student")
+    parser.add_argument("--sets", nargs="+")
+    options = parser.parse_args()
+    keep_freed_memory()
+    record(f"distill-{options.part}", parts[options.part](options.data, options))
