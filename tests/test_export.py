@@ -107,7 +107,7 @@ def mixed_model():
     ]
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(ridge, "first_candidate", lambda context: ridge.candidate_of(context, branches))
-        return regraft.fit(*photographs(24, seed=0), **TINY | {"size": 64})
+        return regraft.fit(*photographs(24, seed=0), precision="float32", **TINY | {"size": 64})
 
 
 traced = cache(graphs.portable_graph)  # tracing takes seconds
