@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import TASKS, arguments, pool, record, remembered
+from common import TASKS, arguments, pool, record, redrawn_split, remembered
 from PIL import Image
 
 import regraft
@@ -38,18 +38,11 @@ def kept(name, work, *given):
     return remembered(RUNS / f"{name}.json", partial(work, *given))
 
 
-def redrawn(task, seed):
-    """As many labels as the task has; three fifths of the other images without labels; and the rest to score on."""
-    (files, labels), random = pool(task), np.random.default_rng(seed)
-    by_class = [random.permutation(np.flatnonzero(labels == name)) for name in np.unique(labels)]
-    shots = len(list(task.glob("train/*/*"))) // len(by_class)
-    parts = [np.split(rows, [shots, shots + int(0.6 * (len(rows) - shots))]) for rows in by_class]
-    return [(list(files[rows]), list(labels[rows])) for rows in map(np.concatenate, zip(*parts, strict=True))]
-
-
 def design_run(task, seed, projector):
     """One training serves every cut. The projector "untrained" leaves the encoder as it was pretrained."""
-    train, (unlabelled, _), scored = redrawn(task, seed)
+    files, labels = pool(task)
+    split = redrawn_split(task, labels, np.random.default_rng(seed))
+    train, (unlabelled, _), scored = ((list(files[rows]), list(labels[rows])) for rows in split)
     teacher = regraft.fit(*train)
     settings = SHORT | ({"lr": 0, "epochs": 1} if projector == "untrained" else {"projector": projector})
     with mock.patch.object(distill, "graft_head", wraps=graft_head) as grafting:

@@ -1,6 +1,6 @@
-"""`fit` on the test images of six small tasks, beside plain probes and fastai. `--larger` takes two other sets.
+"""`fit` on the test images of six small tasks and of Imagenette, beside plain probes and fastai.
 
-It resumes from runs/tasks. The part `fits` is timed, each command from an empty cache, and needs a quiet machine.
+It resumes from runs/tasks, where it also keeps its cache. The fits are timed, so they need cores of their own.
 """
 
 import json
@@ -13,46 +13,25 @@ from baselines import BASE, SMALL, fastai_fine_tune, plain_probe
 from common import TASKS, arguments, as_files, cache_in, command, record, remembered
 
 import regraft
+from regraft.base.allocator import keep_freed_memory
 from regraft.data.sources import open_splits
+from regraft.features.extraction import FeatureExtractor
 
 RUNS = Path("runs/tasks")
 
 
-def small_sets(data):
-    """Each set's folder, and the flags of each of its arms."""
-    for name in TASKS:
-        yield name, data / "tasks" / name, {"no flags": [], "1m": ["--time", "1m"]}
+def peers(task, options):
+    arms = {
+        "probe": lambda: {"accuracy": plain_probe([task / "train"], [task / "test"], SMALL)},
+        "probe on DINOv2-B": lambda: {"accuracy": plain_probe([task / "train"], [task / "test"], BASE)},
+        "fastai": partial(fastai_fine_tune, task, core_seconds=120),
+    }
+    return {arm: remembered(RUNS / f"{task.name} {arm}.json", work) for arm, work in arms.items()}
 
 
-def larger_sets(data):
-    imagenette = RUNS / "imagenette"
-    for split, each in (("train", 100), ("test", 50)):
-        if not (imagenette / split).exists():
-            as_files(data / "imagenette96" / f"{split}.parquet", each, imagenette / split)
-    yield "imagenette", imagenette, {"2m": ["--time", "2m"]}
-    yield "eggs", data / "wild" / "eggs", {"2m": ["--time", "2m"]}
-
-
-def labelled_files(folder):
-    images = open_splits(folder)["train"].labelled()
-    return [item.name for item in images.items], images.class_names()
-
-
-def peers(name, folder, parts):
-    def probe(encoder):
-        return {"accuracy": plain_probe([folder / "train"], [folder / "test"], encoder)}
-
-    arms = {"probe": partial(probe, SMALL)} if "probes" in parts else {}
-    if name in TASKS and "probes" in parts:
-        arms["probe on DINOv2-B"] = partial(probe, BASE)
-    if name in TASKS and "fastai" in parts:
-        arms["fastai"] = partial(fastai_fine_tune, folder, core_seconds=120)
-    return {arm: remembered(RUNS / f"{name} {arm}.json", work) for arm, work in arms.items()}
-
-
-def fitted(run, train, flags):
+def fitted(run, train, flags, cache):
     shutil.rmtree(run, ignore_errors=True)
-    with cache_in(run):
+    with cache_in(cache):
         stated, seconds = command("fit", train, *flags, "--out", run / "model", "--json")
     branches = json.loads((run / "model" / "config.json").read_text())["branches"]
     kept = [
@@ -60,24 +39,65 @@ def fitted(run, train, flags):
         + " and ".join(each["views"])
         for each in branches
     ]
-    return {"stated": json.loads(stated)["validation"]["accuracy"], "seconds": seconds, "kept": kept}
+    megabytes = (run / "model" / "model.safetensors").stat().st_size / 1e6
+    return {
+        "stated": json.loads(stated)["validation"]["accuracy"],
+        "seconds": seconds,
+        "megabytes": megabytes,
+        "kept": kept,
+    }
 
 
 def scored(run, test):
-    files, labels = labelled_files(test)
-    rows = regraft.predict(run / "model", files)
-    answers = [(row.confidence, row.label == label) for row, label in zip(rows, labels, strict=True)]
-    return {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(files), "answers": answers}
+    images, model = open_splits(test)["train"].labelled(), regraft.load(run / "model")
+    # A model only reads the cache. This one also writes it, so that the next arm need not extract the same features.
+    model._extractor = FeatureExtractor(model._extractor.inference)
+    with cache_in(RUNS):
+        rows = model.predict([item.name for item in images.items])
+    answers = [(row.confidence, row.label == label) for row, label in zip(rows, images.class_names(), strict=True)]
+    return {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(rows), "answers": answers}
 
 
-def measure(name, folder, arms, parts):
-    figures = peers(name, folder, parts)
-    for arm, flags in arms.items() if "fits" in parts else ():
-        run = RUNS / f"{name} {arm}"
-        figures[arm] = remembered(run / "fit.json", partial(fitted, run, folder / "train", flags))
-        if "scores" in parts:
-            figures[arm] |= remembered(run / "scores.json", partial(scored, run, folder / "test"))
-    return figures
+def fitted_and_scored(name, train, test, flags, cache=RUNS):
+    run = RUNS / name
+    figures = remembered(run / "fit.json", partial(fitted, run, train, flags, cache))
+    return figures | remembered(run / "scores.json", partial(scored, run, test))
+
+
+def with_half_the_labels(task):
+    """A copy of train/ with a random half of each class, rounded up."""
+    folder, random = RUNS / f"{task.name} half", np.random.default_rng(0)
+    for own in sorted((task / "train").iterdir()):
+        files = sorted(own.iterdir())
+        (folder / own.name).mkdir(parents=True, exist_ok=True)
+        for file in random.permutation(files)[: -(-len(files) // 2)]:
+            shutil.copy(file, folder / own.name)
+    return folder
+
+
+def fits(task, options):
+    """The first two arms find none of their images in the cache. The last finds those that the second has read."""
+    train, more = task / "train", ["--unlabelled", task / "unlabelled", "--time"]
+    arms = {
+        "no flags": (train, [], RUNS / f"{task.name} no flags"),
+        "search": (train, [*more, options.time], RUNS),
+        "half the labels": (with_half_the_labels(task), [*more, options.half_time], RUNS),
+    }
+    return {
+        arm: fitted_and_scored(f"{task.name} {arm}", folder, task / "test", flags, cache)
+        for arm, (folder, flags, cache) in arms.items()
+    }
+
+
+def imagenette(data, options):
+    train, test = (
+        as_files(data / "imagenette96" / f"{split}.parquet", each, RUNS / "imagenette" / split)
+        for split, each in (("train", 100), ("test", options.test_images))
+    )
+    search = fitted_and_scored("imagenette search", train, test, ["--time", options.time])
+    with cache_in(RUNS):
+        probe = remembered(RUNS / "imagenette probe.json", partial(plain_probe, [train], [test], BASE))
+    return {"imagenette": {"search": search, "probe on DINOv2-B": {"accuracy": probe}}}
 
 
 def calibration_error(answers):
@@ -95,17 +115,24 @@ def pooled(rows):
     return figures
 
 
+def over_tasks(measure, data, options):
+    figures = {name: measure(data / "tasks" / name, options) for name in options.sets}
+    rows = list(figures.values())
+    return figures | {"mean": {arm: pooled([row[arm] for row in rows]) for arm in rows[0]}}
+
+
 if __name__ == "__main__":
-    parser, everything = arguments(__doc__), ["probes", "fastai", "fits", "scores"]
-    parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--larger", action="store_true")
+    parts = {"peers": partial(over_tasks, peers), "fits": partial(over_tasks, fits), "imagenette": imagenette}
+    parser = arguments(__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--sets", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--time", default="10m", help="for the search")
+    parser.add_argument("--half-time", default="10m", help="for the search with half the labels")
+    parser.add_argument("--test-images", type=int, default=1000, help="at most, of each of Imagenette's classes")
     options = parser.parse_args()
-    chosen = (larger_sets if options.larger else small_sets)(options.data)
-    figures = {each[0]: measure(*each, options.parts) for each in chosen}
-    if set(options.parts) == set(everything):
-        if not options.larger:
-            figures["mean"] = {arm: pooled([figures[name][arm] for name in TASKS]) for arm in figures[TASKS[0]]}
-        for arms in figures.values():
-            for arm in arms.values():
-                arm.pop("answers", None)
-        record("larger-sets" if options.larger else "tasks", figures)
+    keep_freed_memory()
+    figures = parts[options.part](options.data, options)
+    for arms in figures.values():
+        for arm in arms.values():
+            arm.pop("answers", None)
+    record(f"tasks-{options.part}", figures)

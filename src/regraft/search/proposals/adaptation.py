@@ -66,14 +66,13 @@ def _run(context: FitContext, best: Candidate, halves: list[np.ndarray]) -> Cand
 
     branch = _adapted_branch(context, best, sample.rows, _STEPS)
     context.features([branch])  # now, so that the time is counted for this attempt
-    added_weights = torch.full((len(branch.stages),), _KERNEL_WEIGHT / len(branch.stages))
-    return replace(
-        best,
-        branches=[*best.branches, branch],
-        kernel_weights=torch.cat([best.kernel_weights * (1 - _KERNEL_WEIGHT), added_weights]),
-        out_of_fold=out_of_fold,
-        score=score,
-    )
+    return replace(_joined(best, branch, _KERNEL_WEIGHT), out_of_fold=out_of_fold, score=score)
+
+
+def _joined(best: Candidate, branch: Branch, weight: float) -> Candidate:
+    added_weights = torch.full((len(branch.stages),), weight / len(branch.stages))
+    kernel_weights = torch.cat([best.kernel_weights * (1 - weight), added_weights])
+    return replace(best, branches=[*best.branches, branch], kernel_weights=kernel_weights)
 
 
 def _adapted_branch(context: FitContext, best: Candidate, rows: np.ndarray, steps: int) -> Branch:
