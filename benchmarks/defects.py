@@ -126,6 +126,7 @@ def redrawn_classifier(files: np.ndarray, labels: np.ndarray, seed: int) -> dict
 
 
 def thresholds(data: Path, work: Path, draws: int) -> dict:
+    keep_freed_memory()  # not beside PatchCore, whose coreset search then fragments the heap without bound
     runs = {}
     for name in (*SETS, REAL[0]):
         images = files_and_truth(data / "defects" / name if name in REAL else write_set(data, name, work / name))
@@ -168,7 +169,6 @@ if __name__ == "__main__":
     parser.add_argument("--work", type=Path, default=Path("work"), help="where finished runs are kept, to resume")
     parser.add_argument("--draws", type=int, default=5)
     flags = parser.parse_args()
-    keep_freed_memory()
     flags.work.mkdir(parents=True, exist_ok=True)
     parts = {
         "accuracy": partial(accuracy, flags.data, flags.work),

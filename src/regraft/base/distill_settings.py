@@ -8,7 +8,7 @@ from typing import Literal
 
 from regraft.base.budget import seconds_in
 from regraft.base.errors import RegraftError
-from regraft.base.keywords import _TrainingKeywords
+from regraft.base.keywords import TrainingKeywords
 from regraft.base.settings import EncoderSettings, TrainSettings, within
 
 DEFAULT_STUDENT = "mobilenetv3_large_100.ra_in1k"
@@ -48,7 +48,7 @@ class DistillSettings(EncoderSettings, TrainSettings):
     warmup_epochs: float = within(1.0, 0)
 
 
-class DistillKeywords(_TrainingKeywords, total=False):
+class DistillKeywords(TrainingKeywords, total=False):
     cut: str | None
     time: str | float | None
     latency: str | float | None

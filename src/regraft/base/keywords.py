@@ -11,7 +11,7 @@ from regraft.base.files import PathLike
 ClassWeight = Literal["balanced"] | Mapping[Any, float]
 
 
-class _TrainingKeywords(TypedDict, total=False):
+class TrainingKeywords(TypedDict, total=False):
     encoder: PathLike | None
     scratch: bool | None
     stem_stride: Literal[1, 2, 4] | None
@@ -39,7 +39,7 @@ class _TrainingKeywords(TypedDict, total=False):
     checkpoint_seconds: float | None
 
 
-class FitKeywords(_TrainingKeywords, total=False):
+class FitKeywords(TrainingKeywords, total=False):
     cut: str | None
     head: str | None
     time: str | float | None
@@ -79,7 +79,7 @@ class FitArguments(FitKeywords, total=False):
     overwrite: bool
 
 
-class PretrainKeywords(_TrainingKeywords, total=False):
+class PretrainKeywords(TrainingKeywords, total=False):
     objective: str | None
     projector: str | None
     projector_hidden: int | None
