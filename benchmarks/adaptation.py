@@ -9,12 +9,14 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import accuracy, arguments, pool, record, redrawn_split, remembered
+from common import arguments, pool, record, redrawn_split, remembered
 
 import regraft
 from regraft.base.allocator import keep_freed_memory
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
 from regraft.networks.projector import Projector
 from regraft.search import loop
 from regraft.search.proposal import Proposal
@@ -22,39 +24,48 @@ from regraft.search.proposals import adaptation
 
 TASKS, SEEDS = ("aerial", "characters"), range(3)
 SIZE, STEPS = 98, 45  # the search's own 168 px and 90 steps take six times as long
-WEIGHTS = {"joined": adaptation._KERNEL_WEIGHT, "alone": 0.999}
+WEIGHTS = (0.2, 0.5, 0.8)  # of the adapted branch in the head
 
 
-def adapted(score, files, labels, layout):
-    """Adapt once to these images, and score the branch at each of its weights in the head."""
+def adapting(files, labels, layout):
+    """A step of the search that adapts to these images the first time, and joins that branch in at any weight."""
     branches = []
 
     def propose(weight, context, best):
         if not branches:
             store = build_store(open_splits(list(files), list(labels))["train"].labelled(), context.train.side)
             with mock.patch.object(adaptation, "Projector", partial(Projector, layout=layout)):
-                rows = np.arange(len(store))
-                branches.append(adaptation._adapted_branch(replace(context, train=store), best, rows, STEPS))
+                adapted = adaptation._adapted_branch(replace(context, train=store), best, np.arange(len(store)), STEPS)
+            branches.append(Branch(adapted.encoder, adapted.stages))  # unmarked, so that its features are cached
         return Proposal("adapting", 0, partial(adaptation._joined, best, branches[0], weight), None)
 
-    figures = {}
-    for name, weight in WEIGHTS.items():
-        with mock.patch.object(loop, "TIMED", [partial(propose, weight)]):
-            figures[name] = score(time="1h")
-    return figures
+    return propose
 
 
 def measure(task, seed, arm):
+    """`others` is every image but the labelled ones, and `unseen` those of them that never get a pseudo-label."""
     files, labels = pool(task)
-    train, unlabelled, scored = redrawn_split(task, labels, np.random.default_rng(seed))
-    score = partial(accuracy, files, labels, train, scored, size=SIZE, seed=seed)
-    if arm == "frozen":
-        return {"alone": score()}
+    train, unlabelled, unseen = redrawn_split(task, labels, np.random.default_rng(seed))
+    fit = partial(regraft.fit, files[train].tolist(), labels[train], size=SIZE, seed=seed)
+    taught, scored = (files[train], labels[train]), {"unseen": unseen}
     if arm == "pseudo-labels":
         more = files[unlabelled].tolist()
-        guesses = regraft.fit(files[train].tolist(), labels[train], size=SIZE, unlabelled=more).predict(more)
-        return adapted(score, [*files[train], *more], [*labels[train], *(row.label for row in guesses)], "mlp")
-    return adapted(score, files[train], labels[train], layout=arm)
+        taught = [*files[train], *more], [*labels[train], *(row.label for row in fit(unlabelled=more).predict(more))]
+    else:
+        scored["others"] = np.append(unlabelled, unseen)
+
+    def scores(model):
+        model._extractor = FeatureExtractor(model._extractor.inference)  # this one writes the cache too
+        found = {name: regraft.evaluate(model, files[rows].tolist(), labels[rows]) for name, rows in scored.items()}
+        return {f"{name} {key}": getattr(own, key) for name, own in found.items() for key in ("accuracy", "loss")}
+
+    if arm == "frozen":
+        return scores(fit())
+    figures, propose = {}, adapting(*taught, layout="none" if arm == "none" else "mlp")
+    for weight in WEIGHTS:
+        with mock.patch.object(loop, "TIMED", [partial(propose, weight)]):
+            figures |= {f"{key} at {weight}": value for key, value in scores(fit(time="1h")).items()}
+    return figures
 
 
 if __name__ == "__main__":
@@ -63,9 +74,7 @@ if __name__ == "__main__":
     for arm in ("frozen", "mlp", "none", "pseudo-labels"):
         figures[arm] = {}
         for name in TASKS:
-            runs = (Path(f"runs/adaptation/{name} {arm} {seed}.json") for seed in SEEDS)
-            rows = [
-                remembered(run, partial(measure, data / "tasks" / name, seed, arm)) for seed, run in enumerate(runs)
-            ]
+            runs = {seed: Path(f"runs/adaptation/{name} {arm} {seed}.json") for seed in SEEDS}
+            rows = [remembered(run, partial(measure, data / "tasks" / name, seed, arm)) for seed, run in runs.items()]
             figures[arm][name] = {key: [row[key] for row in rows] for key in rows[0]}
     record("adaptation", figures)
