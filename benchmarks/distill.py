@@ -1,6 +1,7 @@
 """`distill` beside its teacher and a direct fit of the same encoder, and what its projector, cut and exports change.
 
-It resumes from runs/distill. `design` reads no test image. `students` is timed, and `exports` needs a quiet machine.
+It resumes from runs/distill. `design` reads no test image. `students` and `searched` are timed, and `searched`
+shares its teachers and their cache with tasks.py.
 """
 
 import io
@@ -14,7 +15,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import TASKS, arguments, pool, record, redrawn_split, remembered
+import tasks
+from common import TASKS, arguments, cache_in, pool, record, redrawn_split, remembered
 from PIL import Image
 
 import regraft
@@ -23,15 +25,11 @@ from regraft.base.distill_settings import DEFAULT_STUDENT
 from regraft.commands import distill
 from regraft.exporting.running import Session
 from regraft.learners.distillation import graft_head
-from regraft.search import loop
-from regraft.search.proposals import encoders
 
 RUNS = Path("runs/distill")
 SEEDS, PROJECTORS, CUTS = range(3), ("none", "linear", "mlp"), ("pooled", "stage5", "stage4")
 TIMED_SET = "flowers"
 DESIGN_TASKS, SHORT = ("aerial", "sketches"), {"size": 128, "epochs": 8, "cached_views": 0}
-# One of the search's steps. With all of them, it makes a teacher that is too slow to measure on a small machine.
-ADDING_BASE = [partial(encoders.propose, "facebook/dinov2-base", size=224, cost=3.2, width=3840)]
 
 
 def kept(name, work, *given):
@@ -80,10 +78,12 @@ def sets(data):
 
 
 def teacher_of(name, folder, kind):
-    path = RUNS / f"{name} {kind} teacher"
-    if not path.exists():
-        with mock.patch.object(loop, "TIMED", ADDING_BASE):
-            regraft.fit(folder / "train", time="1h" if kind == "searched" else None).save(path)
+    if kind == "searched":
+        run, flags = tasks.RUNS / f"{name} search", ["--unlabelled", folder / "unlabelled", "--time", "10m"]
+        remembered(run / "fit.json", partial(tasks.fitted, run, folder / "train", flags, tasks.RUNS))
+        return run / "model"
+    if not (path := RUNS / f"{name} default teacher").exists():
+        regraft.fit(folder / "train").save(path)
     return path
 
 
@@ -112,6 +112,11 @@ def students(data, options, kind="default"):
     return figures | {
         "mean": {key: np.mean([row[key] for row in rows]) for key, value in rows[0].items() if isinstance(value, float)}
     }
+
+
+def searched(data, options):
+    with cache_in(tasks.RUNS):
+        return students(data, options, kind="searched")
 
 
 def exported(name, model, test):
@@ -171,23 +176,24 @@ def in_runtimes(model, path, files):
 
 
 def exports(data, options):
-    """This needs the models that `students` has made."""
-    folders = {f"{name} default student": folder for name, folder in sets(data).items()}
-    folders |= {f"{name} default teacher": sets(data)[name] for name in (TIMED_SET, "aerial")}
+    """This needs the students that `searched` has made. The default models stand beside them."""
+    models = {f"{name} student": (RUNS / f"{name} searched student", folder) for name, folder in sets(data).items()} | {
+        f"{name} default": (teacher_of(name, sets(data)[name], "default"), sets(data)[name])
+        for name in (TIMED_SET, "aerial")
+    }
     figures = {
-        name: kept(f"{name} exports", exported, name, RUNS / name, own / "test") for name, own in folders.items()
+        name: kept(f"{name} exports", exported, name, path, own / "test") for name, (path, own) in models.items()
     }
     sizes, photographs = {}, sorted((data / "tasks" / TIMED_SET).glob("test/*/*"))
-    for kind, files in (("student", photographs), ("teacher", photographs[::7])):
-        name = f"{TIMED_SET} default {kind}"
-        model = regraft.load(RUNS / name)
+    for name, files in ((f"{TIMED_SET} student", photographs), (f"{TIMED_SET} default", photographs[::7])):
+        model = regraft.load(models[name][0])
         sizes |= dict.fromkeys(sorted(RUNS.glob(f"{name} *.onnx")), model._network.size)
         figures[name]["runtimes"] = kept(f"{name} runtimes", in_runtimes, model, RUNS / f"{name} portable.onnx", files)
     return figures | {"milliseconds": kept("milliseconds", milliseconds, sizes)}
 
 
 if __name__ == "__main__":
-    parts = {"design": design, "students": students, "searched": partial(students, kind="searched"), "exports": exports}
+    parts = {"design": design, "students": students, "searched": searched, "exports": exports}
     parser = arguments(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--time", default="10m", help="for each student")
