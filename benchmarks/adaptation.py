@@ -5,18 +5,16 @@ The adapted network is always kept here, without the search's trial runs. It res
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import arguments, pool, record, redrawn_split, remembered
+from common import arguments, let_write_cache, over_seeds, pool, record, redrawn_split
 
 import regraft
 from regraft.base.allocator import keep_freed_memory
 from regraft.data.sources import open_splits
 from regraft.data.store import build_store
 from regraft.features.branch import Branch
-from regraft.features.extraction import FeatureExtractor
 from regraft.networks.projector import Projector
 from regraft.search import loop
 from regraft.search.proposal import Proposal
@@ -36,13 +34,14 @@ def adapting(files, labels, layout):
             store = build_store(open_splits(list(files), list(labels))["train"].labelled(), context.train.side)
             with mock.patch.object(adaptation, "Projector", partial(Projector, layout=layout)):
                 adapted = adaptation._adapted_branch(replace(context, train=store), best, np.arange(len(store)), STEPS)
-            branches.append(Branch(adapted.encoder, adapted.stages))  # unmarked, so that its features are cached
+            # Without `is_adapted`, the branch's features are cached from one weight to the next.
+            branches.append(Branch(adapted.encoder, adapted.stages))
         return Proposal("adapting", 0, partial(adaptation._joined, best, branches[0], weight), None)
 
     return propose
 
 
-def measure(task, seed, arm):
+def measure(task, arm, seed):
     """`others` is every image but the labelled ones, and `unseen` those of them that never get a pseudo-label."""
     files, labels = pool(task)
     train, unlabelled, unseen = redrawn_split(task, labels, np.random.default_rng(seed))
@@ -55,7 +54,7 @@ def measure(task, seed, arm):
         scored["others"] = np.append(unlabelled, unseen)
 
     def scores(model):
-        model._extractor = FeatureExtractor(model._extractor.inference)  # this one writes the cache too
+        let_write_cache(model)
         found = {name: regraft.evaluate(model, files[rows].tolist(), labels[rows]) for name, rows in scored.items()}
         return {f"{name} {key}": getattr(own, key) for name, own in found.items() for key in ("accuracy", "loss")}
 
@@ -74,7 +73,6 @@ if __name__ == "__main__":
     for arm in ("frozen", "mlp", "none", "pseudo-labels"):
         figures[arm] = {}
         for name in TASKS:
-            runs = {seed: Path(f"runs/adaptation/{name} {arm} {seed}.json") for seed in SEEDS}
-            rows = [remembered(run, partial(measure, data / "tasks" / name, seed, arm)) for seed, run in runs.items()]
-            figures[arm][name] = {key: [row[key] for row in rows] for key in rows[0]}
+            run = partial(measure, data / "tasks" / name, arm)
+            figures[arm][name] = over_seeds(run, SEEDS, f"runs/adaptation/{name} {arm}")
     record("adaptation", figures)

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,6 +23,7 @@ from huggingface_hub.constants import HF_HOME
 
 import regraft
 from regraft.base.files import write_json
+from regraft.features.extraction import FeatureExtractor
 
 RESULTS = Path(__file__).parent / "results"
 TASKS = ("aerial", "characters", "flowers", "sketches", "steel", "textures")
@@ -60,6 +62,17 @@ def remembered(path: Path, work: Callable[[], Any]) -> Any:
     if not path.exists():
         write_json(path, work())
     return json.loads(path.read_text())
+
+
+def over_seeds(measure: Callable[[int], dict], seeds: range, prefix: str) -> dict[str, list]:
+    """Each figure of `measure` as a list over the seeds. A finished run is kept in "PREFIX SEED.json"."""
+    rows = [remembered(Path(f"{prefix} {seed}.json"), partial(measure, seed)) for seed in seeds]
+    return {key: [row[key] for row in rows] for key in rows[0]}
+
+
+def let_write_cache(model: regraft.Model) -> None:
+    """A model only reads the cache of features. Let it write there too, so that the next arm need not extract them."""
+    model._extractor = FeatureExtractor(model._extractor.inference)
 
 
 def parquet_rows(path: Path, each: int) -> tuple[list[bytes], list[int]]:

@@ -79,9 +79,8 @@ def sets(data):
 
 def teacher_of(name, folder, kind):
     if kind == "searched":
-        run, flags = tasks.RUNS / f"{name} search", ["--unlabelled", folder / "unlabelled", "--time", "10m"]
-        remembered(run / "fit.json", partial(tasks.fitted, run, folder / "train", flags, tasks.RUNS))
-        return run / "model"
+        tasks.fit_once(f"{name} search", folder / "train", ["--unlabelled", folder / "unlabelled", "--time", "10m"])
+        return tasks.RUNS / f"{name} search" / "model"
     if not (path := RUNS / f"{name} default teacher").exists():
         regraft.fit(folder / "train").save(path)
     return path
@@ -177,10 +176,10 @@ def in_runtimes(model, path, files):
 
 def exports(data, options):
     """This needs the students that `searched` has made. The default models stand beside them."""
-    models = {f"{name} student": (RUNS / f"{name} searched student", folder) for name, folder in sets(data).items()} | {
-        f"{name} default": (teacher_of(name, sets(data)[name], "default"), sets(data)[name])
-        for name in (TIMED_SET, "aerial")
-    }
+    folders = sets(data)
+    models = {f"{name} student": (RUNS / f"{name} searched student", folder) for name, folder in folders.items()}
+    for name in (TIMED_SET, "aerial"):
+        models[f"{name} default"] = teacher_of(name, folders[name], "default"), folders[name]
     figures = {
         name: kept(f"{name} exports", exported, name, path, own / "test") for name, (path, own) in models.items()
     }

@@ -1,14 +1,13 @@
 """`fit` without flags beside the probe, on many redrawn splits. No test image is read. It resumes from runs/quick-fit.
 
-One split's difference is off by up to four points, so it takes many to resolve one point.
+The gain over the probe varies by several points between splits, so it takes many to measure it to one point.
 """
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from baselines import plain_probe
-from common import TASKS, accuracy, arguments, pool, record, redrawn_split, remembered
+from common import TASKS, accuracy, arguments, over_seeds, pool, record, redrawn_split
 
 from regraft.base.allocator import keep_freed_memory
 
@@ -29,7 +28,5 @@ if __name__ == "__main__":
     data, figures = arguments(__doc__).parse_args().data, {}
     keep_freed_memory()
     for name in TASKS:
-        runs = {seed: Path(f"runs/quick-fit/{name} {seed}.json") for seed in SEEDS}
-        rows = [remembered(run, partial(measure, data / "tasks" / name, seed)) for seed, run in runs.items()]
-        figures[name] = {key: [row[key] for row in rows] for key in rows[0]}
+        figures[name] = over_seeds(partial(measure, data / "tasks" / name), SEEDS, f"runs/quick-fit/{name}")
     record("quick-fit", figures)

@@ -5,12 +5,11 @@ the classes' names and self-training. It resumes from runs/search.
 """
 
 from functools import cache, partial
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from baselines import plain_probe
-from common import TASKS, accuracy, arguments, pool, record, redrawn_split, remembered
+from common import TASKS, accuracy, arguments, over_seeds, pool, record, redrawn_split
 
 from regraft.base.allocator import keep_freed_memory
 from regraft.features.extraction import FeatureExtractor
@@ -55,7 +54,5 @@ if __name__ == "__main__":
         mock.patch.object(FeatureExtractor, "seconds_per_image", timed_once(FeatureExtractor.seconds_per_image)),
     ):
         for name in TASKS:
-            runs = (Path(f"runs/search/{name} {seed}.json") for seed in SEEDS)
-            rows = [remembered(run, partial(measure, data / "tasks" / name, seed)) for seed, run in enumerate(runs)]
-            figures[name] = {key: [row[key] for row in rows] for key in rows[0]}
+            figures[name] = over_seeds(partial(measure, data / "tasks" / name), SEEDS, f"runs/search/{name}")
     record("search", figures)

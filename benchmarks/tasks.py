@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from baselines import BASE, SMALL, fastai_fine_tune, plain_probe
-from common import TASKS, arguments, as_files, cache_in, command, record, remembered
+from common import TASKS, arguments, as_files, cache_in, command, let_write_cache, record, remembered
 
 import regraft
 from regraft.base.allocator import keep_freed_memory
 from regraft.data.sources import open_splits
-from regraft.features.extraction import FeatureExtractor
 
 RUNS = Path("runs/tasks")
 
@@ -50,18 +49,21 @@ def fitted(run, train, flags, cache):
 
 def scored(run, test):
     images, model = open_splits(test)["train"].labelled(), regraft.load(run / "model")
-    # A model only reads the cache. This one also writes it, so that the next arm need not extract the same features.
-    model._extractor = FeatureExtractor(model._extractor.inference)
+    let_write_cache(model)
     with cache_in(RUNS):
         rows = model.predict([item.name for item in images.items])
     answers = [(row.confidence, row.label == label) for row, label in zip(rows, images.class_names(), strict=True)]
     return {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(rows), "answers": answers}
 
 
+def fit_once(name, train, flags, cache=RUNS):
+    """The figures of the fit, whose model stays in RUNS/NAME/model."""
+    return remembered(RUNS / name / "fit.json", partial(fitted, RUNS / name, train, flags, cache))
+
+
 def fitted_and_scored(name, train, test, flags, cache=RUNS):
-    run = RUNS / name
-    figures = remembered(run / "fit.json", partial(fitted, run, train, flags, cache))
-    return figures | remembered(run / "scores.json", partial(scored, run, test))
+    figures = fit_once(name, train, flags, cache)
+    return figures | remembered(RUNS / name / "scores.json", partial(scored, RUNS / name, test))
 
 
 def with_half_the_labels(task):
