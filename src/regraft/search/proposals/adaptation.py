@@ -26,7 +26,8 @@ from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop
 
 _LEAST_GAIN = 0.005
-_WEIGHTS = (0.2, 0.5, 0.8)  # of the adapted branch in the head; the less the encoder suits the images, the more helps
+# The adapted branch's possible weights in the joined head. A high one helps where the frozen encoder does badly.
+_KERNEL_WEIGHTS = (0.2, 0.5, 0.8)
 _SIZE_FACTOR = 0.75
 _BATCH_SIZE = 16
 _STEPS = 90  # on all images; a trial run takes half as many
@@ -55,21 +56,22 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
 def _run(context: FitContext, best: Candidate, halves: list[np.ndarray]) -> Candidate:
     sample = best.probe
     frozen = torch.tensordot(best.kernel_weights, sample.kernels(context.features(best.branches)), dims=1)
-    trials = {weight: best.out_of_fold.clone() for weight in _WEIGHTS}
+    trials = {weight: best.out_of_fold.clone() for weight in _KERNEL_WEIGHTS}
     for trained, scored in (halves, halves[::-1]):
         branch = _adapted_branch(context, best, trained, _STEPS // 2)
         adapted = sample.kernels(context.features([branch])).mean(dim=0)
         for weight, out_of_fold in trials.items():
             out_of_fold[scored] = sample.ridge.fit_kernel(frozen.lerp(adapted, weight))[0][scored]
-    weight = broadcast(min(trials, key=lambda weight: sample.ridge.error_of(trials[weight])))
-    out_of_fold = trials[weight]
-    score = sample.score(out_of_fold, sample.ridge.error_of(out_of_fold))
+    errors = {weight: sample.ridge.error_of(scores) for weight, scores in trials.items()}
+    best_weight = broadcast(min(errors, key=errors.__getitem__))
+    out_of_fold = trials[best_weight]
+    score = sample.score(out_of_fold, errors[best_weight])
     if broadcast(score.error >= (1 - _LEAST_GAIN) * best.score.error):
         return replace(best, score=score)  # the search drops it, and reports this score
 
     branch = _adapted_branch(context, best, sample.rows, _STEPS)
     context.features([branch])  # now, so that the time is counted for this attempt
-    return replace(_joined(best, branch, weight), out_of_fold=out_of_fold, score=score)
+    return replace(_joined(best, branch, best_weight), out_of_fold=out_of_fold, score=score)
 
 
 def _joined(best: Candidate, branch: Branch, weight: float) -> Candidate:
