@@ -26,6 +26,7 @@ FIVE = ("stage1", "stage2", "stage3", "stage4", "stage5", "pooled")
 FAMILIES = {
     "resnet10-narrow": (RESNET, 256),
     "resnet18-narrow": (RESNET, 256),
+    "resnet10-slim": (RESNET, 128),
     "resnet18": (RESNET, 512),
     "resnet34": (RESNET, 512),
     "resnet50": (RESNET, 2048),

@@ -59,16 +59,26 @@ def test_transformers_have_the_papers_sizes(name, channels, side, image_size, co
         assert parameters(TransformerHead(name, channels, side, 10, image_size)) == count
 
 
+def test_slim_transformers_have_hand_counted_sizes():
+    # Tokenizer, positions and class token; a block of two norms, qkv and an MLP; and the classifier.
+    vit = (4 * 32 + 1) * 128 + 601 * 128 + (4 * 128 + 129 * 384 + 2 * 129 * 128) + (129 * 256 + 257 * 10)
+    assert parameters(TransformerHead("vit-1/2-slim", 32, 8, 10)) == vit
+    # Its block has no bias in qkv but a projection, and the sequence pool has a norm and a score.
+    cct = 9 * 32 * 64 + 16 * 64 + (4 * 64 + 64 * 192 + 3 * 65 * 64) + (2 * 64 + 65) + 65 * 10
+    assert parameters(TransformerHead("cct-1/3x1-slim", 32, 8, 10)) == cct
+
+
 @pytest.mark.parametrize("name", ["vit-1/1", "vit-1/7", "vit-1/40", "cvt-1/1", "cvt-1/29", "cct-1/7x2", "cct-1/2x1"])
 def test_any_patch_fits_any_map(name):
     assert TransformerHead(name, 4, 26, 3)(torch.randn(2, 4, 26, 26)).shape == (2, 3)
 
 
-def test_a_patch_larger_than_its_map_is_refused_with_one_that_fits(photos):
+@pytest.mark.parametrize("ending", ["", "-slim"])
+def test_a_patch_larger_than_its_map_is_refused_with_one_that_fits(photos, ending):
     settings = TINY | {"cut": "layer4", "epochs": 1}
-    with pytest.raises(RegraftError, match=r"only 2 x 2\. Use --head cvt-1/2,"):
-        regraft.fit(photos / "train", head="cvt-1/3", **settings)
-    assert regraft.fit(photos / "train", head="cvt-1/2", **settings).head == "cvt-1/2"
+    with pytest.raises(RegraftError, match=rf"only 2 x 2\. Use --head cvt-1/2{ending},"):
+        regraft.fit(photos / "train", head=f"cvt-1/3{ending}", **settings)
+    assert regraft.fit(photos / "train", head=f"cvt-1/2{ending}", **settings).head == f"cvt-1/2{ending}"
 
 
 def test_a_patch_that_does_not_divide_the_map_drops_the_remainder():

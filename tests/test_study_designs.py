@@ -85,7 +85,7 @@ def test_augmentations_are_removed_one_at_a_time():
     assert not arms[-1]
 
 
-@pytest.mark.parametrize(("scale", "encoder_width"), [("small", 256), ("paper", 2048)])
+@pytest.mark.parametrize(("scale", "encoder_width"), [("small", 128), ("paper", 2048)])
 def test_the_projectors_parts_all_keep_the_encoders_width(scale, encoder_width):
     for trial in study("components", scale).trials:
         assert trial.pretrain["projector_hidden"] == trial.pretrain["projector_out"] == encoder_width
@@ -104,7 +104,7 @@ def test_compared_arms_get_the_same_sweep_image_and_views(name):
         assert trial.sweep == study("hybrids", "small").trials[0].sweep
         assert len({point["lr"] for point in trial.sweep}) > 1 < len({point["epochs"] for point in trial.sweep})
         settings = trial.evaluation
-        assert settings.get("size", trial.pretrain["size"]) == 48
+        assert settings.get("size", trial.pretrain["size"]) == 32
         assert (settings["cached_views"], settings["drop_path"], settings["standardise"]) == (0, 0, False)
     assert not any(trial.sweep for trial in study(name, "paper").trials)
 

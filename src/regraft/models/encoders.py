@@ -59,7 +59,7 @@ def resized_encoder(encoder: Encoder, settings: EncoderSettings, size: int) -> E
 
 
 def _has_resnet_stem(architecture: str) -> bool:
-    family = architecture.removeprefix("wide_").removesuffix("_2").removesuffix("-narrow")
+    family = architecture.removeprefix("wide_").removesuffix("_2").removesuffix("-narrow").removesuffix("-slim")
     return family.startswith("resnet") and family.removeprefix("resnet").isdecimal()
 
 

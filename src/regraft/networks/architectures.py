@@ -15,12 +15,13 @@ MOCO_V3_SMALL = "vit_small_patch16_mocov3"
 _REFUSED_ARGUMENTS = ("pretrained", "checkpoint", "cache_dir", "features_only", "scriptable", "exportable", "no_jit")
 
 
-def _narrow_resnet(blocks: int, size: int) -> nn.Module:
-    """Return a ResNet of half the usual width, which takes about a quarter of the work."""
+def _narrow_resnet(blocks: int, width: int, size: int) -> nn.Module:
+    """Return a ResNet whose first stage has `width` channels, where the usual one has 64."""
     block: Any = BasicBlock  # timm's annotation asks for an instance
-    net: Any = ResNet(block, (blocks,) * 4, channels=(32, 64, 128, 256), num_classes=0, zero_init_last=False)
-    net.conv1, net.bn1 = nn.Conv2d(3, 32, 7, 2, 3, bias=False), nn.BatchNorm2d(32)
-    net.layer1[0] = BasicBlock(32, 32)
+    channels = (width, 2 * width, 4 * width, 8 * width)
+    net: Any = ResNet(block, (blocks,) * 4, channels=channels, num_classes=0, zero_init_last=False)
+    net.conv1, net.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)
+    net.layer1[0] = BasicBlock(width, width)
     net.init_weights(zero_init_last=False)
     return net
 
@@ -31,8 +32,10 @@ def _moco_v3_small(size: int) -> nn.Module:
 
 
 OWN: dict[str, Callable[[int], nn.Module]] = {
-    "resnet10-narrow": partial(_narrow_resnet, 1),
-    "resnet18-narrow": partial(_narrow_resnet, 2),
+    "resnet10-narrow": partial(_narrow_resnet, 1, 32),
+    "resnet18-narrow": partial(_narrow_resnet, 2, 32),
+    "resnet10-slim": partial(_narrow_resnet, 1, 16),
+    "resnet18-slim": partial(_narrow_resnet, 2, 16),
     MOCO_V3_SMALL: _moco_v3_small,
 }
 

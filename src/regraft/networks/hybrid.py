@@ -8,7 +8,7 @@ from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
 
 from regraft.base.errors import RegraftError
-from regraft.networks.head_names import Shape
+from regraft.networks.head_names import Shape, with_patch
 from regraft.networks.heads import Head, Standardise
 
 DROP_PATH = 0.1
@@ -22,7 +22,7 @@ def check_patch_fits(name: str, side: int) -> None:
     if shape.family != "cct" and shape.patch > side:
         raise RegraftError(
             f"The head {name} reads patches of {shape.patch} x {shape.patch}, but the feature map at the cut is only "
-            f"{side} x {side}. Use --head {shape.family}-{shape.layers}/{side}, an earlier --cut or a larger --size."
+            f"{side} x {side}. Use --head {with_patch(name, side)}, an earlier --cut or a larger --size."
         )
 
 
@@ -80,9 +80,11 @@ class TransformerHead(Head):
 
 
 def _block_sizes(shape: Shape) -> tuple[int, int, int]:
-    """Return the papers' token width, number of attention heads and MLP ratio."""
+    """Return the token width, number of attention heads and MLP ratio: the papers', unless the head is slim."""
     if shape.family == "vit":
-        return 512, 16, 1
+        return (128, 4, 1) if shape.is_slim else (512, 16, 1)
+    if shape.is_slim:
+        return 64, 1, 1
     return (128, 2, 1) if shape.layers <= 4 else (256, 4, 2)
 
 

@@ -16,6 +16,7 @@ from regraft.base.settings import (
     Settings,
     within,
 )
+from regraft.networks.head_names import with_patch
 
 # The special values of a study's `encoder`.
 PRETRAINED = "pretrained"  # the study pretrains it
@@ -99,8 +100,7 @@ class TrialSettings:
         SimulationSettings.from_layers(tables["simulate"])
         tables["pretrain"]["epochs"] = tables["pretrain"].get("epochs", PretrainSettings.epochs) * plan.longer
         if plan.patch:
-            family_and_layers = tables["fit"].get("head", "").partition("/")[0]
-            tables["fit"]["head"] = f"{family_and_layers}/{plan.patch}"
+            tables["fit"]["head"] = with_patch(tables["fit"].get("head", ""), plan.patch)
         return cls(
             labels=labels,
             plan=plan,
