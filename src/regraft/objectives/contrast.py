@@ -56,7 +56,9 @@ class SplitBatchNorm(TorchFunctionMode):
         if func is not F.batch_norm or not kwargs["training"]:
             return func(*args, **(kwargs or {}))
         batch, *statistics = args
-        parts = batch.tensor_split(max(1, min(self.splits, len(batch) // 2)))
+        count = max(1, min(self.splits, len(batch) // 2))
+        # The backward pass of `tensor_split` would fill a tensor of the whole batch's size for each part.
+        parts = batch.split([len(part) for part in batch.tensor_split(count)])
         options = kwargs | {"momentum": kwargs["momentum"] / len(parts)}  # the statistics update once per part
         return torch.cat([func(part, *statistics, **options) for part in parts])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regraft.base.settings import PretrainSettings
@@ -22,11 +22,11 @@ class SupConLoss(nn.Module):
         self.temperature = temperature
 
     def forward(self, queries: Tensor, labels: Tensor, keys: Tensor, key_labels: Tensor) -> Tensor:
-        log_probabilities = torch.log_softmax(similarities(queries, keys) / self.temperature, dim=1)
-        positive = labels[:, None] == key_labels
+        positive = (labels[:, None] == key_labels).float()
         counts = positive.sum(dim=1)
-        losses = -(log_probabilities * positive).sum(dim=1) / counts.clamp(min=1)
-        return losses.sum() / (counts > 0).sum().clamp(min=1)
+        shares = positive / counts.clamp(min=1)[:, None]
+        logits = similarities(queries, keys) / self.temperature
+        return F.cross_entropy(logits, shares, reduction="sum") / (counts > 0).sum().clamp(min=1)
 
 
 class SupCon(Contrast):
