@@ -23,4 +23,6 @@ if __name__ == "__main__":
     for name in given.names:
         result = regraft.study(name, data=given.data, encoder=STAND_IN)
         shutil.copy(result.folder / "table.csv", RESULTS / "studies" / f"{name}.csv")
+        if (result.folder / "curves.csv").exists():
+            shutil.copy(result.folder / "curves.csv", RESULTS / "studies" / f"{name}-curves.csv")
         print(result.table)

@@ -18,8 +18,9 @@ study = cache(read_study)
 # An objective comes with the optimiser, the views and the hyperparameters of its own paper.
 OPTIMISER = "optimiser lr lr_batch_size nesterov weight_decay decay_norms_and_biases warmup_epochs warmup_from"
 RECIPE = "augment batch_size schedule temperature target_momentum projector_hidden projector_out"
+QUEUE = "queue_size batch_norm_splits"
 OBJECTIVE = {f"pretrain.{name}" for name in ("objective", "predictor_lr_factor", *OPTIMISER.split())}
-OWN_RECIPE = {f"pretrain.{name}" for name in RECIPE.split()}
+OWN_RECIPE = {f"pretrain.{name}" for name in (*RECIPE.split(), *QUEUE.split())}
 # The settings that make up the one thing that a column changes. Any other column is a setting, and changes only that.
 ONE_THING = {
     "method": OBJECTIVE | OWN_RECIPE,
