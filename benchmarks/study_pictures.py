@@ -117,7 +117,7 @@ def head_augmentation() -> Figure:
             axes.plot(*zip(*points, strict=True), color=colour, label=preset, linewidth=1)
         axes.set(title=name.replace("held_", "held-").replace("_", " ").capitalize(), xlabel="epoch")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
