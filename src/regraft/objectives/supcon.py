@@ -13,6 +13,7 @@ from regraft.objectives.contrast import Contrast, similarities
 class SupConLoss(nn.Module):
     """For each query, the mean of −log softmax(q·k / τ) over the keys of its class. A query with none is left out.
 
+    >>> import torch
     >>> SupConLoss(1.0)(torch.eye(2), torch.tensor([0, 1]), torch.eye(2), torch.tensor([0, 1]))
     tensor(0.3133)
     """
