@@ -148,5 +148,6 @@ def channels(data: Path) -> Figure:
 if __name__ == "__main__":
     data = arguments(__doc__).parse_args().data
     drawn = {"stages": stages(), "epochs": epochs(), "hybrids": hybrids(), "head-augmentation": head_augmentation()}
-    for name, figure in (drawn | {"maps": maps(data), "channels": channels(data)}).items():
+    for name, figure in (drawn | {"maps": maps(data)}).items():
         figure.savefig(DOCS / f"reproduction-{name}.png", dpi=90)
+    channels(data).savefig(DOCS / "reproduction-channels.jpg", dpi=90)  # textures make a large PNG
