@@ -1,8 +1,11 @@
 """The shipped studies do what the papers do, and each of their comparisons changes one thing."""
 
+import csv
+from collections import Counter
 from dataclasses import asdict, replace
 from functools import cache
 from itertools import combinations, pairwise
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,7 @@ from regraft.studies.tabulation import tabulate
 from regraft.studies.trials import Trial
 
 study = cache(read_study)
+RECORDED = Path(__file__).parent.parent / "benchmarks" / "results" / "studies"
 
 # An objective comes with the optimiser, the views and the hyperparameters of its own paper.
 OPTIMISER = "optimiser lr lr_batch_size nesterov weight_decay decay_norms_and_biases warmup_epochs warmup_from"
@@ -21,6 +25,9 @@ RECIPE = "augment batch_size schedule temperature target_momentum projector_hidd
 QUEUE = "queue_size batch_norm_splits"
 OBJECTIVE = {f"pretrain.{name}" for name in ("objective", "predictor_lr_factor", *OPTIMISER.split())}
 OWN_RECIPE = {f"pretrain.{name}" for name in (*RECIPE.split(), *QUEUE.split())}
+DATA_SET = {"source.data", "source.classes", "target.classes", "target.a_class"}
+# Each head has its published cut and pretraining data, and `fit`'s defaults for its kind.
+HEAD = {"fit.head", "fit.cut", "source.data", "fit.lr", "fit.warmup_epochs", "fit.clip_gradients"}
 # The settings that make up the one thing that a column changes. Any other column is a setting, and changes only that.
 ONE_THING = {
     "method": OBJECTIVE | OWN_RECIPE,
@@ -31,15 +38,15 @@ ONE_THING = {
     "share": {"source.share", "target.share"},
     "start": {"encoder"},
     ("activation", "images"): {"source.unlabelled", "source.classes", "source.a_class"},
-    ("activation-hybrid", "images"): {"pretrain.size", "fit.size", "source.data", "target.classes", "target.a_class"},
+    ("activation-hybrid", "images"): DATA_SET | {"pretrain.size", "fit.size"},
     "backbone": {"encoder", "pretrain.encoder"},
     ("backbones", "backbone"): {"pretrain.encoder", "pretrain.stem_stride", "pretrain.weight_decay"},  # as published
     ("original-byol", "backbone"): {"encoder", "pretrain.encoder", "snapshot"},
     ("supervised-encoders", "pretraining"): OBJECTIVE | {"source.unlabelled", "pretrain.projector"},
     ("compact-heads", "reads"): {"encoder", "fit.cut", "pretrain.encoder", "source.data"},
     ("hybrids", "reads"): {"encoder", "fit.cut", "patch", "fit.head"},
-    # Each head has its published cut and pretraining data, and `fit`'s defaults for its kind.
-    ("hybrids", "head"): {"fit.head", "fit.cut", "source.data", "fit.lr", "fit.warmup_epochs", "fit.clip_gradients"},
+    ("hybrids", "head"): HEAD,
+    ("hybrids-longer", "head"): HEAD,
 }
 
 
@@ -73,6 +80,16 @@ def test_arms_that_differ_in_one_column_differ_in_one_thing(name):
                 itself = {each for each in changed if each.rpartition(".")[2] == column}
                 allowed = ONE_THING.get((name, column)) or ONE_THING.get(column, itself)
                 assert changed and changed <= allowed, (scale, str(first), str(second), changed - allowed)
+
+
+@pytest.mark.parametrize("name", sorted(shipped_studies().keys() - {"distillation"}))  # which is from neither paper
+def test_the_recorded_table_has_every_arm_and_seed_of_the_small_scale(name):
+    arms = [{key: str(value) for key, value in each.labels.items()} for each in study(name, "small").trials]
+    seeds = Counter(frozenset(item for item in arm.items() if item[0] != "seed") for arm in arms)
+    columns = {key for arm in seeds for key, _ in arm}
+    with (RECORDED / f"{name}.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert {frozenset((key, row[key]) for key in columns if row[key]): int(row["runs"]) for row in rows} == seeds
 
 
 def test_augmentations_are_removed_one_at_a_time():
