@@ -84,12 +84,12 @@ def test_arms_that_differ_in_one_column_differ_in_one_thing(name):
 
 @pytest.mark.parametrize("name", sorted(shipped_studies().keys() - {"distillation"}))  # which is from neither paper
 def test_the_recorded_table_has_every_arm_and_seed_of_the_small_scale(name):
-    arms = [{key: str(value) for key, value in each.labels.items()} for each in study(name, "small").trials]
-    seeds = Counter(frozenset(item for item in arm.items() if item[0] != "seed") for arm in arms)
-    columns = {key for arm in seeds for key, _ in arm}
+    trials = study(name, "small").trials
+    columns = sorted({column for trial in trials for column in trial.labels} - {"seed"})
+    planned_runs = Counter(tuple(str(trial.labels.get(column, "")) for column in columns) for trial in trials)
     with (RECORDED / f"{name}.csv").open(encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    assert {frozenset((key, row[key]) for key in columns if row[key]): int(row["runs"]) for row in rows} == seeds
+        recorded_runs = {tuple(row[column] for column in columns): int(row["runs"]) for row in csv.DictReader(file)}
+    assert recorded_runs == planned_runs
 
 
 def test_augmentations_are_removed_one_at_a_time():
