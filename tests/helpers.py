@@ -115,7 +115,7 @@ def write_labelled(folder, images, labels):
 
 def write_scenes(folder, count, seed=0, ids=(0, 7)):
     """A red square and a green triangle on noise, in Roboflow's layout and with its unused parent category."""
-    from regraft.data import masks  # the GPU tests must import this file without the extra
+    from regraft.data import masks  # the GPU tests must import this file without pycocotools
 
     random, images, annotations = np.random.default_rng(seed), [], []
     for number in range(count):

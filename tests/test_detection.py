@@ -17,7 +17,6 @@ from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 import regraft
 from regraft import RegraftError
-from regraft.base import extras
 from regraft.base.settings import DetectSettings
 from regraft.data import masks
 from regraft.data.coco import read_coco
@@ -259,9 +258,3 @@ def test_the_papers_schedule_takes_real_steps(scenes, tmp_path):
     design = json.loads((tmp_path / "run" / "config.json").read_text())["design"]
     assert (design["anchor_sizes"], design["pyramid_width"]) == ([[32], [64], [128], [256], [512]], 256)
     assert np.isfinite(json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["loss"])
-
-
-def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    with pytest.raises(RegraftError, match=r'pip install "regraft\[detect\]"'):
-        extras.require_extra("detect")

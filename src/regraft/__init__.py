@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from regraft.commands.suggest import suggest
     from regraft.labelling.command import label
     from regraft.models.anomaly import AnomalyModel
-    from regraft.models.detector import Detector as Detector  # not in __all__, as it needs an extra
+    from regraft.models.detector import Detector
     from regraft.models.model import Model
     from regraft.studies.runner import study
 
@@ -28,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AnomalyModel",
     "Classifier",
+    "Detector",
     "Features",
     "Model",
     "RegraftError",
@@ -66,7 +67,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Import on first use, so that `regraft --help` does not wait for torch."""
-        if name not in (*__all__, *_HOMES):
+        if name not in __all__:
             raise AttributeError(f"module 'regraft' has no attribute '{name}'")
         if name in ("metrics", "nn"):
             return import_module(f"regraft.{name}")

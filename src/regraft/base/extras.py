@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from regraft.base.errors import RegraftError
 
 _PACKAGES = {
-    "detect": ("torchvision", "pycocotools"),
     "excel": ("openpyxl",),
     "export": ("onnx", "onnxscript", "onnxruntime"),
     "heic": ("pillow_heif",),

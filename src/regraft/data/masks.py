@@ -3,12 +3,7 @@
 from typing import Any
 
 import numpy as np
-
-from regraft.base.extras import require_extra
-
-require_extra("detect")
-
-from pycocotools import mask as coco_mask  # noqa: E402
+from pycocotools import mask as coco_mask
 
 RLE = dict[str, Any]
 Outline = list[list[float]] | RLE

@@ -5,7 +5,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from regraft.base.errors import RegraftError, look_up
-from regraft.base.extras import require_extra
 from regraft.data.coco_layout import coco_files
 from regraft.data.image_set import ImageSet, Splits
 from regraft.tasks.anomaly_labels import AnomalyLabels
@@ -23,7 +22,6 @@ class _Entry(NamedTuple):
     model_kind: str
     labels: LabelReader | None = None  # for a task that has one label for each image
     reads_patches: bool = False  # rather than features of the whole image
-    extra: str | None = None
 
 
 TASKS = {
@@ -31,7 +29,7 @@ TASKS = {
     "multilabel": _Entry("Multilabel", "tagger", TagLabels()),
     "regression": _Entry("Regression", "regressor", NumberLabels()),
     "anomaly": _Entry("Anomaly", "defect finder", AnomalyLabels(), reads_patches=True),
-    "detection": _Entry("Detection", "detector", extra="detect"),
+    "detection": _Entry("Detection", "detector"),
 }
 LABEL_READERS = {name: entry.labels for name, entry in TASKS.items() if entry.labels}
 WHOLE_IMAGE_TASKS = {name: labels for name, labels in LABEL_READERS.items() if not TASKS[name].reads_patches}
@@ -39,8 +37,6 @@ WHOLE_IMAGE_TASKS = {name: labels for name, labels in LABEL_READERS.items() if n
 
 def task_named(name: str) -> type[Task[Any, Any]]:
     entry = look_up("task", name, TASKS)
-    if entry.extra:
-        require_extra(entry.extra)
     return getattr(import_module(f"regraft.tasks.{name}"), entry.class_name)
 
 
