@@ -11,14 +11,14 @@ import numpy as np
 from common import arguments, let_write_cache, over_seeds, pool, record, redrawn_split
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
+from regraft.core.allocator import keep_freed_memory
+from regraft.data.images.store import build_store
 from regraft.data.sources import open_splits
-from regraft.data.store import build_store
 from regraft.features.branch import Branch
 from regraft.networks.projector import Projector
-from regraft.search import loop
-from regraft.search.proposal import Proposal
-from regraft.search.proposals import adaptation
+from regraft.tasks.whole_image.search import loop
+from regraft.tasks.whole_image.search.proposal import Proposal
+from regraft.tasks.whole_image.search.proposals import adaptation
 
 TASKS, SEEDS = ("aerial", "characters"), range(3)
 SIZE, STEPS = 98, 45  # the search's own 168 px and 90 steps take six times as long

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from regraft.base.settings import EncoderSettings
+from regraft.core.settings import EncoderSettings
+from regraft.data.images.store import build_store
 from regraft.data.sources import open_images, open_splits
-from regraft.data.store import build_store
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
-from regraft.models.encoders import open_encoder
-from regraft.runtime.inference import Inference
+from regraft.networks.encoders.opening import open_encoder
+from regraft.networks.runtime.inference import Inference
 
 SMALL, BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 

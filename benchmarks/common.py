@@ -22,7 +22,7 @@ import torch
 from huggingface_hub.constants import HF_HOME
 
 import regraft
-from regraft.base.files import write_json
+from regraft.core.files import write_json
 from regraft.features.extraction import FeatureExtractor
 
 RESULTS = Path(__file__).parent / "results"

@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score, roc_curve
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
+from regraft.core.allocator import keep_freed_memory
 from regraft.data.sources import open_images
 from regraft.features.tiled import TiledBranch
 from regraft.tasks.alarm import Alarm, operating_point

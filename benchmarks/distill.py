@@ -20,11 +20,11 @@ from common import TASKS, arguments, cache_in, pool, record, redrawn_split, reme
 from PIL import Image
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
-from regraft.base.distill_settings import DEFAULT_STUDENT
-from regraft.commands import distill
-from regraft.exporting.running import Session
-from regraft.learners.distillation import graft_head
+from regraft.core.allocator import keep_freed_memory
+from regraft.core.distill_settings import DEFAULT_STUDENT
+from regraft.pipeline import distill
+from regraft.pipeline.exporting.running import Session
+from regraft.tasks.whole_image.distilling.student import graft_head
 
 RUNS = Path("runs/distill")
 SEEDS, PROJECTORS, CUTS = range(3), ("none", "linear", "mlp"), ("pooled", "stage5", "stage4")

@@ -13,11 +13,11 @@ from common import TASKS, arguments, empty_cache, record
 from PIL import Image, ImageEnhance
 from sklearn.datasets import load_digits
 
-from regraft.data.duplicates import duplicate_groups
+from regraft.data.copies.duplicates import duplicate_groups
 from regraft.data.image_set import ImageSet
-from regraft.data.items import MemoryItem
+from regraft.data.images.items import MemoryItem
+from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import open_splits
-from regraft.data.store import PixelStore, build_store
 
 SETS = (
     *(f"tasks/{task}" for task in TASKS),

@@ -20,9 +20,9 @@ from common import TASKS, arguments, as_files, empty_cache, record, revealed
 from playwright.sync_api import Page, sync_playwright
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
-from regraft.base.csv_output import save_table
-from regraft.labelling.views import Views
+from regraft.core.allocator import keep_freed_memory
+from regraft.core.csv_output import save_table
+from regraft.web.labelling.views import Views
 
 ACTIONS = 60
 CLASS_KEYS = 10

@@ -9,7 +9,7 @@ import numpy as np
 from baselines import plain_probe
 from common import TASKS, accuracy, arguments, over_seeds, pool, record, redrawn_split
 
-from regraft.base.allocator import keep_freed_memory
+from regraft.core.allocator import keep_freed_memory
 
 SEEDS = range(20)
 

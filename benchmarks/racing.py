@@ -10,16 +10,16 @@ from functools import partial
 import torch
 from common import empty_cache
 
-from regraft.augment.presets import preset_named
-from regraft.augment.views import Viewer
-from regraft.base.allocator import keep_freed_memory
-from regraft.base.settings import PretrainSettings
+from regraft.core.allocator import keep_freed_memory
+from regraft.core.settings import PretrainSettings
+from regraft.data.images.store import build_store, side_for_crops
 from regraft.data.sources import open_splits
-from regraft.data.store import build_store, side_for_crops
-from regraft.models.encoders import open_encoder
-from regraft.objectives.table import OBJECTIVES
-from regraft.runtime.launching import launch
+from regraft.networks.augment.presets import preset_named
+from regraft.networks.augment.views import Viewer
+from regraft.networks.encoders.opening import open_encoder
+from regraft.research.objectives.table import OBJECTIVES
 from regraft.train.batches import LiveViews
+from regraft.train.launching import launch
 from regraft.train.loop import Loop
 
 

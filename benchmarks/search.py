@@ -11,10 +11,10 @@ import numpy as np
 from baselines import plain_probe
 from common import TASKS, accuracy, arguments, over_seeds, pool, record, redrawn_split
 
-from regraft.base.allocator import keep_freed_memory
+from regraft.core.allocator import keep_freed_memory
 from regraft.features.extraction import FeatureExtractor
-from regraft.search import loop
-from regraft.search.proposals import TIMED, encoders, names, pruning, self_training
+from regraft.tasks.whole_image.search import loop
+from regraft.tasks.whole_image.search.proposals import TIMED, encoders, names, pruning, self_training
 
 SEEDS = range(3)
 FIRST_STEPS = [*TIMED[:2], pruning.propose, names.propose, self_training.propose]

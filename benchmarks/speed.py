@@ -16,19 +16,19 @@ from PIL import Image
 from racing import Apart, Pretraining, best_loader, race, rate
 
 import regraft
-from regraft.augment.presets import preset_named
-from regraft.augment.views import Viewer, as_images
-from regraft.base.allocator import keep_freed_memory
-from regraft.base.settings import EncoderSettings
+from regraft.core.allocator import keep_freed_memory
+from regraft.core.settings import EncoderSettings
+from regraft.data.images.store import build_store
 from regraft.data.sources import open_images, open_splits
-from regraft.data.store import build_store
-from regraft.diagnosis.linear_evaluation import CENTRE_CROP, PROTOCOLS
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
-from regraft.models.encoders import open_encoder
-from regraft.networks.encoder import PIXELS, Encoder, EncoderSpec
-from regraft.runtime.inference import Inference
-from regraft.runtime.launching import launch
+from regraft.networks.augment.presets import preset_named
+from regraft.networks.augment.views import Viewer, as_images
+from regraft.networks.encoders.encoder import PIXELS, Encoder, EncoderSpec
+from regraft.networks.encoders.opening import open_encoder
+from regraft.networks.runtime.inference import Inference
+from regraft.research.diagnosis.linear_evaluation import CENTRE_CROP, PROTOCOLS
+from regraft.train.launching import launch
 
 HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 

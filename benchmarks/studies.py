@@ -8,8 +8,8 @@ import shutil
 from common import RESULTS, arguments
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
-from regraft.studies.config import shipped_studies
+from regraft.core.allocator import keep_freed_memory
+from regraft.research.studies.config import shipped_studies
 
 # It stands in for the original BYOL's checkpoint: a ResNet-50 on ImageNet too, but a supervised one.
 STAND_IN = "resnet50.a1_in1k"

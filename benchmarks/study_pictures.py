@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from regraft.report.figures import COLD, MIXED, WARM
-from regraft.report.study_table import FIGURES
-from regraft.studies.config import read_study
-from regraft.studies.data_sets import DataSets
-from regraft.studies.tabulation import finished_results
-from regraft.studies.trials import trials_of
+from regraft.research.studies.config import read_study
+from regraft.research.studies.data_sets import DataSets
+from regraft.research.studies.table import FIGURES
+from regraft.research.studies.tabulation import finished_results
+from regraft.research.studies.trials import trials_of
 
 DOCS = Path(__file__).parent.parent / "docs"
 PROJECTORS = {"none": "no projector", "linear": "linear projector", "mlp": "MLP projector"}

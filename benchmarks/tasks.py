@@ -13,7 +13,7 @@ from baselines import BASE, SMALL, fastai_fine_tune, plain_probe
 from common import TASKS, arguments, as_files, cache_in, command, let_write_cache, record, remembered
 
 import regraft
-from regraft.base.allocator import keep_freed_memory
+from regraft.core.allocator import keep_freed_memory
 from regraft.data.sources import open_splits
 
 RUNS = Path("runs/tasks")

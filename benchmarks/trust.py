@@ -17,10 +17,11 @@ from common import TASKS, arguments, pool, record, remembered
 from PIL import Image
 
 import regraft
-from regraft.base.settings import EncoderSettings
-from regraft.commands import fit_report, fit_whole_images
-from regraft.models.encoders import open_encoder
-from regraft.networks.encoder import Encoder
+from regraft.core.settings import EncoderSettings
+from regraft.networks.encoders.encoder import Encoder
+from regraft.networks.encoders.opening import open_encoder
+from regraft.tasks.whole_image import fitting as fit_whole_images
+from regraft.tasks.whole_image.report import gathering as fit_report
 
 RUNS = Path("runs/trust")
 SEEDS = range(3)

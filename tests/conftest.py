@@ -13,8 +13,8 @@ import torch
 from helpers import TINY, unavailable, write_classes
 
 import regraft
-from regraft.base.allocator import collect_garbage_less_often, keep_freed_memory
-from regraft.runtime import device
+from regraft.core.allocator import collect_garbage_less_often, keep_freed_memory
+from regraft.networks.runtime import device
 
 
 def pytest_configure():

@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from regraft import RegraftError
-from regraft.base.settings import EncoderSettings
-from regraft.models.encoders import open_encoder
+from regraft.core.settings import EncoderSettings
+from regraft.networks.encoders.opening import open_encoder
 
+ROOT = Path(__file__).parent.parent
 TINY = {"encoder": "resnet10-narrow", "scratch": True, "size": 32}
 TINY_FLAGS = ["--encoder", "resnet10-narrow", "--scratch", "--size", "32"]
 SMALL_PROJECTOR = {"projector_hidden": 32, "projector_out": 16}
@@ -115,7 +117,7 @@ def write_labelled(folder, images, labels):
 
 def write_scenes(folder, count, seed=0, ids=(0, 7)):
     """A red square and a green triangle on noise, in Roboflow's layout and with its unused parent category."""
-    from regraft.data import masks  # the GPU tests must import this file without pycocotools
+    from regraft.data.objects import masks  # the GPU tests must import this file without pycocotools
 
     random, images, annotations = np.random.default_rng(seed), [], []
     for number in range(count):

@@ -9,13 +9,13 @@ import pytest
 from helpers import downloaded, measured_set, save, tagged_set, write_classes, write_labelled, write_parts, write_scenes
 from typer.testing import CliRunner
 
-from regraft.augment.presets import ALIASES, PRESETS
-from regraft.base.recipes import pinned_settings, shipped_recipes
-from regraft.base.settings import DetectSettings, FitSettings, PretrainSettings
 from regraft.cli import app
-from regraft.networks import published
-from regraft.search import loop
-from regraft.studies.config import read_study, shipped_studies
+from regraft.core.recipes import pinned_settings, shipped_recipes
+from regraft.core.settings import DetectSettings, FitSettings, PretrainSettings
+from regraft.networks.augment.presets import ALIASES, PRESETS
+from regraft.networks.encoders import published
+from regraft.research.studies.config import read_study, shipped_studies
+from regraft.tasks.whole_image.search import loop
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

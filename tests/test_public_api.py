@@ -12,7 +12,7 @@ import pytest
 from helpers import downloaded
 
 import regraft
-from regraft.base import keywords, settings
+from regraft.core import keywords, settings
 
 COMMANDS = [name for name in regraft.__all__ if inspect.isfunction(getattr(regraft, name))]
 WITH_EXAMPLES = [

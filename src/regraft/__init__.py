@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from regraft import metrics, nn
-    from regraft.base.errors import RegraftError
-    from regraft.commands.check import check
-    from regraft.commands.diagnose import diagnose
-    from regraft.commands.distill import distill
-    from regraft.commands.estimators import Classifier, Regressor
-    from regraft.commands.evaluate import evaluate
-    from regraft.commands.export import export
-    from regraft.commands.features import Features
-    from regraft.commands.fit import fit
-    from regraft.commands.load import load
-    from regraft.commands.predict import predict
-    from regraft.commands.pretrain import pretrain
-    from regraft.commands.suggest import suggest
-    from regraft.labelling.command import label
-    from regraft.models.anomaly import AnomalyModel
-    from regraft.models.detector import Detector
-    from regraft.models.model import Model
-    from regraft.studies.runner import study
+    from regraft.core.errors import RegraftError
+    from regraft.pipeline.check import check
+    from regraft.pipeline.distill import distill
+    from regraft.pipeline.estimators import Classifier, Regressor
+    from regraft.pipeline.evaluate import evaluate
+    from regraft.pipeline.export import export
+    from regraft.pipeline.features import Features
+    from regraft.pipeline.fit import fit
+    from regraft.pipeline.load import load
+    from regraft.pipeline.predict import predict
+    from regraft.pipeline.suggest import suggest
+    from regraft.research.diagnosing import diagnose
+    from regraft.research.pretraining import pretrain
+    from regraft.research.studies.runner import study
+    from regraft.tasks.anomaly.model import AnomalyModel
+    from regraft.tasks.detection.model import Detector
+    from regraft.tasks.whole_image.model import Model
+    from regraft.web.labelling.command import label
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,15 +50,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AnomalyModel": "models.anomaly",
-    "Classifier": "commands.estimators",
-    "Regressor": "commands.estimators",
-    "Detector": "models.detector",
-    "Features": "commands.features",
-    "Model": "models.model",
-    "RegraftError": "base.errors",
-    "label": "labelling.command",
-    "study": "studies.runner",
+    "AnomalyModel": "tasks.anomaly.model",
+    "Classifier": "pipeline.estimators",
+    "Detector": "tasks.detection.model",
+    "Features": "pipeline.features",
+    "Model": "tasks.whole_image.model",
+    "RegraftError": "core.errors",
+    "Regressor": "pipeline.estimators",
+    "diagnose": "research.diagnosing",
+    "label": "web.labelling.command",
+    "pretrain": "research.pretraining",
+    "study": "research.studies.runner",
 }
 
 
@@ -71,7 +73,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'regraft' has no attribute '{name}'")
         if name in ("metrics", "nn"):
             return import_module(f"regraft.{name}")
-        return getattr(import_module(f"regraft.{_HOMES.get(name, f'commands.{name}')}"), name)
+        return getattr(import_module(f"regraft.{_HOMES.get(name, f'pipeline.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,7 @@
 """Measures of features, as plain functions over arrays, memory maps or tensors of (images, channels)."""
 
-from regraft.measure.spectrum import logme, rankme
-from regraft.measure.transfer import (
+from regraft.research.measures.spectrum import logme, rankme
+from regraft.research.measures.transfer import (
     discriminative_ratio,
     feature_mixtureness,
     feature_redundancy,

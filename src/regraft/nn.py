@@ -3,9 +3,9 @@
 from regraft.networks.heads import JoinedHead
 from regraft.networks.hybrid import TransformerHead
 from regraft.networks.projector import Projector
-from regraft.objectives.byol import BYOLLoss
-from regraft.objectives.cosine import CosineClassifier
-from regraft.objectives.moco import InfoNCELoss
-from regraft.objectives.supcon import SupConLoss
+from regraft.research.objectives.byol import BYOLLoss
+from regraft.research.objectives.cosine import CosineClassifier
+from regraft.research.objectives.moco import InfoNCELoss
+from regraft.research.objectives.supcon import SupConLoss
 
 __all__ = ["BYOLLoss", "CosineClassifier", "InfoNCELoss", "JoinedHead", "Projector", "SupConLoss", "TransformerHead"]

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import regraft
-from regraft.base.allocator import collect_garbage_less_often, keep_freed_memory
-from regraft.base.errors import RegraftError
-from regraft.base.text import printable
 from regraft.cli import cache, check, diagnose, distill, evaluate, export, fit, label, predict, pretrain, study, suggest
+from regraft.core.allocator import collect_garbage_less_often, keep_freed_memory
+from regraft.core.errors import RegraftError
+from regraft.core.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

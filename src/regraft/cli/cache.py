@@ -9,7 +9,7 @@ from regraft.cli.output import show
 
 def cache(clear: Annotated[bool, Option("--clear", help="Empty the cache. Nothing is lost but time.")] = False) -> None:
     """Show where regraft keeps the work that it can reuse, and how much space that takes."""
-    from regraft.base.cache import KEPT_BYTES, cache_folder, cached_bytes, clear_cache
+    from regraft.core.cache import KEPT_BYTES, cache_folder, cached_bytes, clear_cache
 
     if clear:
         clear_cache()

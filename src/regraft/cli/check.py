@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import regraft
-from regraft.base.errors import RegraftError
 from regraft.cli import options
 from regraft.cli.output import show, show_json, show_table
+from regraft.core.errors import RegraftError
 
 if TYPE_CHECKING:
     from regraft.data.inventory import Contents

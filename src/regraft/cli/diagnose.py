@@ -39,8 +39,8 @@ def diagnose(
     json: options.Json = False,
 ) -> None:
     """Rank encoders and their stages on your images."""
-    from regraft.base.settings import DiagnoseSettings
-    from regraft.commands import preflight
+    from regraft.core.settings import DiagnoseSettings
+    from regraft.pipeline import preflight
 
     out = out or next(name for number in count(1) if not Path(name := f"diagnosis-{number}").exists())
     settings: dict[str, Any] = {"protocol": protocol, "channels": channels, "size": size, "max_images": max_images}
@@ -49,7 +49,7 @@ def diagnose(
     preflight.check_out(out, overwrite=overwrite)
     preflight.check_inputs(on, seen, labels, task=task, device=device)
 
-    from regraft.report.diagnose_page import ranking_table
+    from regraft.research.diagnosis.page import ranking_table
 
     diagnosis = regraft.diagnose(
         encoders,

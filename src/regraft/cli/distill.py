@@ -43,8 +43,8 @@ def distill(
     DATA holds the labelled images that MODEL was fitted to. The report compares the two models.
     """
     started = monotonic()
-    from regraft.base.distill_settings import DistillSettings
-    from regraft.commands import preflight
+    from regraft.core.distill_settings import DistillSettings
+    from regraft.pipeline import preflight
 
     settings = {"time": time, "latency": latency, "encoder": encoder, "scratch": scratch or None, "size": size}
     settings |= {"cut": cut, "epochs": epochs, "batch_size": batch_size, "seed": seed, "device": device}
@@ -52,8 +52,8 @@ def distill(
     preflight.check_out(out, resume, overwrite)
     preflight.check_inputs(data, labels, test, unlabelled, model=model, device=device)
 
-    from regraft.commands.distill import distill_since
-    from regraft.data.tables import Columns
+    from regraft.data.tables.columns import Columns
+    from regraft.pipeline.distill import distill_since
     from regraft.tasks.task import LabelledData
 
     student, comparison = distill_since(

@@ -16,7 +16,7 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Score a model on labelled images, or a detector on COCO annotations."""
-    from regraft.commands import preflight
+    from regraft.pipeline import preflight
 
     preflight.check_inputs(data, labels, model=model, device=device)
     scores = regraft.evaluate(

@@ -25,7 +25,7 @@ def export(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Export a model to ONNX, or an encoder to timm."""
-    from regraft.commands import preflight
+    from regraft.pipeline import preflight
 
     preflight.check_inputs(images, labels, model=model)
     preflight.check_new_file(out if out.lower().endswith(".onnx") else None, [".onnx"], overwrite)

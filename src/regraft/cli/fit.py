@@ -55,7 +55,7 @@ def fit(
     With no flags it takes seconds. With --time it searches for the most accurate model that the time allows.
     """
     started = monotonic()
-    from regraft.commands import preflight
+    from regraft.pipeline import preflight
 
     settings = {
         "time": time,
@@ -76,8 +76,8 @@ def fit(
     preflight.check_out(out, resume, overwrite)
     preflight.check_inputs(data, labels, test, unlabelled, device=device)
 
-    from regraft.commands.fit import fit_since
-    from regraft.data.tables import Columns
+    from regraft.data.tables.columns import Columns
+    from regraft.pipeline.fit import fit_since
     from regraft.tasks.task import LabelledData
 
     model = fit_since(

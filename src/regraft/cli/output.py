@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from regraft.base.text import printable
+from regraft.core.text import printable
 
 
 def show(text: str) -> None:
-    from regraft.base.progress import is_first_process
+    from regraft.core.progress import is_first_process
 
     if is_first_process():
         print(printable(text))

@@ -27,12 +27,12 @@ def predict(
 
     Gives a row for each image, with its class, tags, number or anomaly score. A detector gives COCO results.
     """
-    from regraft.commands import preflight
+    from regraft.pipeline import preflight
 
     preflight.check_inputs(preflight.lone_path(images), model=model, device=device)
     preflight.check_new_file(out, [".csv", ".jsonl", ".json"], overwrite)
 
-    from regraft.commands.predict import PredictionStream
+    from regraft.pipeline.predict import PredictionStream
 
     stream = PredictionStream(
         model,

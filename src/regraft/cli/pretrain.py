@@ -42,8 +42,8 @@ def pretrain(
     Most people need only `fit`. Pretraining takes thousands of images and a long time. With no flags, it trains
     ImageNet's ResNet-18 on your labels for 100 epochs, with the softmax objective and the MLP projector.
     """
-    from regraft.base.settings import PretrainSettings
-    from regraft.commands import preflight
+    from regraft.core.settings import PretrainSettings
+    from regraft.pipeline import preflight
 
     settings: dict[str, Any] = {"objective": objective, "projector": projector, "encoder": encoder, "size": size}
     settings |= {"scratch": scratch or None, "epochs": epochs, "batch_size": batch_size, "seed": seed, "device": device}

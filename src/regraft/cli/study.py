@@ -51,7 +51,7 @@ def study(
 
 
 def _list(json: bool) -> None:
-    from regraft.studies.config import read_study, shipped_studies
+    from regraft.research.studies.config import read_study, shipped_studies
 
     layouts = {name: read_study(name, "smoke").layout for name in shipped_studies()}
     rows = [{"name": name, "title": each.title, "reproduces": each.reproduces} for name, each in layouts.items()]

@@ -26,12 +26,12 @@ def suggest(
 
     Gives a table to fill in, and to pass to `fit --labels`.
     """
-    from regraft.commands import preflight
+    from regraft.pipeline import preflight
 
     preflight.check_inputs(preflight.lone_path(images), model=model, device=device)
     preflight.check_new_file(out, [".csv"], overwrite)
 
-    from regraft.commands.suggest import write_suggestions
+    from regraft.pipeline.suggest import write_suggestions
 
     files = regraft.suggest(
         images, count, model=model, random=random, out=out, overwrite=overwrite, seed=seed, device=device

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from regraft.base import limits
-from regraft.base.errors import RegraftError, some
-from regraft.base.files import read_text
-from regraft.base.text import canonical, natural_order
+from regraft.core import limits
+from regraft.core.errors import RegraftError, some
+from regraft.core.files import read_text
+from regraft.core.text import canonical, natural_order
 from regraft.data.split_names import SPLIT_NAMES, SPLITS, split_in, splits_among
 
 __all__ = ["SPLIT_NAMES", "entries", "files_in", "is_folder", "named_splits", "split_folders", "subfolders", "walk"]

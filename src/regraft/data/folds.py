@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from regraft.data.duplicates import duplicate_groups, with_stated_groups
-from regraft.data.store import PixelStore
+from regraft.data.copies.duplicates import duplicate_groups, with_stated_groups
+from regraft.data.images.store import PixelStore
 
 _MOST_IMAGES_TO_STRATIFY = 2000
 

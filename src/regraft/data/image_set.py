@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.base import limits
-from regraft.base.errors import RegraftError, some
-from regraft.base.progress import warn
-from regraft.base.text import canonical, counted, natural_order
-from regraft.data.class_doubts import are_values, class_doubts
-from regraft.data.items import Item
-from regraft.data.label_cells import cell_text, label_text, listed_tags
+from regraft.core import limits
+from regraft.core.errors import RegraftError, some
+from regraft.core.progress import warn
+from regraft.core.text import canonical, counted, natural_order
+from regraft.data.images.items import Item
 from regraft.data.split_names import SPLITS
+from regraft.data.tables.class_doubts import are_values, class_doubts
+from regraft.data.tables.label_cells import cell_text, label_text, listed_tags
 
 UNLABELLED = -1
 NORMAL_NAMES = ("good", "ok", "normal")  # of a class that needs no attention

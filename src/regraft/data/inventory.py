@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regraft.base.errors import some
-from regraft.base.progress import progress
-from regraft.base.text import counted
-from regraft.data.depth import DepthScale, is_far_outside
-from regraft.data.duplicates import duplicate_groups
+from regraft.core.errors import some
+from regraft.core.progress import progress
+from regraft.core.text import counted
+from regraft.data.copies.duplicates import duplicate_groups
 from regraft.data.image_set import UNLABELLED, ImageSet
-from regraft.data.reader import digest, read_all
-from regraft.data.store import PixelStore
+from regraft.data.images.depth import DepthScale, is_far_outside
+from regraft.data.images.reader import digest, read_all
+from regraft.data.images.store import PixelStore
 
 _SIDE = 64
 _MOST_IMAGES_IN_MEMORY = 10_000  # 120 MB; the images of a larger split are decoded again to look for copies

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from regraft.base.text import canonical
-from regraft.data.depth import DepthScale
+from regraft.core.text import canonical
 from regraft.data.folders import subfolders, walk
 from regraft.data.image_set import ImageSet, Skipped
-from regraft.data.reader import UnreadableError, is_image, read_image
+from regraft.data.images.depth import DepthScale
+from regraft.data.images.reader import UnreadableError, is_image, read_image
 from regraft.data.split_names import split_in, words_of
 
 _FOLDER_WORDS = {"mask", "masks", "gt", "seg", "segmentation", "segmentations", "labels", "annotations", "trimaps"}

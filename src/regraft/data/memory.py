@@ -9,14 +9,14 @@ from typing import Any
 
 from PIL import Image
 
-from regraft.base import limits
-from regraft.base.errors import RegraftError, some
-from regraft.data.arrow_tables import frame_table
+from regraft.core import limits
+from regraft.core.errors import RegraftError, some
 from regraft.data.image_set import ImageSet, Splits, divided
-from regraft.data.items import FileItem, Item, MemoryItem
-from regraft.data.label_cells import label_cells, one_hot_cells, plain_value, without_minus_one, yes_or_no
+from regraft.data.images.items import FileItem, Item, MemoryItem
 from regraft.data.layouts.label_tables import read_tables
-from regraft.data.tables import ANY_COLUMNS, Columns, Table, image_column, read_labelling, without_labels
+from regraft.data.tables.arrow_tables import frame_table
+from regraft.data.tables.columns import ANY_COLUMNS, Columns, Table, image_column, read_labelling, without_labels
+from regraft.data.tables.label_cells import label_cells, one_hot_cells, plain_value, without_minus_one, yes_or_no
 
 
 def is_data_frame(data: Any) -> bool:

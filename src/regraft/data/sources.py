@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regraft.base.errors import RegraftError, some
-from regraft.base.progress import say
-from regraft.base.text import counted
-from regraft.data.arrow_tables import frame_table
+from regraft.core.errors import RegraftError, some
+from regraft.core.progress import say
+from regraft.core.text import counted
 from regraft.data.image_set import UNLABELLED, ImageSet, Splits, with_groups
-from regraft.data.items import FileItem
+from regraft.data.images.items import FileItem
 from regraft.data.layouts import read_path, read_unlabelled
 from regraft.data.layouts.label_tables import NO_ROW, read_tables
 from regraft.data.memory import is_data_frame, is_hugging_face_dataset, read_data_frame, read_hugging_face, read_memory
 from regraft.data.split_names import SPLITS, split_in
-from regraft.data.table_files import read_table_file
-from regraft.data.tables import ANY_COLUMNS, Columns, Table
+from regraft.data.tables.arrow_tables import frame_table
+from regraft.data.tables.columns import ANY_COLUMNS, Columns, Table
+from regraft.data.tables.table_files import read_table_file
 
 __all__ = [
     "Data",

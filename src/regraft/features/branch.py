@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from regraft.augment.fixed import FIXED_VIEWS
-from regraft.base.errors import look_up
-from regraft.networks.encoder import Encoder, EncoderSpec
+from regraft.core.errors import look_up
+from regraft.networks.augment.fixed import FIXED_VIEWS
+from regraft.networks.encoders.encoder import Encoder, EncoderSpec
 from regraft.networks.pooling import Pooling
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from regraft.base import cache
-from regraft.base.progress import warn
+from regraft.core import cache
+from regraft.core.progress import warn
 
 
 class FeatureCache:

@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.augment.presets import PLAIN, View
-from regraft.augment.views import Viewer, as_images, pinned, sent
-from regraft.base import cache
-from regraft.base.errors import RegraftError
-from regraft.base.progress import progress
-from regraft.data.store import PixelStore, build_store
+from regraft.core import cache
+from regraft.core.errors import RegraftError
+from regraft.core.processes import broadcast, gather_objects, process_count, rank
+from regraft.core.progress import progress
+from regraft.data.images.store import PixelStore, build_store
 from regraft.features.branch import Branch
 from regraft.features.cache import FeatureCache
-from regraft.networks.encoder import Encoder
-from regraft.runtime.inference import Inference
-from regraft.runtime.processes import broadcast, gather_objects, process_count, rank
+from regraft.networks.augment.presets import PLAIN, View
+from regraft.networks.augment.views import Viewer, as_images, pinned, sent
+from regraft.networks.encoders.encoder import Encoder
+from regraft.networks.runtime.inference import Inference
 
 _VERSION = 1  # raise it when the same encoder and view would give other features
 _VALUES_A_MESSAGE = 8_000_000  # that one process sends to the others at once

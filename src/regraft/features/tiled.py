@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.augment.views import as_images
-from regraft.data.depth import DepthScale
 from regraft.data.image_set import ImageSet
-from regraft.data.reader import Decoded, read_all
+from regraft.data.images.depth import DepthScale
+from regraft.data.images.reader import Decoded, read_all
 from regraft.features.branch import Branch
+from regraft.features.tiling import Tiling
+from regraft.networks.augment.views import as_images
 from regraft.networks.patches import centred_patches, joined_maps
-from regraft.networks.tiling import Tiling
-from regraft.runtime.inference import Inference
+from regraft.networks.runtime.inference import Inference
 
 Result = TypeVar("Result")
 

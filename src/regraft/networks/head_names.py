@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from regraft.base.errors import RegraftError, unknown
+from regraft.core.errors import RegraftError, unknown
 
 SIMPLE_HEADS = ("linear", "joined", "patches", "finetune")
 ANOMALY_HEADS = ("patches", "memory", "whole")  # in the order of the prior

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
 
-from regraft.base.errors import RegraftError
+from regraft.core.errors import RegraftError
 from regraft.networks.head_names import Shape, with_patch
 from regraft.networks.heads import Head, Standardise
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from regraft.base.errors import RegraftError
-from regraft.networks.encoder import PIXELS, POOLED, Encoder
+from regraft.core.errors import RegraftError
+from regraft.networks.encoders.encoder import PIXELS, POOLED, Encoder
 from regraft.networks.heads import Head
 
 # How much of the image's mean patch is taken from each patch. Without most of it, lighting and the kind of surface no

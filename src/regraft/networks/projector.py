@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from regraft.base.errors import look_up
+from regraft.core.errors import look_up
 
 LAYOUTS = {
     "mlp": ("fc", "bn", "relu", "fc"),

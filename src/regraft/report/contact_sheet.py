@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from regraft.base.text import counted
-from regraft.data.store import PixelStore
+from regraft.core.text import counted
+from regraft.data.images.store import PixelStore
 from regraft.report.figures import thumbnail
 from regraft.report.page import Section, write_page
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from regraft.base.text import counted, percent, significant
+from regraft.core.text import counted, percent, significant
 from regraft.data.image_set import ImageSet
-from regraft.data.store import PixelStore
-from regraft.learners.transfer_set import Counts
+from regraft.data.images.store import PixelStore
+from regraft.networks.runtime.timing import milliseconds
 from regraft.report.figures import originals
-from regraft.report.fit_page import NETWORK_NAMES
 from regraft.report.measures import curves
 from regraft.report.page import Section, Table, left_out, write_page
-from regraft.runtime.timing import milliseconds
-from regraft.tasks.anomaly import Anomaly
-from regraft.tasks.image_task import ImageOutputs, ImageTask
+from regraft.tasks.anomaly.task import Anomaly
 from regraft.tasks.task import TaskScores
+from regraft.tasks.whole_image.distilling.transfer_set import Counts
+from regraft.tasks.whole_image.report.page import NETWORK_NAMES
+from regraft.tasks.whole_image.task import ImageOutputs, ImageTask
 from regraft.train.loop import History
 
 _SHOWN_DIFFERENCES = 48

@@ -14,10 +14,10 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
-from regraft.data.depth import DepthScale
 from regraft.data.image_set import ImageSet
-from regraft.data.reader import Decoded, read_all
-from regraft.data.store import PixelStore
+from regraft.data.images.depth import DepthScale
+from regraft.data.images.reader import Decoded, read_all
+from regraft.data.images.store import PixelStore
 
 # Each shows on white and on near-black.
 COLD = ("#3b82d6", "#16a394", "#8b6fe0", "#56a63c", "#6f8fa8")

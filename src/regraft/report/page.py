@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from regraft.base.files import write_bytes
-from regraft.base.text import printable
+from regraft.core.files import write_bytes
+from regraft.core.text import printable
 from regraft.report.figures import Figure, Picture
 
 _LISTED_FILES = 500

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from regraft.base.errors import RegraftError, some, unknown
-from regraft.base.text import counted
+from regraft.core.errors import RegraftError, some, unknown
+from regraft.core.text import counted
 from regraft.data.image_set import NORMAL_NAMES
-from regraft.data.label_cells import label_text
-from regraft.measure.intervals import effective_count
-from regraft.measure.tolerance import (
+from regraft.data.tables.label_cells import label_text
+from regraft.tasks.statistics.intervals import effective_count
+from regraft.tasks.statistics.tolerance import (
     CONFIDENCE,
     expected_share_below,
     most_share_below,

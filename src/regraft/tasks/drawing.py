@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from regraft.base.files import write_bytes
-from regraft.base.text import printable
-from regraft.data import masks
-from regraft.data.annotations import Annotation
-from regraft.data.reader import Decoded
+from regraft.core.files import write_bytes
+from regraft.core.text import printable
+from regraft.data.images.reader import Decoded
+from regraft.data.objects import masks
+from regraft.data.objects.annotations import Annotation
 
 LEAST_SCORE = 0.5  # of the detections that are drawn
 DRAWN_SIDE = 768  # so that names stay legible beside small objects

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from regraft.base.files import write_bytes
-from regraft.base.text import printable
-from regraft.data.reader import Decoded
+from regraft.core.files import write_bytes
+from regraft.core.text import printable
+from regraft.data.images.reader import Decoded
 from regraft.tasks.drawing import DRAWN_SIDE, save_drawing
 
 _COLOUR = "#ff6a00"

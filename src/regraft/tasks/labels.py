@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from regraft.data.image_set import UNLABELLED, ImageSet
-from regraft.data.tables import Columns
+from regraft.data.tables.columns import Columns
 
 
 class LabelReader(ABC):

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Generic, Self, TextIO, TypeVar
 
 import numpy as np
 
-from regraft.base.csv_output import Cell, write_table
-from regraft.base.errors import RegraftError
-from regraft.base.notebook import html_paragraphs, html_table
-from regraft.base.settings import DetectSettings, FitSettings
+from regraft.core.csv_output import Cell, write_table
+from regraft.core.errors import RegraftError
+from regraft.core.notebook import html_paragraphs, html_table
+from regraft.core.settings import DetectSettings, FitSettings
 from regraft.data.sources import Data
-from regraft.data.tables import Columns
+from regraft.data.tables.columns import Columns
 
 Labelled = TypeVar("Labelled")  # some images with their labels
 Outputs = TypeVar("Outputs")  # what a model gives for some images

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.augment.presets import Preset
-from regraft.augment.views import Viewer, pinned, sent
+from regraft.networks.augment.presets import Preset
+from regraft.networks.augment.views import Viewer, pinned, sent
 
 
 class Batches(Protocol):

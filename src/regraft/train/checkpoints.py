@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from regraft.base.errors import RegraftError
-from regraft.base.files import atomic, check_format
-from regraft.base.progress import warn
+from regraft.core.errors import RegraftError
+from regraft.core.files import atomic, check_format
+from regraft.core.progress import warn
 
 FORMAT = 1
 

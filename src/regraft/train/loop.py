@@ -13,24 +13,24 @@ import torch
 from timm.layers import convert_sync_batchnorm
 from torch import Tensor
 
-from regraft.augment.views import pinned, sent
-from regraft.base.budget import Budget
-from regraft.base.errors import RegraftError
-from regraft.base.progress import progress, say
-from regraft.base.settings import TrainSettings
-from regraft.objectives.objective import Objective
-from regraft.runtime.device import choose_dtype, cudnn_benchmark, is_out_of_memory
-from regraft.runtime.inference import place
-from regraft.runtime.kernels import fast_kernels
-from regraft.runtime.launching import Fabric
-from regraft.runtime.processes import broadcast, gather, on_first_process
-from regraft.runtime.seeds import seeded
-from regraft.runtime.threads import core_count, map_ahead
+from regraft.core.budget import Budget
+from regraft.core.errors import RegraftError
+from regraft.core.processes import broadcast, gather, on_first_process
+from regraft.core.progress import progress, say
+from regraft.core.run_folder import CHECKPOINTS, RunFolder
+from regraft.core.settings import TrainSettings
+from regraft.core.threads import core_count, map_ahead
+from regraft.networks.augment.views import pinned, sent
+from regraft.networks.runtime.device import choose_dtype, cudnn_benchmark, is_out_of_memory
+from regraft.networks.runtime.inference import place
+from regraft.networks.runtime.kernels import fast_kernels
+from regraft.networks.runtime.seeds import seeded
 from regraft.train.batches import Batches, CachedViews, LiveViews
 from regraft.train.checkpoints import load_checkpoint, save_checkpoint
 from regraft.train.interrupts import deferred_interrupts
+from regraft.train.launching import Fabric
+from regraft.train.objective import Objective
 from regraft.train.optimisers import build_optimiser
-from regraft.train.run_folder import CHECKPOINTS, RunFolder
 from regraft.train.schedules import Schedule
 
 History = list[dict[str, float]]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from regraft.base.settings import TrainSettings
-from regraft.objectives.objective import Group
+from regraft.core.settings import TrainSettings
+from regraft.train.objective import Group
 
 
 def build_optimiser(groups: Iterable[Group], settings: TrainSettings, fused: bool = False) -> torch.optim.Optimizer:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from regraft.base.errors import RegraftError
-from regraft.base.settings import TrainSettings
+from regraft.core.errors import RegraftError
+from regraft.core.settings import TrainSettings
 
 
 class Schedule:

@@ -7,10 +7,10 @@ what it understood, in `ImageSet.layout`. And where it stops, it names a cure th
 from pathlib import Path
 
 from regraft.data.image_set import ImageSet, Splits
-from regraft.data.items import FileItem
+from regraft.data.images.items import FileItem
 from regraft.data.layouts import class_folders, label_tables, parquet, side_tables, split_folders
 from regraft.data.layouts.request import Layout, Request
-from regraft.data.tables import Columns
+from regraft.data.tables.columns import Columns
 
 # The first layout that recognises the data reads it.
 _SELF_DESCRIBING: tuple[Layout, ...] = (

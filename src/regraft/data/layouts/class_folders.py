@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.base import limits
-from regraft.base.errors import RegraftError, some
-from regraft.base.text import canonical
+from regraft.core import limits
+from regraft.core.errors import RegraftError, some
+from regraft.core.text import canonical
 from regraft.data.folders import entries, files_in, is_folder, subfolders, walk
 from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
-from regraft.data.items import FileItem
+from regraft.data.images.items import FileItem
+from regraft.data.images.reader import is_image
 from regraft.data.layouts.request import Request
 from regraft.data.mask_files import without_masks
-from regraft.data.reader import is_image
 from regraft.data.split_names import is_fold, split_named
 
 NOT_AN_IMAGE = "not an image"

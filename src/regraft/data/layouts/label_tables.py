@@ -7,19 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from regraft.base.errors import RegraftError, some
-from regraft.base.text import canonical
+from regraft.core.errors import RegraftError, some
+from regraft.core.text import canonical
 from regraft.data.folders import files_in, walk
 from regraft.data.image_set import ImageSet, Skipped, Splits, divided
-from regraft.data.items import FileItem
-from regraft.data.label_cells import listed_tags, tags_cell, tags_in
+from regraft.data.images.items import FileItem
+from regraft.data.images.reader import is_image
 from regraft.data.layouts.request import Request
 from regraft.data.mask_files import without_masks
-from regraft.data.matching import FileFinder
-from regraft.data.reader import is_image
 from regraft.data.split_names import split_in, splits_among
-from regraft.data.table_files import CLASS_LIST, is_table_file, read_table_file
-from regraft.data.tables import Columns, Labelling, Table, image_column, read_labelling, without_labels
+from regraft.data.tables.columns import Columns, Labelling, Table, image_column, read_labelling, without_labels
+from regraft.data.tables.label_cells import listed_tags, tags_cell, tags_in
+from regraft.data.tables.matching import FileFinder
+from regraft.data.tables.table_files import CLASS_LIST, is_table_file, read_table_file
 
 NO_ROW = "has no row in"
 TABLE_FOLDERS = ("annotations", "labels", "meta", "splits")  # tables in these describe the folder above

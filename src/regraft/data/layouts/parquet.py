@@ -14,19 +14,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from regraft.base import cache
-from regraft.base.errors import RegraftError, some
-from regraft.base.files import atomic
-from regraft.base.text import canonical
-from regraft.data.arrow_tables import is_binary, parquet_table, reading_parquet, struct_fields
+from regraft.core import cache
+from regraft.core.errors import RegraftError, some
+from regraft.core.files import atomic
+from regraft.core.text import canonical
 from regraft.data.folders import walk
 from regraft.data.image_set import ImageSet, Splits, divided, with_leftovers
-from regraft.data.items import FileItem, Item
+from regraft.data.images.items import FileItem, Item
+from regraft.data.images.reader import is_image
 from regraft.data.layouts.label_tables import read_tables
 from regraft.data.layouts.request import Request
-from regraft.data.reader import is_image
 from regraft.data.split_names import is_fold, split_in
-from regraft.data.tables import Columns, Table, UnclearColumnsError, image_column, read_labelling, without_labels
+from regraft.data.tables.arrow_tables import is_binary, parquet_table, reading_parquet, struct_fields
+from regraft.data.tables.columns import (
+    Columns,
+    Table,
+    UnclearColumnsError,
+    image_column,
+    read_labelling,
+    without_labels,
+)
 
 # Arrow cannot hold over 2 GB of bytes in one batch, and a file's header does not tell how large its images are.
 _ROWS_A_BATCH = 16

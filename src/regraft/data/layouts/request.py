@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from regraft.data.image_set import Splits
-from regraft.data.tables import Columns
+from regraft.data.tables.columns import Columns
 
 
 @dataclass(frozen=True)

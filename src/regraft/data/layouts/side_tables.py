@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.base.errors import RegraftError, some
-from regraft.base.text import canonical
-from regraft.data.exports import RegionsOnlyError
+from regraft.core.errors import RegraftError, some
+from regraft.core.text import canonical
 from regraft.data.folders import files_in, named_splits, subfolders
 from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
 from regraft.data.layouts.class_folders import with_files_beside
 from regraft.data.layouts.label_tables import NO_ROW, TABLE_FOLDERS, NoSuchImagesError, read_tables
 from regraft.data.layouts.request import Request
 from regraft.data.split_names import is_fold, split_in
-from regraft.data.table_files import CLASS_LIST, is_table_file, read_table_file
-from regraft.data.tables import (
+from regraft.data.tables.columns import (
     ONE_HOT_TABLE,
     Table,
     UnclearColumnsError,
@@ -23,6 +21,8 @@ from regraft.data.tables import (
     is_prediction_table,
     read_labelling,
 )
+from regraft.data.tables.exports import RegionsOnlyError
+from regraft.data.tables.table_files import CLASS_LIST, is_table_file, read_table_file
 
 # Roboflow's and Hugging Face's names. Such a table labels its folder, whatever folders that holds.
 STANDARD_TABLES = (ONE_HOT_TABLE, "metadata.csv", "metadata.jsonl", "metadata.parquet")

@@ -6,18 +6,18 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from regraft.base.errors import some
-from regraft.base.progress import warn
-from regraft.base.text import canonical
+from regraft.core.errors import some
+from regraft.core.progress import warn
+from regraft.core.text import canonical
 from regraft.data.folders import files_in, named_splits, subfolders, walk
 from regraft.data.image_set import ImageSet, Skipped, Splits, divided, with_leftovers
-from regraft.data.label_cells import listed_tags
+from regraft.data.images.reader import is_image
 from regraft.data.layouts.class_folders import holds_images, read_classes, with_files_beside
 from regraft.data.layouts.request import Request
 from regraft.data.mask_files import MASK_FOLDER, holds_masks, is_named_like_masks
-from regraft.data.reader import is_image
 from regraft.data.split_names import is_fold
-from regraft.data.tables import ONE_HOT_TABLE
+from regraft.data.tables.columns import ONE_HOT_TABLE
+from regraft.data.tables.label_cells import listed_tags
 
 _FILES_TO_JUDGE_BY = 200
 

@@ -1,0 +1,44 @@
+"""The time that a command may take."""
+
+import math
+import numbers
+import re
+import time
+from dataclasses import dataclass
+
+from regraft.core.errors import RegraftError
+
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+_PART = r"(\d{1,9}(?:\.\d+)?|\.\d+) ?(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h) ?"
+
+
+def seconds_in(value: object) -> float:
+    """Return a length of time in seconds. Text needs its unit, as a bare "10" could mean seconds or minutes.
+
+    >>> seconds_in("1h 30m"), seconds_in("2.5 Minutes"), seconds_in(45)
+    (5400.0, 150.0, 45.0)
+    """
+    seconds = 0.0
+    if isinstance(value, str) and re.fullmatch(f"(?:{_PART}){{1,3}}", text := " ".join(value.lower().split())):
+        seconds = sum(float(count) * _UNITS[unit[0]] for count, unit in re.findall(_PART, text))
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        seconds = float(value)
+    if not 0 < seconds < math.inf:
+        raise RegraftError(f"The setting time is {value!r}. Give a length with its unit, such as 90s, 10m or 1h30m.")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The moment, on the clock of `time.monotonic`, by which some work should be done."""
+
+    deadline: float
+
+    @property
+    def left(self) -> float:
+        """Seconds until the deadline."""
+        return self.deadline - time.monotonic()
+
+    def less(self, seconds: float) -> "Budget":
+        """Return a budget that ends earlier, to leave time for what follows."""
+        return Budget(self.deadline - seconds)

@@ -1,0 +1,1 @@
+"""Annotated objects: boxes and outlines, in the formats that labelling tools write."""

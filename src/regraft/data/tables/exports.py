@@ -1,0 +1,147 @@
+"""The JSON and XML that labelling tools export, each turned into a `Table`: Label Studio, CVAT and FiftyOne."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from regraft.core.errors import RegraftError
+from regraft.data.split_names import split_named
+from regraft.data.tables.columns import Table, UnclearColumnsError
+
+_LABEL_STUDIO_ANSWERS = ("choices", "taxonomy", "number", "rating")
+
+
+class RegionsOnlyError(RegraftError):
+    """An export holds boxes or outlines, and no label of a whole image."""
+
+
+def json_table(path: Path, content: Any) -> Table:
+    """Return the table in a JSON file: a tool's export, a list of records, or an object from file name to label."""
+    try:
+        if isinstance(content, list) and all(isinstance(record, dict) for record in content):
+            is_label_studio = bool(content) and all(isinstance(task.get("data"), dict) for task in content)
+            return _label_studio(path, content) if is_label_studio else Table.of_records(path, content)
+        if isinstance(content.get("labels"), dict):
+            return _fiftyone_labels(path, content)
+        if isinstance(content.get("samples"), list):
+            return _fiftyone_samples(path, content["samples"])
+        if "items" in content and "categories" in content:
+            return _datumaro(path, content)
+        if all("." in name and not isinstance(label, dict) for name, label in content.items()):
+            return Table.of_records(path, [{"file": name, "label": label} for name, label in content.items()])
+    except (AttributeError, LookupError, TypeError):
+        pass  # not the structure that its first keys promised
+    raise UnclearColumnsError(path, list(content) if isinstance(content, dict) else [])
+
+
+def cvat_table(path: Path, text: str) -> Table:
+    """Return the tags of each image in a "CVAT for images" export."""
+    try:
+        root = ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise RegraftError(f"{path} is not valid XML ({error}). Export it again.") from None
+    images = root.findall("image")
+    if not images:
+        raise RegraftError(f"{path} lists no images. From CVAT, export in the format 'CVAT for images'.")
+    shapes = {child.tag for image in images for child in image} - {"tag"}
+    records = [
+        {
+            "file": image.get("name"),
+            "label": _one_or_list(tag.get("label") for tag in image.findall("tag")),
+            "split": split_named(image.get("subset", "")),
+        }
+        for image in images
+    ]
+    return _export(path, "a CVAT export", records, shapes)
+
+
+def _export(path: Path, kind: str, records: list[dict[str, Any]], shapes: set[str], **details: Any) -> Table:
+    """Return the records as a table. `shapes` are the kinds of annotation that mark regions, and are not read."""
+    filled = {key for record in records for key, value in record.items() if value is not None}
+    if shapes and not filled - {"file", "split"}:
+        raise RegionsOnlyError(
+            f"{path} marks regions ({', '.join(sorted(shapes))}), and labels no whole image. "
+            "To detect objects, export it as COCO."
+        )
+    if "split" not in filled:
+        records = [{key: value for key, value in record.items() if key != "split"} for record in records]
+    unused = tuple(f"the annotations of type '{shape}'" for shape in sorted(shapes))
+    return Table.of_records(path, records, kind=kind, unused=unused, **details)
+
+
+def _one_or_list(labels: Iterable[Any]) -> Any:
+    """Return None for no label, the label itself for one, and a list for several."""
+    distinct = list(dict.fromkeys(labels))
+    if len(distinct) > 1:
+        return distinct
+    return distinct[0] if distinct else None
+
+
+def _label_studio(path: Path, tasks: list[dict[str, Any]]) -> Table:
+    """Return a row for each annotation, with a column for each question. A model's predictions are not labels."""
+    records, shapes = [], set()
+    for task in tasks:
+        data = task["data"]
+        image = data.get("image") or next(iter(data.values()))
+        annotations = [each for each in task.get("annotations") or () if not each.get("was_cancelled")]
+        for annotation in annotations or [{}]:
+            record = {"file": image, "split": split_named(str(data.get("split", "")))}
+            for result in annotation.get("result", ()):
+                kind = result["type"]
+                if kind not in _LABEL_STUDIO_ANSWERS or "x" in result["value"]:
+                    shapes.add(kind)
+                    continue
+                answer = result["value"][kind]
+                if kind == "taxonomy":
+                    answer = [branch[-1] for branch in answer]
+                record[result.get("from_name", "label")] = _one_or_list(answer) if isinstance(answer, list) else answer
+            records.append(record)
+    return _export(path, "a Label Studio export", records, shapes)
+
+
+def _fiftyone_labels(path: Path, content: dict[str, Any]) -> Table:
+    records, shapes = [], set()
+    for name, value in content["labels"].items():
+        labels = []
+        for label in value if isinstance(value, list) else [value]:
+            if isinstance(label, dict) and "bounding_box" in label:
+                shapes.add("bounding_box")
+            else:
+                labels.append(label["label"] if isinstance(label, dict) else label)
+        is_list = isinstance(value, list) and not shapes
+        records.append({"file": name, "label": labels if is_list else _one_or_list(labels)})
+    class_names = {"label": content["classes"]} if content.get("classes") else {}
+    return _export(path, "a FiftyOne export", records, shapes, class_names=class_names)
+
+
+def _fiftyone_samples(path: Path, samples: list[dict[str, Any]]) -> Table:
+    """Return a column for each label field. FiftyOne keeps the split among a sample's tags."""
+    records, shapes = [], set()
+    for sample in samples:
+        splits = [split_named(tag) for tag in sample.get("tags") or ()]
+        record = {"file": sample["filepath"], "split": next(filter(None, splits), None)}
+        for name, value in sample.items():
+            kind = value.get("_cls") if isinstance(value, dict) else None
+            if kind == "Classification":
+                record[name] = value.get("label")
+            elif kind == "Classifications":
+                record[name] = [each["label"] for each in value["classifications"]]
+            elif kind == "Regression":
+                record[name] = value.get("value")
+            elif kind in ("Detections", "Polylines", "Segmentation", "Keypoints"):
+                shapes.add(kind)
+        records.append(record)
+    return _export(path, "a FiftyOne export", records, shapes)
+
+
+def _datumaro(path: Path, content: dict[str, Any]) -> Table:
+    """Return the labels in Datumaro's format, which CVAT also exports."""
+    names = [label["name"] for label in content["categories"]["label"]["labels"]]
+    records, shapes = [], set()
+    for item in content["items"]:
+        annotations = item.get("annotations", ())
+        shapes |= {each["type"] for each in annotations} - {"label"}
+        labels = [names[each["label_id"]] for each in annotations if each["type"] == "label"]
+        records.append({"file": item.get("image", {}).get("path") or item["id"], "label": _one_or_list(labels)})
+    return _export(path, "a Datumaro export", records, shapes)

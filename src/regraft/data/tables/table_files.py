@@ -1,0 +1,238 @@
+"""Table files as people and programs save them, each read into a `Table`."""
+
+import csv
+import io
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from regraft.core import limits
+from regraft.core.errors import RegraftError
+from regraft.core.extras import require_extra
+from regraft.core.files import read_text
+from regraft.core.text import unshield_cell
+from regraft.data.images.reader import IMAGE_SUFFIXES
+from regraft.data.split_names import split_named
+from regraft.data.tables.columns import Columns, Table, UnclearColumnsError
+from regraft.data.tables.exports import cvat_table, json_table
+from regraft.data.tables.label_cells import cell_text
+
+Record = tuple[int, list[str]]  # the number of a line or row, and its cells
+
+CLASS_LIST = "synsets.txt"  # the names of the class numbers in `path label` lines, as CVAT writes them
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 30  # how far down the header may stand
+_LIST_SUFFIXES = {".txt", ".lst"}
+_PATH_AND_LABEL = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(.*))?", re.IGNORECASE)
+_NAME_AND_NUMBERS = re.compile(r"(\S+)((?:\s+-?\d+)*)")
+
+
+def is_table_file(path: str | Path) -> bool:
+    """Return whether the file's extension is that of a table."""
+    return Path(path).suffix.lower() in _READERS
+
+
+def read_table_file(path: Path, columns: Columns) -> list[Table]:
+    """Return the table in a file. A workbook with a sheet for each split gives several."""
+    tables = _READERS.get(path.suffix.lower(), _read_csv)(path, columns)
+    for table in tables:
+        if not table.row_numbers:
+            raise RegraftError(f"{path} has no rows under its header. Add a row for each image.")
+    return tables
+
+
+def _read_csv(path: Path, columns: Columns) -> list[Table]:
+    text = read_text(path, limits.TABLE_BYTES, "CSV")
+    top = "\n".join(text[:1_000_000].split("\n", _TITLE_LINES)[:_TITLE_LINES])
+    readings = [(separator, record) for separator in _SEPARATORS for record in _csv_records(path, top, separator)]
+    found = _header_among([record for _, record in readings], columns)
+    if found is None or len(readings[found][1][1]) == 1:
+        listed = _path_label_lines(path, text, columns)
+        if listed:
+            return [listed]
+    if found is None:
+        raise UnclearColumnsError(path, max((cells for _, (_, cells) in readings), key=len, default=[]))
+    separator, header = readings[found]
+    records = list(_csv_records(path, text, separator))
+    for line, cells in records:
+        if line > header[0] and len(cells) > len(header[1]):
+            raise RegraftError(
+                f"Line {line} of {path} has {len(cells)} cells under {len(header[1])} column names. "
+                f'Put "quotes" around text that contains {separator!r}.'
+            )
+    return [_under_header(path, header, records, "line")]
+
+
+def _csv_records(path: Path, text: str, separator: str) -> Iterator[Record]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [unshield_cell(cell) for cell in _trimmed(row)]
+            if cells:
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise RegraftError(f"Line {reader.line_num} of {path} is not CSV ({error}). Check its quotes.") from None
+
+
+def _trimmed(row: Sequence[str]) -> list[str]:
+    """Return the cells without their padding, and without the empty ones at the end."""
+    cells = [cell.strip("\0\u200b\ufeff").strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _header_among(records: Sequence[Record], columns: Columns) -> int | None:
+    """Return the position of the header: the first row that names an image column, at best beside a label column."""
+
+    def rank(position: int) -> tuple[bool, bool, int, int]:
+        number, cells = records[position]
+        return len(cells) == 1, not columns.label_candidates(cells), number, -len(cells)
+
+    candidates = [i for i, (_, cells) in enumerate(records) if columns.image_candidates(cells)]
+    return min(candidates, key=rank, default=None)
+
+
+def _under_header(path: Path, header: Record, records: Sequence[Record], row_word: str) -> Table:
+    """Return the table below the header. Repeats of the header, left by joining files, are dropped."""
+    header_number, names = header
+    body = [(number, cells) for number, cells in records if number > header_number and cells != names]
+    width = max(len(cells) for _, cells in [header, *body])
+    return Table(
+        origin=str(path),
+        header=names + [""] * (width - len(names)),
+        column=lambda i: [cells[i] if i < len(cells) else "" for _, cells in body],
+        row_numbers=[number for number, _ in body],
+        row_word=row_word,
+    )
+
+
+def _path_label_lines(path: Path, text: str, columns: Columns) -> Table | None:
+    """Return the table in lines such as `images/1.jpg cat`, or None if the text is of another kind."""
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    header = lines[0][1].split() if lines else []
+    has_header = len(header) > 1 and bool(columns.image_candidates(header))
+    if has_header:
+        lines = lines[1:]
+    elif path.suffix.lower() in _LIST_SUFFIXES and lines and not columns.image_candidates(header):
+        header = [columns.image or "file", columns.label or "label"]
+    else:
+        return None
+    records = []
+    for number, line in lines:
+        match = _PATH_AND_LABEL.fullmatch(line) or _NAME_AND_NUMBERS.fullmatch(line)
+        if match and columns.image_candidates(header) == [0]:
+            cells = [match[1], *(match[2] or "").strip().split(maxsplit=len(header) - 2)]
+        elif has_header or len(line.split()) == 2:
+            cells = line.split(maxsplit=len(header) - 1)
+        else:
+            return None
+        records.append((number, cells))
+    if not has_header and not any(len(cells) > 1 or _PATH_AND_LABEL.fullmatch(cells[0]) for _, cells in records):
+        return None
+    table = replace(_under_header(path, (0, header), records, "line"), kind="`path label` lines")
+    return _with_class_list(table, path.with_name(CLASS_LIST))
+
+
+def _with_class_list(table: Table, class_list: Path) -> Table:
+    """Return the table with its class numbers named, if a list of the names lies beside it."""
+    numbers = [cell.split() for cell in table.texts(1)]
+    if not class_list.is_file() or not all(re.fullmatch(r"-1|\d{1,9}", word) for own in numbers for word in own):
+        return table
+    names = read_text(class_list, limits.TABLE_BYTES, "text").strip().split("\n")
+    labels = [[int(word) for word in own] if len(own) > 1 else int(own[0]) if own else None for own in numbers]
+    return replace(
+        table,
+        column=lambda i: labels if i == 1 else table.column(i),
+        class_names={table.header[1]: names},
+        kind=f"{table.kind} with the class names of {CLASS_LIST}",
+    )
+
+
+def _read_workbook(path: Path, columns: Columns) -> list[Table]:
+    sheets = _sheets(path)
+    tables = {}
+    for name, records in sheets.items():
+        found = _header_among(records[:_TITLE_LINES], columns)
+        if found is not None:
+            tables[name] = _under_header(path, records[found], records, "row")
+    if not tables:
+        first = next(iter(sheets.values()), [])
+        raise UnclearColumnsError(path, max((cells for _, cells in first[:_TITLE_LINES]), key=len, default=[]))
+    used = [name for name in tables if split_named(name)]
+    if len(used) > 1:
+        tables = {name: replace(tables[name], split=split_named(name) or "") for name in used}
+    else:
+        used = [next(iter(tables))]
+    unused = tuple(f"the sheet '{name}'" for name in sheets if name not in used)
+    return [replace(tables[name], unused=unused) for name in used]
+
+
+def _sheets(path: Path) -> dict[str, list[Record]]:
+    """Return the rows that hold anything, of each sheet that has any."""
+    require_extra("excel")
+    import openpyxl
+
+    limits.TABLE_BYTES.check(path.stat().st_size, path)
+    sheets = {}
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it cannot keep
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs state them wrongly
+                rows = (_trimmed([cell_text(value) for value in row]) for row in sheet.iter_rows(values_only=True))
+                sheets[sheet.title] = [(number, cells) for number, cells in enumerate(rows, 1) if cells]
+    except Exception as error:  # a damaged workbook raises errors of every kind
+        raise RegraftError(f"{path} cannot be read as a workbook ({error}). Open it, and save as CSV UTF-8.") from None
+    return {name: records for name, records in sheets.items() if records}
+
+
+def _refuse_spreadsheet(path: Path, columns: Columns) -> list[Table]:
+    raise RegraftError(f"{path} is a kind of spreadsheet that regraft cannot read. Open it, and save as CSV UTF-8.")
+
+
+def _read_json_lines(path: Path, columns: Columns) -> list[Table]:
+    lines = enumerate(read_text(path, limits.TABLE_BYTES, "JSON").split("\n"), 1)
+    records = {number: _parsed(line, f"Line {number} of {path}") for number, line in lines if line.strip()}
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise RegraftError(f'Line {number} of {path} is not like {{"file": "a.jpg", "label": "cat"}}. Correct it.')
+    return [Table.of_records(path, list(records.values()), row_numbers=list(records), row_word="line")]
+
+
+def _read_json(path: Path, columns: Columns) -> list[Table]:
+    text = read_text(path, limits.TABLE_BYTES, "JSON")
+    if re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", text):
+        return _read_json_lines(path, columns)
+    return [json_table(path, _parsed(text, str(path)))]
+
+
+def _parsed(text: str, subject: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RegraftError(f"{subject} is not valid JSON ({error}). Correct it, or export it again.") from None
+
+
+def _read_xml(path: Path, columns: Columns) -> list[Table]:
+    return [cvat_table(path, read_text(path, limits.TABLE_BYTES, "XML"))]
+
+
+def _read_parquet(path: Path, columns: Columns) -> list[Table]:
+    from regraft.data.tables.arrow_tables import parquet_table
+
+    return [parquet_table(path)]
+
+
+_READERS: dict[str, Callable[[Path, Columns], list[Table]]] = {
+    **dict.fromkeys((".csv", ".tsv", *_LIST_SUFFIXES), _read_csv),
+    **dict.fromkeys((".xlsx", ".xlsm"), _read_workbook),
+    **dict.fromkeys((".xls", ".ods", ".numbers"), _refuse_spreadsheet),
+    **dict.fromkeys((".jsonl", ".ndjson"), _read_json_lines),
+    ".json": _read_json,
+    ".xml": _read_xml,
+    ".parquet": _read_parquet,
+}

@@ -1,1 +1,0 @@
-"""Finished models and encoders, and their folders."""

@@ -1,0 +1,137 @@
+"""`predict`: a row for each image, or for each object that a detector finds."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TextIO, TypedDict, Unpack, overload
+
+from regraft.core.errors import RegraftError
+from regraft.core.files import PathLike, atomic, new_file
+from regraft.data.sources import Data
+from regraft.pipeline.load import ModelOrFolder, opened
+from regraft.pipeline.sorting import Sorter
+from regraft.tasks.fitted_model import FittedModel, RowT
+from regraft.tasks.whole_image.classification import Prediction
+
+
+class _Keywords(TypedDict, total=False):
+    out: PathLike | None
+    draw: PathLike | None
+    sort_into: PathLike | None
+    overwrite: bool
+    device: str
+
+
+@overload
+def predict(
+    model: FittedModel[RowT, Any],
+    images: Data,
+    *,
+    probabilities: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> list[RowT]: ...
+@overload
+def predict(
+    model: PathLike,
+    images: Data,
+    *,
+    probabilities: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> list[Prediction]: ...
+@overload
+def predict(
+    model: ModelOrFolder, images: Data, *, probabilities: Literal[True], **keywords: Unpack[_Keywords]
+) -> list[dict[str, Any]]: ...
+def predict(
+    model: ModelOrFolder,
+    images: Data,
+    *,
+    out: PathLike | None = None,
+    probabilities: bool = False,
+    draw: PathLike | None = None,
+    sort_into: PathLike | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+) -> list[Any]:
+    """Give a model's answer for each image.
+
+    Args:
+        model: A model, or its folder.
+        images: Files, folders, Parquet, or images in memory.
+        out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
+        probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
+        draw: A new folder, for each image with its heat map or boxes. An anomaly model adds its scores, as STEM.npy.
+        sort_into: A folder that gets a copy of each image, in a subfolder for each of its classes or tags. No file is
+            moved or replaced.
+        overwrite: Replace the file `out`.
+        device: Where to run a model that is given as a folder.
+
+    Returns:
+        A row for each image, in order, with its `file`, the answer, `unfamiliar` and `error`. The answer is a `label`
+        with its `confidence`, a list of `labels`, or a `value` with its `low` and `high`. An anomaly model gives a
+        `label` and a `score`. An image that cannot be read keeps its row, with only `error`. A detector gives a
+        dictionary for each object.
+
+    Raises:
+        RegraftError: The model cannot be opened, no image can be read, or `out` exists.
+
+    >>> import regraft
+    >>> row = regraft.predict("model", "photos/test/down")[0]
+    >>> row.label, row.confidence > 0.5
+    ('down', True)
+    """
+    stream = PredictionStream(
+        model,
+        images,
+        out=out,
+        probabilities=probabilities,
+        draw=draw,
+        sort_into=sort_into,
+        overwrite=overwrite,
+        device=device,
+    )
+    rows = list(stream.rows)
+    if out is not None:
+        stream.save(rows)
+    return rows
+
+
+class PredictionStream:
+    """A prediction whose `rows` come as they are ready. A bad model or path stops it at once, before any row."""
+
+    def __init__(
+        self,
+        model: ModelOrFolder,
+        images: Data,
+        *,
+        out: PathLike | None,
+        probabilities: bool,
+        draw: PathLike | None,
+        sort_into: PathLike | None,
+        overwrite: bool,
+        device: str,
+    ) -> None:
+        fitted = opened(model, device)
+        self._task = fitted._task
+        folder = None if draw is None else _empty_folder(draw)
+        sorter = None if sort_into is None else Sorter(sort_into, images, self._task)
+        if sorter:
+            images = sorter.images
+        rows: Iterator[Any] = (fitted._records if probabilities else fitted._rows)(images, folder)
+        self.rows = sorter.copying(rows) if sorter else rows
+        self._path = None if out is None else new_file(out, self._task.row_formats, overwrite)
+
+    def print(self, stream: TextIO, as_json: bool) -> None:
+        self._task.write_rows(self.rows, stream, self._task.row_formats[-1 if as_json else 0])
+
+    def save(self, rows: Iterable[Any]) -> None:
+        assert self._path is not None
+        with atomic(self._path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            self._task.write_rows(rows, file, self._path.suffix.lower())
+
+
+def _empty_folder(name: PathLike) -> Path:
+    """Return the folder if it is new or empty. Even --overwrite allows no other, as it might hold the photos."""
+    folder = Path(name).expanduser()
+    if folder.is_file() or any(folder.glob("*")):
+        raise RegraftError(f"{folder} is not an empty folder. Choose a new one for --draw.")
+    return folder

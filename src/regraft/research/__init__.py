@@ -1,0 +1,1 @@
+"""Pretraining, diagnosis and studies: the papers' objectives, measures and experiments."""

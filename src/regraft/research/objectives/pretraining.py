@@ -1,0 +1,39 @@
+"""What the objectives that pretrain an encoder have in common."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from regraft.core.settings import PretrainSettings
+from regraft.networks.encoders.encoder import Encoder
+from regraft.networks.projector import Projector
+from regraft.train.objective import Objective
+
+# Defaults for BYOL, MoCo and SupCon. Their papers' optimisers are made for large batches and hundreds of epochs.
+SHORT_RUNS = {"optimiser": "adamw", "lr": 2e-3, "lr_batch_size": 128, "weight_decay": 0.05, "warmup_epochs": 10}
+
+
+class Pretraining(Objective):
+    """An encoder with a projector on top. Only the encoder is kept."""
+
+    needs_labels: ClassVar[bool] = True
+
+    def __init__(self, encoder: Encoder, settings: PretrainSettings, classes: int, images: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.projector = Projector(
+            encoder.width,
+            settings.projector_hidden,
+            settings.projector_out,
+            layout=self.projector_layout(settings.projector),
+            activation=settings.activation,
+            count=settings.projector_count,
+        )
+
+    @staticmethod
+    def projector_layout(name: str) -> str:
+        return name
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return this objective's default settings, which may depend on those that the user has `given`."""
+        raise NotImplementedError

@@ -1,0 +1,142 @@
+"""Selecting a trial's images from a data set. No trial's seed affects this, so all arms get the same images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from regraft.core.errors import RegraftError, some
+from regraft.core.progress import say
+from regraft.data.copies import signatures
+from regraft.data.folds import make_folds
+from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.images.store import PixelStore, build_store
+from regraft.data.sources import Splits
+from regraft.research.studies.trial_settings import Plan, SubsetSettings
+
+_FINGERPRINT_SIDE = 16  # stored encoders and results are named after thumbnails of this size, so it cannot change
+_HELD_OUT_SHARE = 0.2
+_UNSEEN_SHARE = 0.3
+
+
+class Subset(NamedTuple):
+    images: ImageSet
+    fingerprint: str  # of the pixels and labels, so it is the same on every machine
+
+
+class _ClassSplit(NamedTuple):
+    """How the classes are divided into seen and unseen ones."""
+
+    method: str
+    unseen: tuple[str, ...]
+
+
+class DataSet:
+    """One data set, from which trials take subsets.
+
+    `unseen` lists the classes that the semantic split keeps out of pretraining, each by a name or by a list of its
+    spellings. With `validate`, held-out training images take the place of the test images.
+    """
+
+    def __init__(self, splits: Splits, unseen: Sequence[str | list[str]], validate: bool) -> None:
+        self._splits = splits
+        self._validate = validate
+        self._unseen_names = {name for entry in unseen for name in ([entry] if isinstance(entry, str) else entry)}
+        # Many trials ask for the same images.
+        self._thumbnails = cache(self._read_thumbnails)
+        self._unseen_classes = cache(self._find_unseen_classes)
+        self._train_and_scored = cache(self._hold_out)
+        self._subset = cache(self._select)
+
+    def source(self, settings: SubsetSettings, plan: Plan) -> Subset:
+        """Return the images to pretrain on. `validate` does not change them, so no encoder is trained twice."""
+        split = "unlabelled" if settings.unlabelled and len(self._splits.get("unlabelled", ())) else "train"
+        return self._subset(split, 0, settings, _ClassSplit(plan.split, plan.unseen))
+
+    def target(self, settings: SubsetSettings, plan: Plan, for_sweep: bool = False) -> tuple[Subset, Subset]:
+        """Return the images to fit on and those to score on.
+
+        For a sweep, both come from the training split, less any part of it that the study itself is scored on.
+        """
+        self._splits["train"].for_classification()  # this refuses data without enough labels
+        depth = self._validate + for_sweep
+        class_split = _ClassSplit(plan.split, plan.unseen)
+        every_image = replace(settings, a_class=0, share=1.0)
+        train = self._subset("train", depth, settings, class_split)
+        scored = self._subset("scored", depth, every_image, class_split)
+        return train, scored
+
+    def _read_thumbnails(self, split: str) -> PixelStore:
+        return build_store(self._splits[split], _FINGERPRINT_SIDE)
+
+    def _hold_out(self, depth: int) -> dict[str, PixelStore]:
+        """Return the `train` and `scored` images, after holding out validation images `depth` times over.
+
+        Data without a test or validation split first gives up some training images to make one.
+        """
+        scorable = [name for name in ("test", "validation") if name in self._splits and self._splits[name].classes]
+        train = self._thumbnails("train")
+        if scorable and not depth:
+            return {"train": train, "scored": self._thumbnails(scorable[0])}
+        # The search for copies needs larger thumbnails, which a store keeps in the cache for later runs. The digests
+        # stay those of the small ones: their order decides which images are held out, and so names stored work.
+        larger = build_store(replace(train.images, skipped=()), signatures.SIDE, train.scale)
+        folds = make_folds(replace(larger, digests=train.digests), train.images.labels)
+        for seed in range(depth if scorable else depth + 1):
+            kept, held_out = folds.split(_HELD_OUT_SHARE, seed)
+            scored = train.subset(held_out)
+            train = train.subset(kept)
+            folds = folds.subset(kept)
+        return {"train": train, "scored": scored}
+
+    def _find_unseen_classes(self, class_split: _ClassSplit) -> list[str]:
+        train = self._splits["train"]
+        classes = train.classes
+        missing = sorted(set(class_split.unseen) - set(classes))
+        if missing:
+            raise RegraftError(f"`unseen` lists {some(missing)}, which {train.origin} lacks. It has {some(classes)}.")
+        listed = [name for name in classes if name in (class_split.unseen or self._unseen_names)]
+        # A user's own data may share a few class names with the data set that it stands in for.
+        smaller_side = min(len(listed), len(classes) - len(listed))
+        list_applies = bool(class_split.unseen) or smaller_side >= max(2, len(classes) // 5)
+        if class_split.method == "semantic":
+            if list_applies:
+                return listed
+            say(f"The study lists no unseen classes for {train.origin}, so they are drawn at random.")
+        return _random_classes(classes, len(listed) if list_applies else max(2, round(_UNSEEN_SHARE * len(classes))))
+
+    def _select(self, split: str, depth: int, settings: SubsetSettings, class_split: _ClassSplit) -> Subset:
+        store = self._thumbnails(split) if split == "unlabelled" else self._train_and_scored(depth)[split]
+        classes = list(self._splits["train"].classes)
+        if settings.side != "all":
+            unseen = self._unseen_classes(class_split)
+            classes = [name for name in classes if (name in unseen) == (settings.side == "unseen")]
+            if len(classes) < 2:
+                raise RegraftError(f"{store.images.origin} leaves too few {settings.side} classes. It needs four.")
+        rows = _sample_rows(store.images, _random_classes(classes, settings.classes or len(classes)), settings)
+        selected = store.subset(rows)
+        # Built anew, so that the classes that were left out are no longer counted among its classes.
+        images = ImageSet.of(selected.images.origin, selected.images.items, selected.images.class_names()).not_empty()
+        return Subset(images, replace(selected, images=images).fingerprint())
+
+
+def _sample_rows(images: ImageSet, classes: Sequence[str], settings: SubsetSettings) -> np.ndarray:
+    """Return sorted rows of those classes, as many of each as the settings ask for."""
+    shuffled = np.random.default_rng(0).permutation(len(images))
+    parts = [np.zeros(0, int)]
+    for label in np.unique(images.labels):
+        rows = shuffled[images.labels[shuffled] == label]
+        if label == UNLABELLED:
+            is_wanted = settings.unlabelled
+        else:
+            is_wanted = images.classes[label] in classes
+            rows = rows[: settings.a_class or None]
+        if is_wanted:
+            parts.append(rows[: max(1, round(settings.share * len(rows)))])
+    return np.sort(np.concatenate(parts))
+
+
+def _random_classes(classes: Sequence[str], count: int) -> list[str]:
+    return [classes[index] for index in np.random.default_rng(0).permutation(len(classes))[:count]]

@@ -1,0 +1,34 @@
+"""Dense distillation: each patch of a student learns to give the teacher's features for that place."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regraft.networks.encoders.encoder import Encoder
+from regraft.networks.projector import Projector
+from regraft.train.distillation import HIDDEN, Distillation
+
+
+class PatchDistillation(Distillation):
+    """One less the cosine between projected patches and their targets, which come as the second view."""
+
+    def __init__(
+        self, encoder: Encoder, stages: Sequence[str], width: int, *, projector: str, is_pretrained: bool
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.stages = stages
+        self.is_pretrained = is_pretrained
+        channels = sum(encoder.shapes[stage][0] for stage in stages)
+        # The widths differ, so there is always a last linear layer.
+        self.projector = Projector(channels, HIDDEN, width, layout="mlp" if projector == "mlp" else "linear")
+        encoder.freeze_after(stages[-1])
+
+    def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
+        images, targets = views
+        maps = [F.normalize(each.float(), dim=1) for each in self.encoder.maps(images, self.stages)]
+        patches = torch.cat([F.interpolate(each, targets.shape[1:3], mode="bilinear") for each in maps], dim=1)
+        projected = self.projector(patches.permute(0, 2, 3, 1).flatten(0, 2)).float()
+        return (1 - F.cosine_similarity(projected, targets.flatten(0, 2))).mean()

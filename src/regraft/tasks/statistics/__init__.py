@@ -1,0 +1,1 @@
+"""The intervals, rankings and bounds that the metrics of several tasks share."""

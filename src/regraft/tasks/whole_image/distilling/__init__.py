@@ -1,0 +1,1 @@
+"""How a small model of whole images learns from a large one."""

@@ -1,0 +1,206 @@
+"""How the default model is fitted: a linear head on several frozen stages of an encoder, solved in closed form.
+
+1. Extract the mean features of every stage up to the cut, with their cells or spreads (`first_candidate`).
+2. Weigh the stages by how much each lowers the cross-validated error (`kernel_weights`).
+3. Solve a ridge regression from the joined stages to the task's targets. Its out-of-fold scores come from the same
+   decomposition, so every label both trains and validates (`finish`).
+4. Calibrate the confidence and the `unfamiliar` flag on those out-of-fold scores (`finish`).
+
+With `--time` or `--unlabelled`, the search improves the candidate between steps 2 and 3.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regraft.data.folds import sample_by_class
+from regraft.features.branch import Branch
+from regraft.features.extraction import Features, tensors
+from regraft.features.ridge import PENALTIES, USUAL_PENALTY, GroupedRidgeCV
+from regraft.networks.encoders.encoder import POOLED
+from regraft.networks.heads import JoinedHead
+from regraft.networks.pooling import CELLS, base_stage
+from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
+from regraft.tasks.whole_image.learners.context import FitContext, FitResult, best_stage
+from regraft.tasks.whole_image.learners.probe import Probe
+from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, joint_embedding
+from regraft.tasks.whole_image.task import CVScore
+
+_GREEDY_STEPS = 6  # with few labels a free search overfits, so the first weights keep about half of the total
+_STEP_WEIGHT = 0.2  # that one step adds to a stage, where the first weights add up to 1
+_STAGES_TRIED_A_STEP = 6
+_PRIOR_OF_A_TOKEN = 4.0
+_PRIOR_OF_CELLS = 0.25
+TAUGHT_SHARE = 0.7  # of a head that has learnt from pseudo-labels, in its average with the head on the labels alone
+
+
+class PseudoLabels(NamedTuple):
+    """Unlabelled images that the head also learns from."""
+
+    features: Features
+    targets: Tensor
+    weights: Tensor
+
+
+class NamePrior(NamedTuple):
+    """Scores that the classes' names give an image before any label is seen. The head learns only what they miss."""
+
+    place: int  # of the stage that they are read from, among those of all branches
+    head: JoinedHead  # on that stage alone, standardised as the model's head will be
+
+    def __call__(self, features: Features) -> Tensor:
+        return self.head(tensors([features[self.place]]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Candidate:
+    """Some branches, the weight of each of their stages in a joined head, and how well that head does."""
+
+    branches: Sequence[Branch]
+    kernel_weights: Tensor
+    probe: Probe  # the images that it was cross-validated on
+    out_of_fold: Tensor  # their scores
+    score: CVScore
+    name_prior: NamePrior | None = None
+    pseudo_labels: PseudoLabels | None = None
+    finished: FitResult | None = None  # another kind of model, which has beaten this one and takes its place
+
+    @property
+    def branch_weights(self) -> list[float]:
+        return [float(own.sum()) for own in self.kernel_weights.split([len(b.stages) for b in self.branches])]
+
+    @property
+    def leading_branch(self) -> Branch:
+        return self.branches[int(np.argmax(self.branch_weights))]
+
+    @property
+    def frozen_stages(self) -> list[int]:
+        """The places, among the stages of all branches, of those whose encoder has not been trained on the labels."""
+        is_adapted = [branch.is_adapted for branch in self.branches for _ in branch.stages]
+        return [place for place, adapted in enumerate(is_adapted) if not adapted]
+
+    @property
+    def compared_stages(self) -> list[int]:
+        """The places of the stages' plain means, which tell an unfamiliar image. Cells say more of the layout."""
+        stages = [stage for branch in self.branches for stage in branch.stages]
+        return [place for place in self.frozen_stages if stages[place] == base_stage(stages[place])]
+
+    def full_probe(self, context: FitContext) -> Probe:
+        """Return the probe on every label, with this candidate's prior."""
+        if self.name_prior is None:
+            return context.probe
+        return replace(context.probe, offsets=self.name_prior(context.features(self.branches)))
+
+    @property
+    def has_learnt_labels(self) -> bool:
+        """Whether its features or pseudo-labels depend on every label, so that no fold can be left out of them."""
+        return self.pseudo_labels is not None or any(branch.is_adapted for branch in self.branches)
+
+
+def fit_ridge(context: FitContext) -> FitResult:
+    return finish(context, first_candidate(context))
+
+
+def first_candidate(context: FitContext) -> Candidate:
+    """Return every stage up to the cut, joined. The head `linear` reads the cut alone, or else the best stage."""
+    branch = context.first_branch
+    if context.settings.head == "linear":
+        stage = context.settings.cut or best_stage(context.stage_scores(context.sample), branch.stages)
+        branch = branch.changed(stages=[stage])
+    return candidate_of(context, [branch])
+
+
+def candidate_of(context: FitContext, branches: Sequence[Branch]) -> Candidate:
+    """Weigh the stages of some branches, and cross-validate a head on them."""
+    sample = context.sample
+    kernels = sample.kernels(context.features(branches))
+    steps = _GREEDY_STEPS if sample.folds.validated.any() else 0
+    weights = kernel_weights(
+        kernels, sample.ridge, steps, _prior_weights(branches) if context.task.likeliest_of else None
+    )
+    out_of_fold, error = sample.ridge.fit_kernel(torch.tensordot(weights, kernels, dims=1))
+    score = sample.score(out_of_fold, error)
+    return Candidate(branches=branches, kernel_weights=weights, probe=sample, out_of_fold=out_of_fold, score=score)
+
+
+def _prior_weights(branches: Sequence[Branch]) -> Tensor:
+    """Return the stages' weights for classes. A transformer's pooled token counts as much as its four maps together."""
+
+    def weight(branch: Branch, stage: str) -> float:
+        if stage.endswith(CELLS):
+            return _PRIOR_OF_CELLS
+        return _PRIOR_OF_A_TOKEN if stage == POOLED and branch.encoder.is_transformer else 1.0
+
+    return torch.tensor([weight(branch, stage) for branch in branches for stage in branch.stages])
+
+
+def kernel_weights(
+    kernels: Tensor, ridge: GroupedRidgeCV, steps: int = _GREEDY_STEPS, prior: Tensor | None = None
+) -> Tensor:
+    """Start from the prior or from even weights, and add weight to one stage at a time while that lowers the error."""
+
+    def error_of(weights: Tensor) -> float:
+        return ridge.fit_kernel(torch.tensordot(weights / weights.sum(), kernels, dims=1))[1]
+
+    weights = torch.full((len(kernels),), 1 / len(kernels)) if prior is None else prior / prior.sum()
+    error, additions = error_of(weights), list(_STEP_WEIGHT * torch.eye(len(kernels)))
+    for _ in range(steps if len(kernels) > 1 else 0):
+        ranked = sorted(((error_of(weights + addition), addition) for addition in additions), key=lambda pair: pair[0])
+        best_error, best_addition = ranked[0]
+        if best_error >= error:
+            break
+        error, weights = best_error, weights + best_addition
+        additions = [addition for _, addition in ranked[:_STAGES_TRIED_A_STEP]]
+    return weights / weights.sum()
+
+
+def finish(context: FitContext, candidate: Candidate) -> FitResult:
+    """Fit the candidate's head to every label, and calibrate it."""
+    features = context.features(candidate.branches)
+    # The search cross-validates at the usual penalty, and the head must be the one that it has validated.
+    penalties = [USUAL_PENALTY] if candidate.has_learnt_labels else PENALTIES
+    full, prior = candidate.full_probe(context), candidate.name_prior
+    head, fit = full.fit_head(features, candidate.kernel_weights, penalties)
+    if pseudo := candidate.pseudo_labels:
+        embeddings = torch.cat([head.embed(tensors(features)), head.embed(tensors(pseudo.features))])
+        ridge = full.ridge.with_pseudo_labels(pseudo.targets, pseudo.weights, prior(pseudo.features) if prior else None)
+        taught = ridge.fit(embeddings, [USUAL_PENALTY])
+        weight, bias = fit.weight.lerp(taught.weight, TAUGHT_SHARE), fit.bias.lerp(taught.bias, TAUGHT_SHARE)
+        head.classifier.load_state_dict({"weight": weight, "bias": bias})
+    if prior:
+        columns = head.classifier.weight.split([stage.shape[1] for stage in features], dim=1)[prior.place]
+        columns += prior.head.classifier.weight / head.shares[prior.place].sqrt()
+
+    # Where the closed form would flatter the model, the search has cross-validated it the long way.
+    probe, scores = (
+        (candidate.probe, candidate.out_of_fold) if candidate.has_learnt_labels else (context.probe, fit.out_of_fold)
+    )
+    validated = probe.folds.validated
+
+    compared, stages = candidate.compared_stages, [stage for branch in candidate.branches for stage in branch.stages]
+
+    def embedded(rows: np.ndarray) -> Embedded:
+        return Embedded(rows, joint_embedding(tensors([features[place] for place in compared], rows)))
+
+    model, out_of_fold = calibrated_model(
+        context,
+        branches=candidate.branches,
+        head=head,
+        cut=next(stage for stage in reversed(candidate.leading_branch.stages) if stage == base_stage(stage)),
+        references=embedded(sample_by_class(context.folds.strata, MOST_REFERENCES, least_a_class=1)),
+        compared=compared,
+        held_out=embedded(probe.rows[validated]),
+        scores=scores if validated.all() else scores[validated],
+        is_cross_validated=True,
+    )
+    return FitResult(
+        model=model,
+        out_of_fold=out_of_fold,
+        stage_scores=context.stage_scores(context.sample),
+        frozen_features=[features[place] for place in candidate.frozen_stages if not stages[place].endswith(CELLS)],
+        branch_weights=candidate.branch_weights,
+    )

@@ -1,0 +1,1 @@
+"""The report of `fit` for classes, tags and numbers."""

@@ -1,0 +1,107 @@
+"""What the report of `fit` says of a classifier's answers."""
+
+from typing import cast
+
+import numpy as np
+
+from regraft.core.text import counted, percent
+from regraft.data.image_set import ImageSet
+from regraft.report.figures import originals
+from regraft.report.page import Matrix, Section, Table
+from regraft.tasks.alarm_report import threshold_section
+from regraft.tasks.whole_image.classification import Classification, Scores
+from regraft.tasks.whole_image.report.results import FitResults
+from regraft.tasks.whole_image.thresholded import ThresholdedClassification
+
+_MATRIX_CLASSES = 20
+_LISTED_CLASSES = 1000
+_SHOWN_MISTAKES = 24
+
+
+def findings(results: FitResults) -> tuple[str, list[Section]]:
+    assert results.evaluation and isinstance(results.evaluation.scores, Scores)
+    scores, images = results.evaluation.scores, results.evaluation.labelled
+    probabilities = results.evaluation.outputs["probabilities"]
+    answers = cast(Classification, results.task).answer_of(results.evaluation.outputs)
+    confidences = probabilities[np.arange(len(answers)), answers]
+    sections = [
+        *_threshold(results),
+        _classes(results, scores),
+        _confusion(results, images, answers),
+        _mistakes(results, images, answers, confidences),
+    ]
+    return _opening(scores, counted(scores.images, f"{results.scored_kind} image")), sections
+
+
+def _opening(scores: Scores, images: str) -> str:
+    if scores.has_unequal_classes and scores.balanced_interval:
+        low, high = scores.balanced_interval
+        return (
+            f"This model gets {scores.balanced_accuracy:.1%} of each class right on average (balanced accuracy; "
+            f"95% interval {low:.1%} to {high:.1%}), and {scores.accuracy:.1%} of all {images}."
+        )
+    low, high = scores.interval
+    return f"This model gets {scores.accuracy:.1%} of {images} right (95% interval {low:.1%} to {high:.1%})."
+
+
+def _threshold(results: FitResults) -> list[Section]:
+    if not (results.operating_point and results.evaluation):
+        return []
+    is_defect = cast(ThresholdedClassification, results.task).is_defect(results.evaluation.labelled)
+    odds = results.evaluation.outputs["log_odds"]
+    return [threshold_section(results.operating_point, odds, is_defect, results.scored_kind)]
+
+
+def _classes(results: FitResults, scores: Scores) -> Section:
+    train = results.train.images
+    labelled = dict(zip(train.classes, np.bincount(train.labels).tolist(), strict=True))
+    worst_first = sorted(scores.per_class.items(), key=lambda item: item[1]["accuracy"] or 0)
+    rows = [
+        (
+            name,
+            labelled.get(name, 0),
+            own["images"],
+            percent(own["accuracy"]) if own["images"] else "unvalidated",
+            percent(own["precision"]),
+        )
+        for name, own in worst_first[:_LISTED_CLASSES]
+    ]
+    reading = (
+        "The weakest class comes first. Accuracy is the share of a class's images that the model finds. Precision is "
+        "how often it is right when it gives that answer."
+    )
+    if len(worst_first) > len(rows):
+        reading += f" config.json lists all {len(worst_first):,}."
+    header = ("Class", "Labelled images", f"{results.scored_kind.capitalize()} images", "Accuracy", "Precision")
+    return Section("Classes", reading, table=Table(header, rows))
+
+
+def _confusion(results: FitResults, images: ImageSet, answers: np.ndarray) -> Section:
+    names = list(dict.fromkeys((*results.task.classes, *images.classes)))
+    truth = images.labels_among(names)
+    reading = (
+        f"Each row is a true class of the {results.scored_kind} images, and each column an answer of the model. "
+        "Orange cells are the classes that it mixes up."
+    )
+    shown = list(range(len(names)))
+    if len(names) > _MATRIX_CLASSES:
+        pairs, counts = np.unique(np.stack([truth, answers], axis=1)[truth != answers], axis=0, return_counts=True)
+        most_confused = pairs[np.argsort(-counts, kind="stable")].ravel().tolist()
+        shown = list(dict.fromkeys(most_confused + shown))[:_MATRIX_CLASSES]
+        reading += f" These are the {_MATRIX_CLASSES} most confused of {len(names):,} classes."
+    rows = [np.bincount(answers[truth == label], minlength=len(names)) for label in shown]
+    matrix = Matrix([names[i] for i in shown], [row[shown].tolist() for row in rows], [int(row.sum()) for row in rows])
+    return Section("Confusion matrix", reading, matrix=matrix)
+
+
+def _mistakes(results: FitResults, images: ImageSet, answers: np.ndarray, confidences: np.ndarray) -> Section:
+    classes = results.task.classes
+    wrong = np.flatnonzero(images.labels_among(classes) != answers)
+    if not len(wrong):
+        return Section("Worst mistakes", f"The model made none on the {results.scored_kind} images.")
+    captions = {
+        row: (f"{images.classes[images.labels[row]]} → {classes[answers[row]]}", f"{confidences[row]:.0%} sure")
+        for row in wrong[np.argsort(-confidences[wrong], kind="stable")[:_SHOWN_MISTAKES]]
+    }
+    reading = f"Your label → the model's answer, for the surest of its {counted(len(wrong), 'mistake')}."
+    return Section("Worst mistakes", reading, pictures=originals(images, captions, results.train.scale))

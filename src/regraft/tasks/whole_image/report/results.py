@@ -1,0 +1,58 @@
+"""The plain results that the report of `fit` is drawn from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regraft.core.settings import FitSettings
+from regraft.data.images.store import PixelStore
+from regraft.tasks.alarm import OperatingPoint
+from regraft.tasks.task import Evaluation, TaskScores
+from regraft.tasks.whole_image.learners.context import Attempt
+from regraft.tasks.whole_image.learners.review import CurvePoint, Doubt
+from regraft.tasks.whole_image.task import CVScore, ImageTask
+from regraft.train.loop import History
+
+
+class BranchSummary(NamedTuple):
+    encoder: str
+    size: int
+    stages: Sequence[str]
+    views: Sequence[str]
+    is_adapted: bool
+    weight: float  # in the joined head; those of all branches add up to 1
+
+
+class Saliency(NamedTuple):
+    images: PixelStore
+    answers: np.ndarray  # the output that each map is for
+    maps: np.ndarray  # (images, side, side), from 0 to 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitResults:
+    task: ImageTask
+    settings: FitSettings
+    train: PixelStore
+    groups: np.ndarray
+    cut: str
+    head: str
+    branches: Sequence[BranchSummary]
+    validation: TaskScores | None
+    test: TaskScores | None
+    operating_point: OperatingPoint | None
+    has_validation_split: bool
+    evaluation: Evaluation[Any, Any] | None  # on the test images if there are any, and else on the held-out ones
+    stage_scores: dict[str, CVScore]
+    attempts: Sequence[Attempt]
+    history: History
+    doubts: Sequence[Doubt]
+    learning_curve: Sequence[CurvePoint]
+    saliency: Saliency
+
+    @property
+    def scored_kind(self) -> str:
+        """What to call the images of `evaluation`."""
+        return "test" if self.test else "held-out"

@@ -1,0 +1,37 @@
+"""What the search tries, in the order of the gain to expect from a second. Each changes the best candidate so far."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from regraft.networks.encoders.published import SIGLIP
+from regraft.tasks.whole_image.search.proposal import Propose
+from regraft.tasks.whole_image.search.proposals import (
+    adaptation,
+    encoders,
+    names,
+    other_heads,
+    pooling,
+    pruning,
+    self_training,
+)
+
+QUICK: Sequence[Propose] = [self_training.propose]
+TIMED: Sequence[Propose] = [
+    pooling.propose_cells,
+    partial(encoders.propose, SIGLIP, size=224, cost=2.9, width=3840),
+    partial(encoders.propose, "facebook/dinov2-base", size=224, cost=3.2, width=3840),
+    partial(encoders.propose, "resnet50.a1_in1k", size=160, cost=0.35, width=3904),
+    partial(encoders.propose_large, "facebook/dinov2-large", size=224, cost=11, width=5120),
+    partial(pooling.propose_view, "turned"),
+    partial(pooling.propose_view, "zoomed"),
+    partial(pooling.propose_view, "mirrored"),
+    encoders.propose_larger,
+    pruning.propose,
+    # From here on the branches are settled. The prior belongs to one of them, and the rest must beat the result.
+    names.propose,
+    other_heads.propose_patches,
+    other_heads.propose_fine_tuning,
+    # These two come last. What they add has seen every label, so nothing can be cross-validated on top of it.
+    adaptation.propose,
+    self_training.propose,
+]

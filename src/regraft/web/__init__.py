@@ -1,0 +1,1 @@
+"""What regraft shows in a browser."""

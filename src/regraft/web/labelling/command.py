@@ -1,0 +1,189 @@
+"""`label`: from a folder without labels to a table that `fit` takes."""
+
+import os
+import shlex
+import subprocess
+import time
+import webbrowser
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from filelock import FileLock, Timeout
+
+from regraft.core.errors import RegraftError, some
+from regraft.core.files import PathLike, new_file
+from regraft.core.progress import say, warn
+from regraft.core.settings import FitSettings
+from regraft.core.text import counted
+from regraft.data.tables.columns import column_key
+from regraft.web.labelling.images import ImageFolder
+from regraft.web.labelling.server import Server
+from regraft.web.labelling.session import Notes, Session
+from regraft.web.labelling.table import LabelTable, check_writable, open_table
+from regraft.web.labelling.worker import Worker
+
+if TYPE_CHECKING:
+    from regraft.pipeline.load import ModelOrFolder
+    from regraft.tasks.fitted_model import FittedModel
+
+_TASKS = ("classification", "multilabel")
+
+
+class LabellingPage:
+    """A labelling page that is being served. `close` ends it, and so does leaving a `with` block.
+
+    Attributes:
+        url: The page's address. Whoever has it, on this machine, can see the images and change the table.
+        table: The file in which the labels are saved.
+    """
+
+    def __init__(self, url: str, session: Session, worker: Worker, resources: ExitStack) -> None:
+        self.url = url
+        self.table = session.table.path
+        self._session = session
+        self._worker = worker
+        self._resources = resources
+
+    def close(self) -> None:
+        """Stop serving the page. Every label is saved already."""
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def label(
+    images: PathLike,
+    out: PathLike = "labels.csv",
+    *,
+    classes: Sequence[str] | str = (),
+    task: Literal["classification", "multilabel"] | None = None,
+    model: "ModelOrFolder | None" = None,
+    port: int = 0,
+    browser: bool = True,
+    wait: bool = True,
+    encoder: PathLike | None = None,
+    size: int | None = None,
+    device: str | None = None,
+) -> LabellingPage:
+    """Label a folder of images on a page in your browser, with a model that learns as you go and offers labels.
+
+    The page's address is printed on stdout. Every label is saved at once, in a table for `regraft.fit(labels=...)`.
+
+    Args:
+        images: A folder of images.
+        out: The .csv table. If it exists, labelling goes on from it, and its other rows and columns are kept.
+        classes: Names to start with, as a list or joined by commas. More can be added on the page.
+        task: "classification" for one class an image, or "multilabel" for any number of tags. By default it is that
+            of the model or of the table so far, and otherwise classification.
+        model: A fitted model or its folder, whose answers are offered for review.
+        port: The port on this machine. 0 takes any free one.
+        browser: Open the page in the default browser.
+        wait: Serve the page until Ctrl-C. If False, return at once, and serve it until the result is closed.
+        encoder: The network that compares the images, as for `fit`.
+        size: The side in pixels at which that network sees them.
+        device: Where to run it.
+
+    Returns:
+        The page, with its `url`, its `table` and a `close()` method. After waiting, it is closed already.
+
+    Raises:
+        RegraftError: The folder has no readable image, the table cannot be read or written or is being labelled
+            already, the port is taken, or the model gives neither classes nor tags.
+
+    >>> import regraft
+    >>> with regraft.label("photos/train", "labels.csv", browser=False, wait=False, encoder="model") as page:
+    ...     page.table.name  # doctest: +ELLIPSIS
+    http://127.0.0.1:...
+    'labels.csv'
+    """
+    settings = FitSettings.from_layers({"encoder": encoder, "size": size, "device": device})
+    if task not in (None, *_TASKS):
+        raise RegraftError(f"The page gives classes or tags, so --task cannot be {task}. Choose from: {some(_TASKS)}.")
+    if isinstance(classes, str):
+        classes = [name for name in classes.split(",") if name.strip()]
+    path = new_file(out, [".csv"], overwrite=True).resolve()  # so that a link stays a link
+    folder = ImageFolder(images)
+    fitted = None if model is None else _opened(model, task, settings.device)
+
+    with ExitStack() as resources:
+        resources.enter_context(_claimed(path))
+        notes = Notes.beside(path)
+        table = LabelTable(path, folder, _is_tags(fitted.task if fitted else task, notes, path))
+        model_classes = [notes.renamed.get(name, name) for name in fitted.classes] if fitted else []
+        session = Session(folder, table, notes, [*map(str, classes), *model_classes])
+        strangers = [name for name in table.entries if name not in folder.positions]
+        if strangers:
+            warn(f"{path.name} names images that are not in {folder.path}: {some(strangers)}. Their rows are kept.")
+        server = resources.enter_context(closing(Server(port)))
+        worker = resources.enter_context(closing(Worker(session, settings, fitted)))
+        resources.callback(server.close)  # the page must hear of the end at once, though the worker may take seconds
+        fit_command = _fit_command(images, out, table.is_tags)
+        server.serve(session, worker, fit_command)
+
+        with suppress(KeyboardInterrupt):
+            say(f"Labelling {counted(len(folder), 'image')} into {out}{'. Ctrl-C ends it' if wait else ''}. Open:")
+            print(server.url, flush=True)
+            if browser:
+                webbrowser.open(server.url)
+            if not wait:
+                return LabellingPage(server.url, session, worker, resources.pop_all())
+            while True:
+                time.sleep(3600)
+    count = len(session.snapshot.labels)
+    say(f"\n{out} has {counted(count, 'labelled image')}. Next: {fit_command}" if count else "\nNothing was labelled.")
+    return LabellingPage(server.url, session, worker, resources)
+
+
+def _opened(model: "ModelOrFolder", task: str | None, device: str) -> "FittedModel[Any, Any]":
+    from regraft.pipeline.load import opened
+
+    fitted = opened(model, device)
+    if fitted.task not in _TASKS:
+        raise RegraftError(f"The page gives classes or tags, and this model is for {fitted.task}. Leave --model out.")
+    if task not in (None, fitted.task):
+        raise RegraftError(f"The model is for {fitted.task}, and --task is {task}. Leave one of them out.")
+    return fitted
+
+
+def _is_tags(task: str | None, notes: Notes, path: Path) -> bool:
+    """Return whether images get tags: as the user says, else as last time, else as the table's header suggests."""
+    table = open_table(path)
+    if task is None and table is not None and notes.is_tags is None:
+        return bool({"labels", "tags"} & set(map(column_key, table.header)))
+    is_tags = bool(notes.is_tags) if task is None else task == "multilabel"
+    if table is not None and notes.is_tags and not is_tags:
+        raise RegraftError(f"{path} holds tags, so it cannot take one class an image. Choose another --out.")
+    return is_tags
+
+
+@contextmanager
+def _claimed(table: Path) -> Iterator[None]:
+    """Keep other `label` commands away from a table. The system frees the lock if this process is killed."""
+    check_writable(table)
+    lock = FileLock(table.with_name(f".{table.name}.lock"), thread_local=False)
+    try:
+        table.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise RegraftError(f"Another `regraft label` is writing {table}. Use its page, or end it first.") from None
+    except OSError as error:
+        raise RegraftError(f"Cannot write {table}: {error.strerror}. Choose another place with --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
+
+
+def _fit_command(images: PathLike, out: PathLike, is_tags: bool) -> str:
+    folder, table = os.path.expanduser(images), os.path.expanduser(out)
+    words = ["regraft", "fit", folder, "--labels", table, *(["--task", "multilabel"] if is_tags else [])]
+    words += ["--unlabelled", folder, "--out", "model"]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -1,0 +1,186 @@
+"""The model that learns while a person labels: a ridge head on frozen features, refitted after every change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from regraft.data.folds import sample_by_class
+from regraft.features.coverage import representatives
+from regraft.features.extraction import tensors
+from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
+from regraft.tasks.statistics.intervals import effective_count, wilson_interval
+from regraft.tasks.whole_image.learners.probe import standardising_head
+from regraft.web.labelling.session import Snapshot
+
+_MOST_LEARNT = 600  # labels; the time of a refit grows with the cube of their number
+_MOST_COMPARED = 1000  # images among which representatives are picked
+_MOST_REFERENCES = 500  # labelled images that others are compared with
+_ROWS_AT_ONCE = 2000
+_EVEN_LABELS = 30  # with this many labels of a class, the head counts as much for it as the model of --model
+_TAG_THRESHOLD = 0.5
+_DOUBT_MARGIN = 0.1
+_TAG_DOUBT_MARGIN = 0.35  # wider, as each of an image's many tags is a chance of a false alarm
+
+
+class Embeddings:
+    """A unit vector for each image whose features are ready. Its methods take and give positions in the folder.
+
+    It takes over the memory of the `earlier` embeddings, if there are any: 20,000 images need 150 MB.
+    """
+
+    def __init__(self, features: Sequence[np.ndarray], is_ready: np.ndarray, earlier: "Embeddings | None") -> None:
+        self.is_ready = is_ready.copy()
+        ready = np.flatnonzero(is_ready)
+        head = standardising_head(tensors(features, ready[:: 1 + len(ready) // _ROWS_AT_ONCE]), 1)
+        self.vectors: torch.Tensor = earlier.vectors if earlier else torch.zeros(len(is_ready), head.width)
+        for rows in np.split(ready, range(_ROWS_AT_ONCE, len(ready), _ROWS_AT_ONCE)):
+            self.vectors[rows] = head.embed(tensors(features, rows))
+
+    def most_typical(self, images: np.ndarray, labelled: np.ndarray, count: int) -> np.ndarray:
+        """Return up to `count` of the images that, together with the labelled ones, best stand for all."""
+        images = images[self.is_ready[images]][:_MOST_COMPARED]
+        if not len(images):
+            return images
+        return images[representatives(self.vectors[images], count, self._references(labelled))]
+
+    def similarity(self, others: np.ndarray) -> np.ndarray:
+        """Return each image's cosine to the nearest of the `others`, or 0 if none of those is ready."""
+        references = self._references(others)
+        if not len(references):
+            return np.zeros(len(self.vectors))
+        return torch.cat([(part @ references.T).amax(dim=1) for part in self.vectors.split(_ROWS_AT_ONCE)]).numpy()
+
+    def _references(self, images: np.ndarray) -> torch.Tensor:
+        images = images[self.is_ready[images]]
+        return self.vectors[images[:: 1 + len(images) // _MOST_REFERENCES]]
+
+
+class Accuracy(NamedTuple):
+    """How the head does on the random images, with a 95% interval. For tags it is the mean Jaccard index."""
+
+    value: float
+    low: float
+    high: float
+    images: int
+    commonest_share: float  # what always giving the commonest answer would get exactly right
+
+
+class Answers(NamedTuple):
+    """What the model of --model says."""
+
+    classes: Sequence[str]
+    scores: np.ndarray  # (images, classes), from 0 to 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Predictions:
+    """The model's view of every image. A labelled image's scores come from a fit without it and its copies."""
+
+    classes: list[str]
+    is_known: np.ndarray  # (images,)
+    chosen: np.ndarray  # (images, classes): the class or tags that it proposes
+    margins: np.ndarray  # (images, classes): how far each score is above what it takes to be chosen
+    certainty: np.ndarray  # (images,): the margin of the closest decision
+    doubt: np.ndarray  # (images,): positive where the other labels contradict an image's own
+    accuracy: Accuracy | None
+
+    def labels_of(self, image: int) -> list[str] | None:
+        return [self.classes[column] for column in np.flatnonzero(self.chosen[image])] if self.is_known[image] else None
+
+
+def refit(
+    snapshot: Snapshot, embeddings: Embeddings, groups: np.ndarray, is_tags: bool, answers: Answers | None = None
+) -> Predictions | None:
+    """Return predictions from the labels so far, or None if there are too few. `groups` numbers the copies."""
+    columns = {name: column for column, name in enumerate(snapshot.classes)}
+    targets = np.zeros((len(groups), len(columns)), bool)
+    for image, names in snapshot.labels.items():
+        for name in names:
+            targets[image, columns[name]] = True
+    is_usable = snapshot.is_labelled & embeddings.is_ready
+    training = np.flatnonzero(is_usable & ~np.isin(groups, groups[snapshot.is_held_out & snapshot.is_labelled]))
+    counts = targets[training].sum(axis=0)
+
+    scores, accuracy = np.zeros(targets.shape, np.float32), None
+    is_possible = counts > 0
+    has_head = len(training) > 1 and is_possible.sum() >= (1 if is_tags else 2)
+    if has_head:
+        scores = _ridge_scores(embeddings.vectors, targets, training, groups, is_tags)
+        # The model of --model is left out of this figure, as it may have learnt from the random images.
+        checks = np.flatnonzero(is_usable & snapshot.is_validation)
+        chosen = _margins(np.where(is_possible, scores[checks], -1), is_tags) > 0
+        accuracy = _accuracy(chosen, targets[checks], groups[checks]) if len(checks) else None
+    elif answers is None or not columns:
+        return None
+    if answers is not None:
+        given = np.zeros_like(scores)
+        shares = np.zeros(len(columns), np.float32)
+        for name, own in zip(answers.classes, answers.scores.T, strict=True):
+            column = columns.get(snapshot.renamed.get(name, name))
+            if column is not None:
+                given[:, column] += own
+                shares[column] = _EVEN_LABELS / (_EVEN_LABELS + counts[column]) if has_head else 1
+        scores = shares * given + (1 - shares) * scores
+        is_possible |= shares > 0
+    scores[:, ~is_possible] = -1
+
+    margins = _margins(scores, is_tags)
+    doubt = np.where(targets, -margins, margins).max(axis=1) - (_TAG_DOUBT_MARGIN if is_tags else _DOUBT_MARGIN)
+    if not is_tags:
+        doubt[(targets & (counts < 2)).any(axis=1)] = 0  # no other image could speak for the only one of a class
+    is_rejected = np.zeros_like(targets)
+    for name, images in snapshot.rejected.items():
+        if name in columns:
+            is_rejected[images, columns[name]] = True
+    is_rejected[snapshot.is_labelled] = False
+    margins = _margins(np.where(is_rejected, -1, scores), is_tags)
+    certainty = np.abs(margins).min(axis=1)
+    certainty[is_rejected.any(axis=1)] = 0  # the model has been wrong about it once
+    return Predictions(
+        classes=snapshot.classes,
+        is_known=embeddings.is_ready,
+        chosen=margins > 0,
+        margins=margins,
+        certainty=certainty,
+        doubt=doubt,
+        accuracy=accuracy,
+    )
+
+
+def _ridge_scores(
+    vectors: torch.Tensor, targets: np.ndarray, training: np.ndarray, groups: np.ndarray, is_tags: bool
+) -> np.ndarray:
+    """Return (images, classes) scores of a head that is fitted on the training images, or on a sample of many."""
+    counts = targets[training].sum(axis=0)
+    rarest_label = np.where(targets[training], counts, len(training) + 1).argmin(axis=1)
+    sample = sample_by_class(rarest_label, _MOST_LEARNT, least_a_class=1)
+    rows, strata = training[sample], rarest_label[sample]
+    # Offers are accepted a class at a time, so the sizes of the classes say little about the folder.
+    weights = np.ones(len(rows)) if is_tags else 1 / np.bincount(strata)[strata]
+    folds = np.unique(groups[rows], return_inverse=True)[1]
+    ridge = GroupedRidgeCV(torch.from_numpy(targets[rows]), folds, torch.from_numpy(weights / weights.mean()).float())
+    fit = ridge.fit(vectors[rows], [USUAL_PENALTY])
+    scores = torch.addmm(fit.bias, vectors, fit.weight.T)
+    scores[rows] = fit.out_of_fold
+    return scores.numpy()
+
+
+def _margins(scores: np.ndarray, is_tags: bool) -> np.ndarray:
+    """Return each tag's lead over the threshold, or each class's lead over its best rival."""
+    if is_tags or scores.shape[1] < 2:
+        return scores - _TAG_THRESHOLD
+    second, best = np.partition(scores, -2, axis=1)[:, -2:].T
+    return scores - np.where(scores == best[:, None], second[:, None], best[:, None])
+
+
+def _accuracy(chosen: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> Accuracy:
+    either, both = (chosen | targets).sum(axis=1), (chosen & targets).sum(axis=1)
+    value = float(np.where(either > 0, both / either.clip(min=1), 1).mean())
+    low, high = wilson_interval(value, effective_count(groups))
+    commonest = np.unique(targets, axis=0, return_counts=True)[1].max()
+    return Accuracy(
+        value=value, low=low, high=high, images=len(targets), commonest_share=float(commonest / len(targets))
+    )

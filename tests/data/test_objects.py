@@ -1,0 +1,417 @@
+"""Annotated objects are read as they were meant, in every layout, or the error says why not."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import FILE, save
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import regraft
+from regraft import RegraftError
+from regraft.data.objects import masks
+from regraft.data.objects.annotations import describe_scenes
+from regraft.data.objects.coco import read_coco
+from regraft.data.objects.coco_layout import coco_files, coco_for_scoring
+
+WIDTH, HEIGHT = 100, 80
+NAMES = ["cat", "dog", "sea lion"]
+# The objects in each image of each split: a class number and a box.
+SCENES = {
+    "train": [[(0, (40, 20, 12, 48)), (2, (70, 50, 20, 10))], [(0, (5, 10, 30, 40))], []],
+    "validation": [[(2, (60, 40, 30, 30))]],
+}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def write_images(folder, count, prefix=""):
+    for number in range(count):
+        save(folder / f"{prefix}{number}.png", np.full((HEIGHT, WIDTH, 3), number, np.uint8))
+
+
+def triangle(x, y, width, height):
+    return [x, y, x + width, y, x, y + height]
+
+
+def plain(*box):
+    return {"bbox": list(box)}
+
+
+def outlined(*box):
+    return {"bbox": list(box), "segmentation": [triangle(*box)]}
+
+
+def write_coco(path, folder, scenes, file_name="{}.png", annotation=plain, prefix=""):
+    write_images(folder, len(scenes), prefix)
+    content = {
+        "images": [
+            {"id": row, "file_name": file_name.format(f"{prefix}{row}"), "width": WIDTH, "height": HEIGHT}
+            for row in range(len(scenes))
+        ],
+        "categories": [{"id": 5 * number, "name": name} for number, name in enumerate(NAMES)],
+        "annotations": [
+            {"image_id": row, "category_id": 5 * number} | annotation(*box)
+            for row, objects in enumerate(scenes)
+            for number, box in objects
+        ],
+    }
+    return write(path, json.dumps(content))
+
+
+def yolo_box(x, y, width, height):
+    return [(x + width / 2) / WIDTH, (y + height / 2) / HEIGHT, width / WIDTH, height / HEIGHT]
+
+
+def yolo_polygon(*box):
+    return [value / (WIDTH, HEIGHT)[place % 2] for place, value in enumerate(triangle(*box))]
+
+
+def write_yolo(labels, folder, scenes, numbers=yolo_box, prefix=""):
+    write_images(folder, len(scenes), prefix)
+    for row, objects in enumerate(scenes):
+        if objects:
+            lines = [" ".join(map(str, [number, *numbers(*box)])) for number, box in objects]
+            write(labels / f"{prefix}{row}.txt", "\r\n".join(lines) + "\n\n")
+
+
+def read(data, labels=None):
+    return {name: read_coco(file) for name, file in coco_files(data, labels).items()}
+
+
+def objects_of(split):
+    return [
+        [(NAMES.index(each.label), tuple(round(number, 6) for number in each.box)) for each in scene.annotations]
+        for scene in split.scenes
+    ]
+
+
+def assert_reads_back(expected, data, labels=None):
+    splits = read(data, labels)
+    assert {name: objects_of(split) for name, split in splits.items()} == expected
+    for split in splits.values():
+        assert [item.name[-5] for item in split.images.items] == list(map(str, range(len(split))))
+        assert not split.images.skipped
+    return splits
+
+
+# For each split's folder name: where its annotations and its images lie, and how the file names an image.
+COCO_LAYOUTS = {
+    "roboflow": ("{}/" + FILE, "{}", "{}.png"),
+    "coco": ("annotations/instances_{}.json", "{}", "{}.png"),
+    "cvat": ("annotations/instances_{}.json", "images/{}", "{}.png"),
+    "fiftyone": ("{}/labels.json", "{}/data", "{}.png"),
+    "label studio": ("{}/result.json", "{}/images", "images/{}.png"),
+    "label studio's server": ("{}/result.json", "{}/images", "..\\..\\media\\upload\\4\\{}.png"),
+    "beside the folders": ("{}.json", "{}", "/home/someone/{}.png"),
+    "wrapped": ("export/annotations/{}.json", "export/images/{}", "{}.png"),
+}
+YOLO_LAYOUTS = {
+    "by kind": ("labels/{}", "images/{}"),
+    "by split": ("{}/labels", "{}/images"),
+    "beside the images": ("{}", "{}"),
+}
+SPELLINGS = [
+    {"train": "train2017", "validation": "val2017", "test": "test2017"},
+    {"train": "Training", "validation": "Validation", "test": "Testing"},
+    {"train": "obj_train_data", "validation": "obj_valid_data", "test": "obj_test_data"},
+]
+BOXES = st.tuples(st.integers(0, 49), st.integers(0, 39), st.integers(6, 50), st.integers(6, 40))
+OBJECTS = st.tuples(st.integers(0, 2), BOXES)
+SPLIT = st.lists(st.lists(OBJECTS, max_size=3), min_size=1, max_size=3).filter(any)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.fixed_dictionaries({"train": SPLIT}, optional={"validation": SPLIT, "test": SPLIT}),
+    st.sampled_from(sorted(COCO_LAYOUTS)),
+    st.sampled_from(sorted(YOLO_LAYOUTS)),
+    st.sampled_from(SPELLINGS),
+    st.booleans(),
+)
+def test_scenes_written_as_coco_or_yolo_read_back_alike(scenes, coco_layout, yolo_layout, spelling, has_masks):
+    with tempfile.TemporaryDirectory() as folder:
+        coco, yolo = Path(folder, "coco"), Path(folder, "yolo")
+        for split, own in scenes.items():
+            *places, file_name = COCO_LAYOUTS[coco_layout]
+            path, images = (coco / place.format(spelling[split]) for place in places)
+            write_coco(path, images, own, file_name, outlined if has_masks else plain)
+            labels, images = (yolo / place.format(spelling[split]) for place in YOLO_LAYOUTS[yolo_layout])
+            write_yolo(labels, images, own, yolo_polygon if has_masks else yolo_box)
+        write(yolo / "data.yaml", f"names: {NAMES}")
+        from_coco, from_yolo = assert_reads_back(scenes, coco), assert_reads_back(scenes, yolo)
+    for split in scenes:
+        assert from_coco[split].has_masks == from_yolo[split].has_masks == has_masks
+        for first, second in zip(from_coco[split].scenes, from_yolo[split].scenes, strict=True):
+            assert [each.mask for each in first.annotations] == [each.mask for each in second.annotations]
+
+
+@pytest.mark.parametrize("layout", COCO_LAYOUTS)
+def test_an_export_is_read_given_its_folder_or_its_file(tmp_path, monkeypatch, layout):
+    path, images, file_name = COCO_LAYOUTS[layout]
+    name = "default" if layout == "cvat" else "train"
+    images = tmp_path / images.format(name)
+    path = write_coco(tmp_path / path.format(name), images, SCENES["train"], file_name)
+    for data, labels in ((tmp_path, None), (path, None), (images, path), (tmp_path, path)):
+        assert_reads_back({"train": SCENES["train"]}, data, labels)
+    monkeypatch.chdir(path.parent)
+    assert_reads_back({"train": SCENES["train"]}, path.name)
+
+
+@pytest.mark.parametrize(
+    "file_name",
+    ["/data/local-files/?d=my%20photos/{}.png", "/data/upload/3/0a1b2c3d-{}.png", "s3://bucket/{}.png?v=2"],
+)
+def test_addresses_on_a_server_are_matched_to_the_files(tmp_path, file_name):
+    write_coco(tmp_path / "result.json", tmp_path / "images", SCENES["train"], file_name, prefix="caf\u00e9 ")
+    assert_reads_back({"train": SCENES["train"]}, tmp_path)
+
+
+def test_images_that_are_missing_or_ambiguous_stop_and_the_cure_works(tmp_path):
+    path = write_coco(tmp_path / "export" / "result.json", tmp_path / "photos" / "a", SCENES["train"], "/up/{}.png")
+    write_images(tmp_path / "photos" / "b", 3)
+    with pytest.raises(RegraftError, match=r"are missing from .* --labels"):
+        read(path)
+    with pytest.raises(RegraftError, match=r"could be any of .* --labels"):
+        read(tmp_path / "photos", path)
+    assert_reads_back({"train": SCENES["train"]}, tmp_path / "photos" / "a", path)
+
+
+def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_path):
+    path = write_coco(tmp_path / "all.json", tmp_path / "a", SCENES["train"], "a/{}.png")
+    write_images(tmp_path / "b", 3)
+    (tmp_path / "a" / "1.png").unlink()
+    assert [skip.reason for skip in read(path)["train"].images.skipped] == ["the file is missing"]
+
+
+def test_what_coco_annotations_leave_out_is_named(tmp_path):
+    write_coco(tmp_path / "train" / FILE, tmp_path / "train", SCENES["train"])
+    save(tmp_path / "train" / "extra.png"), save(tmp_path / "test" / "0.png")
+    assert {Path(skip.file).name for skip in read(tmp_path)["train"].images.skipped} == {"extra.png", "test"}
+
+
+def test_splits_may_share_a_folder_of_images(tmp_path):
+    for split, scenes in SCENES.items():
+        write_coco(tmp_path / "annotations" / f"{split}.json", tmp_path / "images", scenes, prefix=split)
+    assert_reads_back(SCENES, tmp_path)
+
+
+def test_folds_stop_until_one_is_named(tmp_path):
+    for name in ("train_fold0", "train_fold1"):
+        write_coco(tmp_path / "coco" / f"{name}.json", tmp_path / "coco" / "images", SCENES["train"])
+        write_yolo(tmp_path / "yolo" / name / "labels", tmp_path / "yolo" / name / "images", SCENES["train"])
+    write(tmp_path / "yolo" / "classes.txt", "\n".join(NAMES))
+    for data, one in (("coco", "train_fold1.json"), ("yolo", "train_fold1")):
+        with pytest.raises(RegraftError, match="Name the one to use"):
+            read(tmp_path / data)
+        assert_reads_back({"train": SCENES["train"]}, tmp_path / data / one)
+
+
+def test_a_split_without_objects_is_not_the_one_to_score(tmp_path):
+    for split, scenes in (SCENES | {"test": [[]]}).items():
+        write_coco(tmp_path / "coco" / split / FILE, tmp_path / "coco" / split, scenes)
+        write_yolo(tmp_path / "yolo" / split, tmp_path / "yolo" / split, scenes)
+    for data in ("coco", "yolo"):
+        assert coco_for_scoring(coco_files(tmp_path / data)).images.name == "validation"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"classes": ["images"], "labels": {"images": 0}},
+        [{"data": {"image": "a.jpg"}, "annotations": []}],
+        {"categories": {}, "items": []},
+    ],
+)
+def test_json_of_another_kind_is_left_to_the_table_readers(tmp_path, content):
+    path = write(tmp_path / "labels.json", json.dumps(content))
+    assert coco_files(tmp_path) == coco_files(path) == coco_files(tmp_path, path) == {}
+
+
+def test_class_labels_in_text_files_are_not_yolo(tmp_path):
+    write_images(tmp_path / "images", 2)
+    write(tmp_path / "labels" / "0.txt", "3"), write(tmp_path / "data.yaml", "names: [a, b]\ntrain: images")
+    write(tmp_path / "train.txt", "images/0.png 1"), write(tmp_path / "val.txt", "images/1.png 0")
+    assert coco_files(tmp_path) == {}
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"images": [{"id"', "not valid JSON"), ('{"images": []}', "needs")])
+def test_a_damaged_coco_file_gets_its_own_error(tmp_path, text, message):
+    with pytest.raises(RegraftError, match=message):
+        read(write(tmp_path / "labels.json", text))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "hull"),
+    [
+        ({"bbox": [22, 38, 48, 12], "attributes": {"rotation": 90.0}}, (40, 20, 12, 48)),
+        ({"bbox": [22, 38, 48, 12], "attributes": {"rotation": 0, "occluded": False}}, (22, 38, 48, 12)),
+        ({"bbox": [40, 35, 20, 10], "attributes": {"rotation": 323.130102}}, (39, 30, 22, 20)),  # sine -0.6
+        ({"bbox": [50, 10, 70, 30, 50, 50, 30, 30]}, (30, 10, 40, 40)),
+        ({"bbox": [30, 30, 9, 9, 45], "segmentation": [[20, 10, 40, 10, 40, 50, 20, 50]]}, (20, 10, 20, 40)),
+        ({"segmentation": [[20, 10, 40, 10, 40, 50, 20, 50]]}, (20, 10, 20, 40)),
+    ],
+)
+def test_a_rotated_box_becomes_its_hull(tmp_path, annotation, hull):
+    path = write_coco(tmp_path / FILE, tmp_path, SCENES["validation"], annotation=lambda *box: annotation)
+    assert read(path)["train"].scenes[0].annotations[0].box == pytest.approx(hull, abs=1e-4)
+
+
+CROWDED = [[(0, (45 + n, 35 + n, 20, 24)), (1, (n, 2 * n, 14, 10))] for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "convention"),
+    [
+        (lambda x, y, w, h: plain(x / WIDTH, y / HEIGHT, w / WIDTH, h / HEIGHT), "run from 0 to 1"),
+        (lambda x, y, w, h: outlined(x / WIDTH, y / HEIGHT, w / WIDTH, h / HEIGHT), "run from 0 to 1"),
+        (lambda x, y, w, h: plain(x, y, x + w, y + h), "two corners"),
+        (lambda x, y, w, h: plain(x / 4, y / 4, (x + w) / 4, (y + h) / 4) | {"area": w * h / 16}, "two corners"),
+        (lambda x, y, w, h: outlined(x, y, w, h) | plain(x, y, x + w, y + h), "two corners"),
+        (lambda x, y, w, h: outlined(x, y, w, h) | plain(x + w / 2, y + h / 2, w, h), "a centre and a size"),
+        (lambda x, y, w, h: plain(x, y, w, h, 30), "five numbers"),
+    ],
+)
+def test_boxes_in_another_convention_stop_until_they_are_converted(tmp_path, annotation, convention):
+    with pytest.raises(RegraftError, match=f"{re.escape(FILE)} .*{convention}"):
+        read(write_coco(tmp_path / FILE, tmp_path, CROWDED, annotation=annotation))
+    assert_reads_back({"train": CROWDED}, write_coco(tmp_path / FILE, tmp_path, CROWDED))
+
+
+def test_large_and_overhanging_boxes_are_not_taken_for_corners(tmp_path):
+    large = [[(0, (5 + n, 5, 80, 70))] for n in range(4)]
+    assert_reads_back({"train": large}, write_coco(tmp_path / FILE, tmp_path, large))
+    overhanging = read(write_coco(tmp_path / FILE, tmp_path, [[(0, (70, 10, 50, 30))]] * 4))
+    assert objects_of(overhanging["train"]) == [[(0, (70, 10, 30, 30))]] * 4
+
+
+def test_masks_that_are_all_marked_as_crowds_are_pointed_out(tmp_path, caplog):
+    path = write_coco(tmp_path / FILE, tmp_path, CROWDED, annotation=lambda *box: outlined(*box) | {"iscrowd": 1})
+    assert not read(path)["train"].scenes[0].targets
+    assert 'set its "iscrowd" to 0' in caplog.text
+
+
+@pytest.fixture
+def yolo(tmp_path):
+    """Folders whose names do not tell the splits."""
+    for folder, split in (("june", "train"), ("july", "validation")):
+        write_yolo(tmp_path / "labels" / folder, tmp_path / "images" / folder, SCENES[split])
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "train: images/june\nval: images/july\ntest:",
+        "path: ../datasets/mine\ntrain: [images/june]\nval: images\\july",
+        "train: ../images/june\nvalid: /content/drive/mine/images/july/",
+        "train: june.txt\nval: july.txt\ndownload: raise SystemExit",
+    ],
+)
+def test_data_yaml_gives_the_splits_and_the_names(yolo, places):
+    write(yolo / "june.txt", "".join(f"./images/june/{number}.png\n" for number in range(3)))
+    write(yolo / "july.txt", "data/images/july/0.png")
+    path = write(yolo / "mine.yml", places + "\nnames:\n  0: cat\n  2: sea lion\n")
+    for data, labels in ((yolo, None), (path, None), (yolo, path)):
+        assert_reads_back(SCENES, data, labels)
+    for labels in (None, yolo / "labels" / "july"):
+        assert_reads_back({"train": SCENES["validation"]}, yolo / "images" / "july", labels)
+
+
+def test_folders_that_data_yaml_leaves_out_are_named(yolo):
+    write_images(yolo / "test", 1)
+    skipped = read(write(yolo / "data.yaml", f"train: images/june\nnames: {NAMES}"))["train"].images.skipped
+    assert sorted(Path(skip.file).name for skip in skipped) == ["july", "test"]
+
+
+def test_darknets_lists_keep_the_splits_apart(tmp_path):
+    for split, scenes in SCENES.items():
+        write_yolo(tmp_path / "obj", tmp_path / "obj", scenes, prefix=split)
+        write(tmp_path / f"{split}.txt", "\n".join(f"data/obj/{split}{row}.png" for row in range(len(scenes))))
+    write(tmp_path / "obj.names", "\n".join(NAMES))
+    assert_reads_back(SCENES, tmp_path)
+
+
+def test_a_split_that_repeats_the_training_images_is_not_scored(yolo, caplog):
+    assert list(read(write(yolo / "data.yaml", f"train: images/june\nval: images/june\nnames: {NAMES}"))) == ["train"]
+    assert "named again for validation" in caplog.text
+
+
+def test_classes_go_by_number_until_they_are_named(tmp_path, caplog):
+    write_yolo(tmp_path / "labels", tmp_path / "images", SCENES["train"])
+    assert read(tmp_path)["train"].category_ids == {"0": 0, "2": 2}
+    assert "add classes.txt" in caplog.text
+    write(tmp_path / "labels" / "classes.txt", "\n".join(NAMES))
+    assert_reads_back({"train": SCENES["train"]}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("names: [cat, dog", "not valid YAML"),
+        ("names: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("nc: 3", "Add a line such as"),
+        ("names: [yes, no, maybe]", "in quotes"),
+    ],
+)
+def test_an_unusable_data_yaml_is_named(yolo, text, message):
+    with pytest.raises(RegraftError, match=f"data.yaml.*{message}"):
+        read(write(yolo / "data.yaml", text))
+    assert "no" in read(write(yolo / "data.yaml", "names: ['yes', 'no', maybe]"))["train"].category_ids
+
+
+def test_untidy_yolo_labels(tmp_path):
+    write_images(tmp_path, 1), write(tmp_path / "classes.txt", "\n".join(NAMES)), write(tmp_path / "gone.txt", "")
+    lines = ["0 .5 .5 .2 .5 0.93", "1.0\t0.95 0.5 0.3 0.5", "7 .5 .5 .2 .2", "0 .5 .5 0 .2", "cat 1 1 1 1", "0 .5"]
+    write(tmp_path / "0.txt", "\ufeff" + "\n".join(lines))
+    found = read(tmp_path)["train"]
+    assert objects_of(found) == [[(0, (40, 20, 20, 40)), (1, (80, 20, 20, 40))]]
+    assert sorted(skip.file.split(" of ")[0][-8:] for skip in found.images.skipped) == [
+        "gone.txt",
+        *(f"line {number}" for number in (3, 4, 5, 6)),
+    ]
+
+
+def test_yolos_rotated_boxes_and_keypoints(tmp_path):
+    write_images(tmp_path, 1), write(tmp_path / "data.yaml", f"names: {NAMES}")
+    write(tmp_path / "0.txt", "0 .5 .25 .7 .5 .5 .75 .3 .5")
+    rotated = read(tmp_path)["train"]
+    assert objects_of(rotated) == [[(0, (30, 20, 40, 40))]]
+    assert masks.area(rotated.scenes[0].annotations[0].mask) == pytest.approx(800, abs=25)
+    write(tmp_path / "data.yaml", f"names: {NAMES}\nkpt_shape: [2, 2]")
+    assert objects_of(read(tmp_path)["train"]) == [[(0, (15, 0, 70, 40))]]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "convention"),
+    [
+        (lambda *box: box, "in pixels"),
+        (lambda x, y, w, h: [x / WIDTH, y / HEIGHT, (x + w) / WIDTH, (y + h) / HEIGHT], "two corners"),
+    ],
+)
+def test_yolo_boxes_in_another_convention_stop_until_they_are_converted(tmp_path, numbers, convention):
+    scenes = [[(0, (n, 2 * n, 40, 30))] for n in range(4)]
+    write(tmp_path / "classes.txt", "\n".join(NAMES)), write_yolo(tmp_path, tmp_path, scenes, numbers)
+    with pytest.raises(RegraftError, match=convention):
+        read(tmp_path)
+    write_yolo(tmp_path, tmp_path, scenes)
+    assert_reads_back({"train": scenes}, tmp_path)
+
+
+def test_yolo_is_described_fitted_and_scored(yolo):
+    write(yolo / "data.yaml", f"train: images/june\nval: images/july\nnames: {NAMES}")
+    assert describe_scenes(read(yolo)) == (
+        "Read YOLO boxes of 2 classes: train has 3 images with 3 objects, validation has 1 image with 1 object."
+    )
+    small = {"encoder": "resnet10-narrow", "scratch": True, "pyramid_width": 16, "regions": 16, "proposals": 30}
+    model = regraft.fit(yolo, epochs=1, **small)
+    assert model.classes == ("cat", "sea lion")
+    assert regraft.evaluate(model, yolo / "data.yaml") == model.validation
