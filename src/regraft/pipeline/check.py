@@ -8,7 +8,7 @@ from regraft.core.errors import RegraftError, look_up
 from regraft.core.progress import collected_warnings
 from regraft.data import inventory
 from regraft.data.inventory import Contents, Finding
-from regraft.data.objects.coco_layout import CocoFile, coco_files
+from regraft.data.objects.sources import holds_objects, open_objects
 from regraft.data.sources import Data, Splits, describe, open_splits, training_split
 from regraft.data.tables.columns import Columns
 from regraft.tasks.labels import LabelReader
@@ -60,11 +60,11 @@ def check(
     """
     if task is not None:
         look_up("task", task, TASKS)
-    files = coco_files(data, labels)
+    files = holds_objects(data, labels)
     with collected_warnings() as warnings:
         reader = None  # a detector's images have no labels of their own
         if files:
-            splits, objects = _read_objects(files)
+            splits, objects = _read_objects(data, labels)
         elif task == "detection":
             raise RegraftError("--task detection needs annotated objects, and this data has none. Leave --task out.")
         else:
@@ -116,14 +116,11 @@ def _why_fit_would_stop(splits: Splits, surveys: dict[str, inventory.Survey], re
     return None
 
 
-def _read_objects(files: dict[str, CocoFile]) -> tuple[Splits, dict[str, dict[str, int]]]:
+def _read_objects(data: Data, labels: Any) -> tuple[Splits, dict[str, dict[str, int]]]:
     """Return the images of each split of a detector's data, and how many objects of each class they show."""
-    from regraft.data.objects.coco import read_coco
-
     splits, objects = {}, {}
-    for name, file in files.items():
-        annotated = read_coco(file)
+    for name, annotated in open_objects(data, labels).items():
         counts = Counter(target.label for scene in annotated.scenes for target in scene.targets)
         objects[name] = dict(sorted(counts.items()))
-        splits[name] = replace(annotated.images, layout=f"objects to detect ({file.path.name})")
+        splits[name] = replace(annotated.images, layout=f"objects to detect ({annotated.layout})")
     return splits, objects

@@ -12,7 +12,7 @@ from regraft.core.model_config import read_config
 from regraft.core.recipes import pinned_settings
 from regraft.core.run_folder import check_claimable
 from regraft.core.settings import DetectSettings, FitSettings, Settings, TrainSettings
-from regraft.data.objects.coco_layout import coco_files
+from regraft.data.objects.sources import holds_objects
 from regraft.data.sources import existing_path
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.head_names import ANOMALY_HEADS, head_family
@@ -48,7 +48,7 @@ def check_fit_settings(
     data: str, labels: str | None, task: str | None, recipe: str | None, flags: Mapping[str, Any]
 ) -> None:
     check_inputs(task=task)
-    is_detector = task == "detection" or (task is None and coco_files(data, labels))
+    is_detector = task == "detection" or (task is None and holds_objects(data, labels))
     check_settings("fit", DetectSettings if is_detector else FitSettings, recipe, flags)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from regraft.core.errors import RegraftError, look_up
 from regraft.data.image_set import ImageSet, Splits
-from regraft.data.objects.coco_layout import coco_files
+from regraft.data.objects.sources import holds_objects
 from regraft.tasks.anomaly.labels import AnomalyLabels
 from regraft.tasks.labels import ClassLabels, LabelReader
 from regraft.tasks.task import LabelledData, Task
@@ -49,7 +49,7 @@ def task_of_model(kind: str) -> type[Task[Any, Any]]:
 def task_for(source: LabelledData, name: str | None) -> type[Task[Any, Any]]:
     """Return the task that the user has named, or else the first one that the layout of the data allows."""
     if name is None:
-        return task_named("detection" if coco_files(source.data, source.labels) else "classification")
+        return task_named("detection" if holds_objects(source.data, source.labels) else "classification")
     task = task_named(name)
     if not task.can_read(source):
         raise RegraftError(f"--task {name} needs {task.labels_needed}, and this data has none. Leave --task out.")

@@ -11,7 +11,7 @@ from regraft.core.progress import warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
-from regraft.data.objects.coco_layout import coco_files
+from regraft.data.objects.sources import holds_objects
 from regraft.data.sources import describe, open_for_scoring, open_splits
 from regraft.tasks.alarm import Alarm, OperatingPoint, normal_class
 from regraft.tasks.anomaly.labels import DEFECT, AnomalyLabels
@@ -123,7 +123,7 @@ class Anomaly(Task[ImageSet, AnomalyOutputs]):
 
     @classmethod
     def can_read(cls, source: LabelledData) -> bool:
-        return not coco_files(source.data, source.labels)
+        return not holds_objects(source.data, source.labels)
 
     @classmethod
     def read(cls, source: LabelledData) -> dict[str, ImageSet]:

@@ -11,8 +11,7 @@ from regraft.core.errors import RegraftError, some
 from regraft.core.settings import DetectSettings
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.annotations import Annotation, SceneSet, describe_scenes
-from regraft.data.objects.coco import read_coco
-from regraft.data.objects.coco_layout import coco_files, coco_for_scoring
+from regraft.data.objects.sources import holds_objects, open_objects, open_objects_for_scoring
 from regraft.data.sources import Data, open_images
 from regraft.tasks.detection.average_precision import Detections, DetectionScores, classes_in, score
 from regraft.tasks.task import LabelledData, Task
@@ -68,19 +67,19 @@ class Detection(Task[SceneSet, Detections]):
 
     @classmethod
     def can_read(cls, source: LabelledData) -> bool:
-        return bool(coco_files(source.data, source.labels))
+        return holds_objects(source.data, source.labels)
 
     @classmethod
     def read(cls, source: LabelledData) -> dict[str, SceneSet]:
-        files = coco_files(source.data, source.labels)
-        if "train" not in files:
-            beside = next(iter(files.values())).path
+        splits = open_objects(source.data, source.labels)
+        if "train" not in splits:
+            beside = next(iter(splits.values())).images.origin
             raise RegraftError(f"There are no training annotations beside {beside}. Name a file.")
-        return {split: read_coco(file) for split, file in files.items()}
+        return splits
 
     @classmethod
     def read_for_scoring(cls, source: LabelledData) -> SceneSet:
-        return read_coco(coco_for_scoring(coco_files(source.data, source.labels)))
+        return open_objects_for_scoring(source.data, source.labels)
 
     @classmethod
     def describe(cls, splits: dict[str, SceneSet]) -> str:
@@ -109,9 +108,9 @@ class Detection(Task[SceneSet, Detections]):
 
     def open_images(self, data: Data) -> ImagesToSearch:
         """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
-        files = coco_files(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
-        if len(files) == 1:
-            truth = read_coco(*files.values())
+        splits = open_objects(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
+        if len(splits) == 1:
+            (truth,) = splits.values()
             return ImagesToSearch(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
         images = open_images(data)
         return ImagesToSearch(images, range(1, len(images) + 1), self.category_ids)

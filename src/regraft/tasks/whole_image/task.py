@@ -20,7 +20,7 @@ from regraft.core.keywords import ClassWeight
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted, percent, significant
 from regraft.data.image_set import ImageSet
-from regraft.data.objects.coco_layout import coco_files
+from regraft.data.objects.sources import holds_objects
 from regraft.data.sources import describe, open_for_scoring, open_splits
 from regraft.tasks.alarm import Alarm, OperatingPoint
 from regraft.tasks.labels import LabelReader
@@ -76,7 +76,7 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
 
     @classmethod
     def can_read(cls, source: LabelledData) -> bool:
-        return not coco_files(source.data, source.labels)
+        return not holds_objects(source.data, source.labels)
 
     @classmethod
     def read(cls, source: LabelledData) -> dict[str, ImageSet]:
