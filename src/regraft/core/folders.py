@@ -10,18 +10,24 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from regraft.core.errors import RegraftError
-from regraft.core.files import PARTIAL, partial_path, write_json, writing_errors_named
+from regraft.core.files import (
+    HIDDEN_PREFIX,
+    PARTIAL,
+    atomic,
+    delete_abandoned,
+    held_lock,
+    move_over,
+    staging_in,
+    write_json,
+    writing_errors_named,
+)
 
-HIDDEN_PREFIX = ".regraft-"
 _LOCK = f"{HIDDEN_PREFIX}lock"
-_WRITING = f"{HIDDEN_PREFIX}writing"
 _COMMITTED = f"{HIDDEN_PREFIX}committed"
 _OBSOLETE = f"{HIDDEN_PREFIX}obsolete.json"
 # These move last, in this order. Other programs take a config to mean a whole model, and a report a finished run.
@@ -50,55 +56,37 @@ def locked(folder: Path) -> Iterator[None]:
     A missing folder is made, and removed again if it stays empty.
     """
     folder = folder.absolute()
-    is_new = not folder.exists()
-    lock = FileLock(folder / _LOCK, timeout=0)
-    with writing_errors_named(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise RegraftError(
-                f"Another regraft command is writing to {folder}. Wait until it ends, or choose another --out."
-            ) from None
-    token = _held_locks.set(_held_locks.get() | {folder})
-    try:
+    with ExitStack() as stack:
+        if not folder.exists():
+            stack.callback(_remove_if_empty, folder)
+        with writing_errors_named(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(held_lock(folder / _LOCK))
+            except TimeoutError:
+                raise RegraftError(
+                    f"Another regraft command is writing to {folder}. Wait until it ends, or choose another --out."
+                ) from None
+        stack.callback(_held_locks.reset, _held_locks.set(_held_locks.get() | {folder}))
         _move_into_place(folder)
+        delete_abandoned(folder)
         yield
-    finally:
-        _held_locks.reset(token)
-        with suppress(OSError):  # Windows cannot delete an open file; there, releasing the lock deletes it
-            (folder / _LOCK).unlink()
-        lock.release()
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
 
 
 @contextmanager
 def written_together(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, whose files all move into `folder` if the block ends without an error."""
+    if not os.path.lexists(folder):  # other programs know nothing of `current_file`, so it appears whole if it can
+        with atomic(folder) as partial:
+            partial.mkdir()
+            yield partial
+        return
     is_held = any(folder.absolute().is_relative_to(held) for held in _held_locks.get())
-    staging = folder / _WRITING
-    with nullcontext() if is_held else locked(folder):
+    with nullcontext() if is_held else locked(folder), writing_errors_named(folder), staging_in(folder) as staging:
         _move_into_place(folder)
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            yield staging
-            commit(staging, folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a folder to write to, which is renamed to the new `folder` if the block ends without an error."""
-    partial = partial_path(folder)
-    try:
-        yield partial
-        with writing_errors_named(folder):
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        (staging / _COMMITTED).mkdir()
+        yield staging / _COMMITTED
+        commit(staging / _COMMITTED, folder)
 
 
 def commit(staging: Path, folder: Path, replaced: Collection[Path] = ()) -> None:
@@ -123,7 +111,7 @@ def _move_into_place(folder: Path) -> None:
             if target.parent.is_symlink():  # perhaps to another disk
                 shutil.move(path, target)
             else:
-                path.replace(target)
+                move_over(path, target)
         if (committed / _OBSOLETE).exists():
             for name in json.loads((committed / _OBSOLETE).read_bytes()):
                 _delete_inside(folder, Path(name))
@@ -136,5 +124,9 @@ def _delete_inside(folder: Path, name: Path) -> None:
         return
     (folder / name).unlink(missing_ok=True)
     for parent in name.parents[:-1]:
-        with suppress(OSError):
-            (folder / parent).rmdir()
+        _remove_if_empty(folder / parent)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

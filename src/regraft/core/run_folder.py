@@ -12,8 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import RegraftError, some
-from regraft.core.files import PARTIAL, PathLike, read_versioned, write_bytes, write_json, writing_errors_named
-from regraft.core.folders import HIDDEN_PREFIX, commit, content_names, locked
+from regraft.core.files import (
+    HIDDEN_PREFIX,
+    PathLike,
+    delete_abandoned,
+    read_versioned,
+    write_bytes,
+    write_json,
+    writing_errors_named,
+)
+from regraft.core.folders import commit, content_names, locked
 from regraft.core.processes import on_first_process
 from regraft.core.settings import Settings
 
@@ -152,7 +160,8 @@ class RunFolder:
                     _empty(folder)
             write_json(folder / RUN, record)
         for each in {folder, self.out}:
-            _delete_partial_files(each)
+            for place in (each, each / CHECKPOINTS, each / SNAPSHOTS, *each.glob(f"{SNAPSHOTS}/epoch-*")):
+                delete_abandoned(place)
         return folder
 
     def _run_to_resume(self, folder: Path, record: dict[str, Any], defaults: dict[str, Any]) -> Path:
@@ -279,13 +288,6 @@ def _written_files(folder: Path) -> list[Path]:
 def _checksums(folder: Path) -> dict[str, str]:
     editable = [path for path in _written_files(folder) if path.name in _EDITABLE]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in editable}
-
-
-def _delete_partial_files(folder: Path) -> None:
-    """Delete what `atomic` left behind when its process was killed."""
-    for path in _paths_in(folder):
-        if re.fullmatch(rf"\..+\.[0-9a-f]{{8}}{re.escape(PARTIAL)}", path.name):
-            path.unlink()
 
 
 def _empty(folder: Path) -> None:

@@ -21,9 +21,7 @@ def save_checkpoint(folder: Path, state: dict[str, Any], keep: int = 2) -> None:
         try:
             torch.save({"format": FORMAT, **state}, file)
         except RuntimeError as error:  # torch turns whatever stopped its writing into this
-            if isinstance(error.__context__, KeyboardInterrupt):
-                raise KeyboardInterrupt from None
-            raise OSError(str(error)) from error
+            raise error.__context__ or error from None
     earlier = sorted(other for other in folder.glob("step-*.pt") if other < path)
     for old in earlier[: max(0, len(earlier) - keep + 1)]:
         old.unlink()

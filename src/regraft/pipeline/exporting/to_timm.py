@@ -6,7 +6,7 @@ from typing import Any
 from safetensors.torch import save
 
 from regraft.core.files import write_bytes, write_json
-from regraft.core.folders import atomic_folder, written_together
+from regraft.core.folders import written_together
 from regraft.networks.encoders.architectures import OWN, regraft_network, timm_options
 from regraft.networks.encoders.encoder import Encoder
 
@@ -29,7 +29,6 @@ def write_timm_folder(encoder: Encoder, folder: Path) -> None:
     preprocessing |= {"interpolation": "bicubic", "crop_pct": 1.0, "crop_mode": "squash", "num_classes": 0}
     config = {"architecture": architecture, "num_classes": 0, "model_args": model_args, "pretrained_cfg": preprocessing}
     weights = save({name: tensor.contiguous() for name, tensor in encoder.net.state_dict().items()})
-    # timm knows nothing of unfinished replacements, so a new folder gets its name only once it is complete.
-    with written_together(folder) if folder.exists() else atomic_folder(folder) as staging:
+    with written_together(folder) as staging:
         write_bytes(staging / "model.safetensors", weights)
         write_json(staging / "config.json", config)
