@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from regraft.tasks.whole_image.model import Model
     from regraft.web.labelling.command import label
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "AnomalyModel",
     "Classifier",
