@@ -253,10 +253,14 @@ def test_resuming_notices_an_input_that_was_dropped_added_or_changed(tmp_path):
     ]:
         with pytest.raises(RegraftError, match=message):
             begin(out, **inputs)
-    first_release = json.loads((tmp_path / "without" / "run.json").read_text())
-    del first_release["records_every_input"]
-    (tmp_path / "without" / "run.json").write_text(json.dumps(first_release))
+    path = tmp_path / "without" / "run.json"
+    format_1 = json.loads(path.read_text()) | {"format": 1}
+    path.write_text(json.dumps(format_1 | {"records_every_input": True}))
+    with pytest.raises(RegraftError, match="it ran without the --unlabelled images"):
+        begin("without", unlabelled="b")
+    path.write_text(json.dumps(format_1))  # as release 0.1.0 wrote it, which did not record that input
     begin("without", unlabelled="b")
+    begin("without")
 
 
 def test_one_changed_bit_in_the_weights_is_refused(model):

@@ -22,10 +22,10 @@ from regraft.core.files import (
     writing_errors_named,
 )
 from regraft.core.folders import commit, content_names, locked
+from regraft.core.migration import RUN_FORMAT, migrated_run
 from regraft.core.processes import on_first_process
 from regraft.core.settings import Settings
 
-FORMAT = 1
 RUN = "run.json"
 METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
@@ -70,18 +70,8 @@ class RunFolder:
 
     def begin(self, command: str, settings: Settings, **inputs: str) -> None:
         """Record the run, or if it is resumed, check that it is the same one. `inputs` are fingerprints of its data."""
-        record = {
-            "format": FORMAT,
-            "command": command,
-            "settings": _as_json(settings),
-            "inputs": inputs,
-            "records_every_input": True,
-        }
+        record = {"format": RUN_FORMAT, "command": command, "settings": _as_json(settings), "inputs": inputs}
         self.path = on_first_process(lambda: self._begin(record, defaults=_as_json(type(settings)())))
-
-    @property
-    def was_begun_by_first_release(self) -> bool:
-        return "records_every_input" not in _read_record(self.path)
 
     def write_metrics(self, history: list[dict[str, float]]) -> None:
         write_bytes(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history).encode())
@@ -157,7 +147,8 @@ class RunFolder:
             if folder != self.out:  # it may hold an earlier attempt
                 with writing_errors_named(self.out):
                     (folder / RUN).unlink(missing_ok=True)
-                    _empty(folder)
+                    for path in folder.iterdir():  # the folder itself stays, as it tells --resume where to go on
+                        (shutil.rmtree if path.is_dir() else os.unlink)(path)
             write_json(folder / RUN, record)
         for each in {folder, self.out}:
             for place in (each, each / CHECKPOINTS, each / SNAPSHOTS, *each.glob(f"{SNAPSHOTS}/epoch-*")):
@@ -235,13 +226,13 @@ def _as_json(settings: Settings) -> dict[str, Any]:
 def _read_record(folder: Path) -> dict[str, Any]:
     """Return a folder's run.json. Other programs use that name too."""
     try:
-        record = read_versioned(folder / RUN, FORMAT)
+        record = read_versioned(folder / RUN, RUN_FORMAT)
     except RegraftError as error:
         raise RegraftError(f"{error} Or choose another --out.") from None
     has_parts = all(isinstance(record.get(key), dict) for key in ("settings", "inputs"))
     if not has_parts or str(record.get("command")) not in _FILES_OF:
         raise RegraftError(f"{folder} holds a {RUN} that regraft did not write. Choose a new or empty --out.")
-    return record
+    return migrated_run(record)
 
 
 def _differences(stored: dict[str, Any], record: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
@@ -258,11 +249,12 @@ def _differences(stored: dict[str, Any], record: dict[str, Any], defaults: dict[
         return differences
     for name in stored["inputs"] | record["inputs"]:
         words = _INPUTS_IN_WORDS.get(name, f"the {name}")
+        if stored["inputs"].get(name, "") is None:
+            continue
         if name not in record["inputs"]:
             differences.append(f"it had {words}, and now has none")
         elif name not in stored["inputs"]:
-            if stored.get("records_every_input"):  # the first release did not record --unlabelled
-                differences.append(f"it ran without {words}")
+            differences.append(f"it ran without {words}")
         elif stored["inputs"][name] != record["inputs"][name]:
             differences.append(f"{words} changed")
     return differences
@@ -288,11 +280,3 @@ def _written_files(folder: Path) -> list[Path]:
 def _checksums(folder: Path) -> dict[str, str]:
     editable = [path for path in _written_files(folder) if path.name in _EDITABLE]
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in editable}
-
-
-def _empty(folder: Path) -> None:
-    for path in folder.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()

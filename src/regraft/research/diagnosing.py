@@ -12,7 +12,7 @@ from regraft.core.files import PathLike, write_json
 from regraft.core.keywords import DiagnoseKeywords
 from regraft.core.processes import on_first_process
 from regraft.core.progress import collected_warnings, say
-from regraft.core.run_folder import DIAGNOSIS, FORMAT, REPORT, claimed_run
+from regraft.core.run_folder import DIAGNOSIS, REPORT, claimed_run
 from regraft.core.settings import DiagnoseSettings
 from regraft.data.sources import Data, open_splits, training_split
 from regraft.data.tables.columns import Columns
@@ -105,7 +105,7 @@ def diagnose(
         )
 
         def write(folder: Path) -> None:
-            write_json(folder / DIAGNOSIS, {"format": FORMAT, **asdict(diagnosis)})
+            write_json(folder / DIAGNOSIS, {"format": 1, **asdict(diagnosis)})
             pictures = [
                 Pictures(
                     feature_maps(each.target, each.seen, chosen.seed),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from regraft.core import cache
+from regraft.core.allocator import machine_memory
 from regraft.core.errors import RegraftError
 from regraft.core.processes import broadcast, on_first_process
 from regraft.core.progress import say, warn
@@ -38,7 +39,6 @@ from regraft.train.launching import Fabric
 _PIXELS_SIZE = 32  # a head on pixels gets a token for each few of them
 _HAND_PICKED_SHARE = 0.5  # of the images: if fewer have a label, somebody has chosen them
 _BYTES_A_SCORE = 16
-_BYTES_ON_ANY_MACHINE = 1e9
 _FIRST_PASS_SHARE = 0.7  # of the time; the rest is for choosing and solving
 _LEAST_A_STRATUM = 5  # labels that are used however short the time is
 
@@ -73,8 +73,6 @@ def fit_whole_images(
         unlabelled = unlabelled_sample(splits["unlabelled"], settings, train, *scored.values())
     if run:
         run.begin("fit", settings, **_fingerprints(request, task, train, encoder, unlabelled))
-        if "validation" in scored and run.was_begun_by_first_release:  # which held no labels out beside that split
-            settings = replace(settings, holdout=0)
     say(f"Fitting {task.subject} to {counted(len(train), 'image')} on {encoder.spec.origin}.")
 
     inference = Inference.on(fabric.device, settings.precision)
@@ -157,11 +155,7 @@ def _fingerprints(
 def _check_memory(task: ImageTask, images: ImageSet) -> None:
     """Every image gets a score for every class, which thousands of classes can make too many to hold."""
     needed = _BYTES_A_SCORE * len(images) * task.output_count
-    if needed < _BYTES_ON_ANY_MACHINE:
-        return
-    import psutil
-
-    if needed > (memory := psutil.virtual_memory().total):
+    if needed > (memory := machine_memory()):
         raise RegraftError(
             f"{images.origin} has {counted(len(images), 'image')} of {task.subject}, which need {needed / 1e9:,.0f} GB "
             f"of memory; the limit is this machine's {memory / 1e9:,.0f} GB. Use fewer classes or fewer images."
