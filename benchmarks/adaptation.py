@@ -12,8 +12,8 @@ from common import arguments, let_write_cache, over_seeds, pool, record, redrawn
 
 import regraft
 from regraft.core.allocator import keep_freed_memory
-from regraft.data.images.store import build_store
 from regraft.data.sources import open_splits
+from regraft.data.store import build_store
 from regraft.features.branch import Branch
 from regraft.networks.projector import Projector
 from regraft.tasks.whole_image.search import loop

@@ -9,8 +9,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from regraft.core.settings import EncoderSettings
-from regraft.data.images.store import build_store
 from regraft.data.sources import open_images, open_splits
+from regraft.data.store import build_store
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.encoders.opening import open_encoder

@@ -16,8 +16,8 @@ from sklearn.datasets import load_digits
 from regraft.data.copies.duplicates import duplicate_groups
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import MemoryItem
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import open_splits
+from regraft.data.store import PixelStore, build_store
 
 SETS = (
     *(f"tasks/{task}" for task in TASKS),

@@ -12,8 +12,8 @@ from common import empty_cache
 
 from regraft.core.allocator import keep_freed_memory
 from regraft.core.settings import PretrainSettings
-from regraft.data.images.store import build_store, side_for_crops
 from regraft.data.sources import open_splits
+from regraft.data.store import build_store, side_for_crops
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.augment.views import Viewer
 from regraft.networks.encoders.opening import open_encoder

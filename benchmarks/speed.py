@@ -18,8 +18,8 @@ from racing import Apart, Pretraining, best_loader, race, rate
 import regraft
 from regraft.core.allocator import keep_freed_memory
 from regraft.core.settings import EncoderSettings
-from regraft.data.images.store import build_store
 from regraft.data.sources import open_images, open_splits
+from regraft.data.store import build_store
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.augment.presets import preset_named

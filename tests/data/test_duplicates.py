@@ -15,7 +15,7 @@ from regraft.data.copies import near_duplicates, neighbours
 from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts, warn_of_overlap
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import FileItem, MemoryItem
-from regraft.data.images.store import PixelStore, build_store
+from regraft.data.store import PixelStore, build_store
 
 
 def photo(seed, size=(203, 157)):

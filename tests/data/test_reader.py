@@ -17,12 +17,12 @@ from PIL import Image
 
 import regraft
 from regraft import RegraftError
+from regraft.data import store as store_module
 from regraft.data.images import files as image_files
-from regraft.data.images import store as store_module
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import UnreadableError, is_image, read_image
-from regraft.data.images.store import build_store
 from regraft.data.sources import open_splits
+from regraft.data.store import build_store
 
 QUARTERS = np.array([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [255, 255, 0]]], np.uint8)
 UPRIGHT = QUARTERS.repeat(32, axis=0).repeat(48, axis=1)
@@ -115,9 +115,31 @@ def test_first_frame_is_read_and_stacks_are_named_even_from_the_cache(tmp_path, 
     frames = {"save_all": True, "append_images": [Image.new("RGB", (96, 64))]}
     assert_upright(read(save(tmp_path / "a" / "film.gif", UPRIGHT, **frames)))
     assert_upright(read(save(tmp_path / "a" / "stack.tiff", UPRIGHT, **frames)))
+    for name in ("moving.png", "moving.webp", "phone.mpo"):
+        assert_upright(read(save(tmp_path / "a" / name, UPRIGHT, **frames)))
+    save(tmp_path / "a" / "still.gif", UPRIGHT)
     store_of(tmp_path), store_of(tmp_path)
-    assert caplog.text.count("stack.tiff") == 2
-    assert "film.gif" not in caplog.text
+    named = {path.name: caplog.text.count(path.name) for path in (tmp_path / "a").iterdir()}
+    assert named == {"film.gif": 2, "stack.tiff": 2, "moving.png": 2, "moving.webp": 2, "phone.mpo": 0, "still.gif": 0}
+
+
+def test_predict_says_that_only_the_first_frame_is_read(tmp_path, model_folder, caplog):
+    film = save(tmp_path / "film.gif", UPRIGHT, save_all=True, append_images=[Image.new("RGB", (96, 64))])
+    for _ in range(2):  # the second time, the features may come from the cache
+        caplog.clear()
+        assert len(regraft.predict(model_folder, film)) == 1
+        assert f"Only the first frame or page is read of {film}" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "heic"])
+@pytest.mark.parametrize("size", [(640, 636), (636, 640)])
+def test_a_nearly_square_photo_keeps_its_width_and_height(tmp_path, suffix, size):
+    size = size if suffix == "jpg" else (size[0] - 576, size[1] - 576)  # only JPEG is decoded at a fraction of its size
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[274] = orientation
+        path = save(tmp_path / f"{orientation}.{suffix}", Image.new("RGB", size), exif=exif.tobytes())
+        assert read_image(path, 8, DepthScale()).size == (size[::-1] if orientation > 4 else size)
 
 
 def test_a_thin_image_is_seen_whole():
@@ -256,7 +278,7 @@ def test_heic_without_its_extra_names_it_and_is_read_once_it_is_there(tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(image_files, "find_spec", lambda name: None)
         assert is_image(str(nameless))
-        assert 'pip install "regraft[heic]"' in store_of(tmp_path).images.skipped[0].reason
+        assert "pip install pillow-heif" in store_of(tmp_path).images.skipped[0].reason
     assert len(store_of(tmp_path)) == 5
 
 

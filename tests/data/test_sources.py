@@ -18,8 +18,8 @@ from torchvision.datasets import ImageFolder
 from regraft import RegraftError
 from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts, warn_of_overlap
 from regraft.data.folds import hold_out, sample_by_class
-from regraft.data.images.store import build_store
 from regraft.data.sources import open_for_scoring, open_images, open_splits
+from regraft.data.store import build_store
 from regraft.data.tables.columns import Columns
 
 

@@ -11,8 +11,8 @@ from helpers import SMALL_PROJECTOR, TINY, opened, striped_set
 
 import regraft
 from regraft.core.settings import PretrainSettings
-from regraft.data.images.store import build_store
 from regraft.data.sources import open_splits
+from regraft.data.store import build_store
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.augment.views import Viewer
 from regraft.networks.encoders.opening import open_encoder

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from regraft.data.copies.duplicates import duplicate_groups, with_stated_groups
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 
 _MOST_IMAGES_TO_STRATIFY = 2000
 

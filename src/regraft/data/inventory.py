@@ -14,7 +14,7 @@ from regraft.data.copies.duplicates import duplicate_groups
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.images.depth import DepthScale, is_far_outside
 from regraft.data.images.reader import digest, read_all
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 
 _SIDE = 64
 _MOST_IMAGES_IN_MEMORY = 10_000  # 120 MB; the images of a larger split are decoded again to look for copies

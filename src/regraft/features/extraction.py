@@ -18,7 +18,7 @@ from regraft.core import cache
 from regraft.core.errors import RegraftError
 from regraft.core.processes import broadcast, gather_objects, process_count, rank
 from regraft.core.progress import progress
-from regraft.data.images.store import PixelStore, build_store
+from regraft.data.store import PixelStore, build_store
 from regraft.features.branch import Branch
 from regraft.features.cache import FeatureCache
 from regraft.networks.augment.presets import PLAIN, View

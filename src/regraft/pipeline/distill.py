@@ -18,8 +18,8 @@ from regraft.core.run_folder import claimed_run
 from regraft.core.settings import FitSettings
 from regraft.data.folds import Folds, make_folds
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import Data
+from regraft.data.store import PixelStore, build_store
 from regraft.data.tables.columns import Columns
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.augment.presets import preset_named

@@ -17,7 +17,7 @@ from regraft.core.progress import say
 from regraft.core.run_folder import PLAN
 from regraft.core.settings import DEFAULT_ENCODER
 from regraft.data.copies.duplicates import stated_groups
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.networks.encoders.encoder import POOLED, Encoder
 from regraft.networks.encoders.opening import open_encoder

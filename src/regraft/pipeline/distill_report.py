@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from regraft.core.run_folder import REPORT, RunFolder
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.networks.runtime.timing import seconds_on_one_core
 from regraft.report.distill_page import Comparison, Side, write_distill_page
 from regraft.tasks.task import Evaluation

@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted
 from regraft.core.errors import RegraftError, some
 from regraft.core.settings import DEFAULT_ENCODER, EncoderSettings
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import Data, open_images
+from regraft.data.store import PixelStore, build_store
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.encoders.opening import open_encoder

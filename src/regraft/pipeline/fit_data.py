@@ -12,8 +12,8 @@ from regraft.core.settings import FitSettings
 from regraft.data.copies.duplicates import duplicate_groups, stated_groups, warn_of_conflicts, warn_of_overlap
 from regraft.data.folds import random_sample
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import Splits, open_images, training_split, with_groups
+from regraft.data.store import PixelStore, build_store
 from regraft.networks.encoders.encoder import Encoder
 from regraft.pipeline.fit_request import FitRequest
 from regraft.tasks.registry import LABEL_READERS, read_image_task

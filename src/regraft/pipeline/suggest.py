@@ -13,8 +13,8 @@ from regraft.core.progress import collected_warnings, say, warn
 from regraft.core.settings import FitSettings
 from regraft.data.folds import random_sample
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import Data, open_images
+from regraft.data.store import PixelStore, build_store
 from regraft.features.branch import Branch
 from regraft.features.coverage import is_known, representatives
 from regraft.features.extraction import FeatureExtractor, tensors

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from regraft.core.text import counted
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.report.figures import thumbnail
 from regraft.report.page import Section, write_page
 

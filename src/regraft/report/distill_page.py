@@ -11,7 +11,7 @@ import numpy as np
 
 from regraft.core.text import counted, percent, significant
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.networks.runtime.timing import milliseconds
 from regraft.report.figures import originals
 from regraft.report.measures import curves

@@ -17,7 +17,7 @@ from PIL import Image
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, read_all
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 
 # Each shows on white and on near-black.
 COLD = ("#3b82d6", "#16a394", "#8b6fe0", "#56a63c", "#6f8fa8")

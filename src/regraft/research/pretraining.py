@@ -15,8 +15,8 @@ from regraft.core.settings import PretrainSettings
 from regraft.core.text import counted
 from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import build_store, side_for_crops, typical_side
 from regraft.data.sources import Data, Splits, open_splits, training_split
+from regraft.data.store import build_store, side_for_crops, typical_side
 from regraft.data.tables.columns import Columns
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.augment.views import Viewer

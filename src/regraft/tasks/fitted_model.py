@@ -15,8 +15,8 @@ from regraft.core.progress import warn
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.store import PixelStore
 from regraft.data.sources import Data
+from regraft.data.store import PixelStore
 from regraft.networks.model_files import folder_for_model, write_folder
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.alarm import OperatingPoint

@@ -13,7 +13,7 @@ from regraft.core.progress import warn
 from regraft.core.text import counted
 from regraft.data.copies.near_duplicates import near_duplicate_leaders
 from regraft.data.copies.signatures import Signatures
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.data.tables.label_cells import tags_in
 
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]{16,}\.\w+")

@@ -11,7 +11,7 @@ from regraft.core.cache import scratch_array
 from regraft.core.progress import progress
 from regraft.core.threads import core_count, map_ahead
 from regraft.data.images.reader import UnreadableError, read_image
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 
 SIDE = 32
 _COLOUR_SIDE = 4

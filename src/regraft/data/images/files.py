@@ -13,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from regraft.core import limits
+from regraft.core.extras import install_command
 
 Encoded = str | os.PathLike[str] | bytes  # an image file, or its bytes
 
@@ -223,7 +224,7 @@ def _is_heif(start: bytes) -> bool:
 
 def _open_heif(content: Encoded) -> ImageFile.ImageFile:
     if not find_spec("pillow_heif"):
-        raise UnreadableError('a HEIC file; to read it, run: pip install "regraft[heic]"')
+        raise UnreadableError(f"a HEIC file; to read it, run: {install_command('heic')}")
     from pillow_heif import HeifImageFile  # used directly, as registering it would change Pillow for the whole program
 
     return HeifImageFile(_source(content))

@@ -22,7 +22,7 @@ IMAGE_SUFFIXES = RAW_SUFFIXES | {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".apng", ".gif", ".bmp", ".webp"),
     *(".tif", ".tiff", ".heic", ".heif", ".hif", ".avif", ".pbm", ".pgm", ".ppm", ".pnm"),
 }
-_TO_UPRIGHT = {  # by EXIF orientation
+TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -40,7 +40,7 @@ class Decoded(NamedTuple):
     pixels: np.ndarray  # the whole frame: (side, side, 3), or in its own aspect ratio
     size: tuple[int, int]  # width and height of the upright original
     extent: Extent | None  # only for an image with more than 8 bits or with floats
-    is_stack: bool  # a TIFF file with further pages
+    has_more_frames: bool  # an animation, or a file of several pages
 
 
 class _Picture(NamedTuple):
@@ -50,7 +50,7 @@ class _Picture(NamedTuple):
     size: tuple[int, int]  # of the original, which `image` may be a smaller draft of
     extent: Extent | None = None
     orientation: int = 1
-    is_stack: bool = False
+    has_more_frames: bool = False
 
 
 def digest(pixels: np.ndarray) -> bytes:
@@ -73,12 +73,12 @@ def read_image(content: Any, side: int, scale: DepthScale, keep_aspect: Framing 
         with image_files.raised_pixel_limit():
             picture = _picture_of(content, side, scale)
         image, (width, height) = picture.image, picture.size
-        if picture.orientation in _TO_UPRIGHT and not isinstance(content, UnturnedItem):
-            image = image.transpose(_TO_UPRIGHT[picture.orientation])
-        if (image.width > image.height) != (width > height):
-            width, height = height, width
-        pixels = _resized(_as_rgb(image, scale), side, keep_aspect, width / height)
-        return Decoded(pixels=pixels, size=(width, height), extent=picture.extent, is_stack=picture.is_stack)
+        if picture.orientation in TO_UPRIGHT and not isinstance(content, UnturnedItem):
+            image = image.transpose(TO_UPRIGHT[picture.orientation])
+            if picture.orientation > 4:  # a quarter turn
+                width, height = height, width
+        pixels = _resized(_as_rgb(image, scale), side, keep_aspect, (width, height))
+        return Decoded(pixels, (width, height), picture.extent, picture.has_more_frames)
     except UnreadableError:
         raise
     except FileNotFoundError:
@@ -104,16 +104,21 @@ def read_all(
     step = max(1, min(64, len(items) // (4 * core_count()), _PIXELS_A_CHUNK // side**2))
     chunks = (items[start : start + step] for start in range(0, len(items), step))
     results = chain.from_iterable(map_ahead(lambda chunk: list(map(read, chunk)), chunks, core_count()))
-    stacks, clipped = [], []
-    for item, result in zip(items, results, strict=True):
+    animations, clipped = [], []
+    for number, (item, result) in enumerate(zip(items, results, strict=True), 1):
         if isinstance(result, Decoded):
-            if result.is_stack:
-                stacks.append(item.name)
+            if result.has_more_frames:
+                animations.append(item.name)
             if scale.seen and result.extent and is_far_outside(result.extent, scale.range_for(result.extent)):
                 clipped.append(item.name)
+        if number == len(items):  # not after the loop: a caller need not ask for more than the last image
+            _warn_of_losses(animations, clipped)
         yield result
-    if stacks:
-        warn(f"Only the first page is read of the TIFF stacks {some(stacks)}. Save each page that matters by itself.")
+
+
+def _warn_of_losses(animations: Sequence[str], clipped: Sequence[str]) -> None:
+    if animations:
+        warn(f"Only the first frame or page is read of {some(animations)}. Save each one that matters by itself.")
     if clipped:
         warn(
             f"The values of {some(clipped)} are far from those of the other images, so they look nearly all white "
@@ -126,20 +131,20 @@ def _picture_of(content: Any, side: int, scale: DepthScale) -> _Picture:
         content = content.path
     if isinstance(content, Image.Image):
         image_files.check_header(content)
-        return _loaded(content, content.size, scale)
+        return _loaded(content, scale)
     if not isinstance(content, str | os.PathLike | bytes):
         return _scaled(Samples(_channels_last(content)), scale, in_memory=True)
     try:
         return _picture_in_file(content, side, scale)
     except NeedsTifffileError:
-        samples, orientation, is_stack = image_files.read_with_tifffile(content)
-        return _scaled(samples, scale)._replace(orientation=orientation, is_stack=is_stack)
+        samples, orientation, has_more_frames = image_files.read_with_tifffile(content)
+        return _scaled(samples, scale)._replace(orientation=orientation, has_more_frames=has_more_frames)
 
 
 def _picture_in_file(content: Encoded, side: int, scale: DepthScale) -> _Picture:
     with image_files.open_image(content) as image:
         image_files.check_header(image)
-        size = image.size
+        size, has_more_frames = image.size, _has_more_frames(image)
         if scale.version > 1:
             samples = image_files.deep_colour(image, content)
             if samples is None and image_files.is_premultiplied(image):
@@ -147,13 +152,14 @@ def _picture_in_file(content: Encoded, side: int, scale: DepthScale) -> _Picture
                 samples = Samples(stored) if stored[..., 3].max() < 255 else None
             if samples is not None:
                 orientation = 1 if image.format == "TIFF" else _orientation(image)  # a TIFF file arrives turned
-                return _scaled(samples, scale)._replace(orientation=orientation, is_stack=_is_stack(image))
+                return _scaled(samples, scale)._replace(orientation=orientation, has_more_frames=has_more_frames)
         image.draft(None, (side * 3 // 2,) * 2)  # a JPEG decodes far faster at a fraction of its size
-        return _loaded(image, size, scale)
+        is_draft = image.size != size
+        picture = _loaded(image, scale)
+        return picture._replace(size=size if is_draft else picture.size, has_more_frames=has_more_frames)
 
 
-def _loaded(image: Image.Image, size: tuple[int, int], scale: DepthScale) -> _Picture:
-    is_stack = _is_stack(image)
+def _loaded(image: Image.Image, scale: DepthScale) -> _Picture:
     image.load()
     # Asked after loading: the HEIC and TIFF decoders turn the image themselves, and then drop the tag.
     orientation = _orientation(image)
@@ -162,15 +168,16 @@ def _loaded(image: Image.Image, size: tuple[int, int], scale: DepthScale) -> _Pi
         no_data = image_files.stated_no_data(image)
         scaled = _scaled(Samples(np.asarray(image), no_data, transparent=image.info.get("transparency")), scale)
         image, extent = scaled.image, scaled.extent
-    return _Picture(image=image, size=size, extent=extent, orientation=orientation, is_stack=is_stack)
+    return _Picture(image=image, size=image.size, extent=extent, orientation=orientation)
 
 
 def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def _is_stack(image: Image.Image) -> bool:
-    return image.format == "TIFF" and getattr(image, "is_animated", False)
+def _has_more_frames(image: Image.Image) -> bool:
+    """The further frames of an MPO file do not count: they are a camera's previews and depth maps."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
 
 
 def _channels_last(content: Any) -> np.ndarray:
@@ -246,10 +253,11 @@ def _has_false_alpha(image: Image.Image) -> bool:
     return highest_alpha < 255 and not is_empty_canvas
 
 
-def _resized(image: Image.Image, side: int, keep_aspect: Framing, aspect: float) -> np.ndarray:
+def _resized(image: Image.Image, side: int, keep_aspect: Framing, size: tuple[int, int]) -> np.ndarray:
+    """`size` is that of the upright original. A draft's sides are rounded, so its shape differs a little."""
     width = height = side
     if callable(keep_aspect):
-        width, height = keep_aspect(aspect)
+        width, height = keep_aspect(size[0] / size[1])
     elif keep_aspect:
-        width, height = (max(1, round(side * (length / max(image.size)))) for length in image.size)
+        width, height = (max(1, round(side * (length / max(size)))) for length in size)
     return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.networks.augment import batched
 from regraft.networks.augment.draws import draw
 from regraft.networks.augment.presets import PLAIN, View

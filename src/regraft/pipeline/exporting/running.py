@@ -9,7 +9,7 @@ import onnxruntime
 import torch
 
 from regraft.core.progress import progress
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.networks.runtime.timing import median_seconds
 from regraft.pipeline.exporting.graphs import INPUT, quiet_exporter
 from regraft.pipeline.exporting.portable import PortableNetwork

@@ -15,8 +15,8 @@ from regraft.core.progress import say, warn
 from regraft.core.text import counted, significant
 from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore
 from regraft.data.sources import open_images
+from regraft.data.store import PixelStore
 from regraft.networks.runtime.inference import Inference
 from regraft.networks.runtime.timing import milliseconds
 from regraft.pipeline.exporting.graphs import INPUT, flexible_graph, output_names, portable_graph

@@ -12,7 +12,7 @@ from regraft.core.settings import DiagnoseSettings, EncoderSettings
 from regraft.data.copies.duplicates import warn_of_overlap
 from regraft.data.folds import make_folds, sample_by_class
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore, build_store, side_for_crops
+from regraft.data.store import PixelStore, build_store, side_for_crops
 from regraft.networks.encoders.encoder import POOLED, Encoder
 from regraft.networks.encoders.opening import open_encoder
 from regraft.research.diagnosis import profile

@@ -7,7 +7,7 @@ import numpy as np
 from regraft.core.progress import warn
 from regraft.data.folds import make_folds, sample_by_class
 from regraft.data.image_set import UNLABELLED
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.encoders.encoder import POOLED, Encoder

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from regraft.data.folds import Folds
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, Features, tensors
 from regraft.networks.augment.presets import PLAIN

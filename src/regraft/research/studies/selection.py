@@ -12,8 +12,8 @@ from regraft.core.progress import say
 from regraft.data.copies import signatures
 from regraft.data.folds import make_folds
 from regraft.data.image_set import UNLABELLED, ImageSet
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import Splits
+from regraft.data.store import PixelStore, build_store
 from regraft.research.studies.trial_settings import Plan, SubsetSettings
 
 _FINGERPRINT_SIDE = 16  # stored encoders and results are named after thumbnails of this size, so it cannot change

@@ -17,8 +17,8 @@ from regraft.core.run_folder import REPORT, RunFolder
 from regraft.core.settings import FitSettings
 from regraft.data.folds import Folds
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore
 from regraft.data.sources import training_split
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.tiled import TiledBranch
 from regraft.features.tiling import Tiling

@@ -14,8 +14,8 @@ from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.folds import Folds, make_folds
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.store import PixelStore, build_store, typical_side
 from regraft.data.sources import Splits, training_split
+from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.networks.encoders.opening import open_encoder
 from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.networks.runtime.inference import Inference

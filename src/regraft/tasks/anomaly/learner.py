@@ -20,7 +20,7 @@ from regraft.core.settings import FitSettings
 from regraft.core.text import counted
 from regraft.data.folds import Folds, sample_by_class
 from regraft.data.image_set import ImageSet
-from regraft.data.images.store import PixelStore, typical_side
+from regraft.data.store import PixelStore, typical_side
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.features.tiled import TiledBranch

@@ -14,8 +14,8 @@ from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.sources import Data, open_images
+from regraft.data.store import PixelStore, build_store
 from regraft.features.tiled import TiledBranch
 from regraft.networks.patches import AnomalyHead
 from regraft.networks.runtime.inference import Inference

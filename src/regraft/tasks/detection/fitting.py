@@ -14,8 +14,8 @@ from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.copies.duplicates import warn_of_overlap
 from regraft.data.folds import make_folds
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.store import PixelStore, build_store
 from regraft.data.objects.annotations import SceneSet
+from regraft.data.store import PixelStore, build_store
 from regraft.networks.runtime.inference import Inference
 from regraft.pipeline.fit_request import FitRequest
 from regraft.tasks.detection.average_precision import classes_in

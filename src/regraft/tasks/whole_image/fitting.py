@@ -17,8 +17,8 @@ from regraft.core.text import counted
 from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.folds import make_folds, sample_by_class
 from regraft.data.image_set import NORMAL_NAMES, UNLABELLED, ImageSet
-from regraft.data.images.store import PixelStore, build_store, typical_side
 from regraft.data.sources import Splits, training_split
+from regraft.data.store import PixelStore, build_store, typical_side
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.encoders.encoder import PIXELS, Encoder, EncoderSpec

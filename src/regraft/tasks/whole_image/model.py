@@ -24,9 +24,9 @@ from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, read_all
-from regraft.data.images.store import PixelStore, build_store
-from regraft.data.images.streaming import read_in_chunks
 from regraft.data.sources import Data, open_images
+from regraft.data.store import PixelStore, build_store
+from regraft.data.streaming import read_in_chunks
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, NotFiniteError, tensors
 from regraft.networks.head_table import HeadSpec, build_head

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.extraction import images_on
 from regraft.networks.encoders.encoder import POOLED

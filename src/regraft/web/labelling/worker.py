@@ -20,7 +20,7 @@ from regraft.core.settings import FitSettings
 from regraft.web.labelling.session import Session
 
 if TYPE_CHECKING:
-    from regraft.data.images.store import PixelStore
+    from regraft.data.store import PixelStore
     from regraft.tasks.fitted_model import FittedModel
     from regraft.web.labelling.head import Answers, Embeddings, Predictions
 
@@ -123,7 +123,7 @@ class Worker:
 
     def _extract(self) -> Generator[None, None, None]:
         """Extract every image's features, and yield after each few images."""
-        from regraft.data.images.streaming import read_in_chunks
+        from regraft.data.streaming import read_in_chunks
         from regraft.features.branch import Branch
         from regraft.features.extraction import FeatureExtractor
         from regraft.networks.encoders.opening import open_encoder

@@ -21,7 +21,7 @@ from regraft.core.progress import progress, warn
 from regraft.data.folds import Folds, rank_within_runs
 from regraft.data.image_set import ImageSet
 from regraft.data.images.reader import digest
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.augment.presets import View
 from regraft.networks.augment.views import Viewer

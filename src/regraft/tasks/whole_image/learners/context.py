@@ -12,7 +12,7 @@ from regraft.core.processes import broadcast
 from regraft.core.run_folder import RunFolder
 from regraft.core.settings import FitSettings
 from regraft.data.folds import Folds
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, Features
 from regraft.networks.encoders.encoder import PIXELS, Encoder

@@ -15,7 +15,7 @@ from torch import Tensor
 from regraft.core.errors import RegraftError
 from regraft.core.progress import progress
 from regraft.data.folds import sample_by_class
-from regraft.data.images.store import build_store, typical_side
+from regraft.data.store import build_store, typical_side
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, tensors
 from regraft.networks.encoders.opening import resized_encoder

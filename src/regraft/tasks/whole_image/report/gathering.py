@@ -7,7 +7,7 @@ from typing import Any
 from regraft.core.csv_output import save_table
 from regraft.core.run_folder import DOUBTS, REPORT
 from regraft.data.folds import sample_by_class
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.tasks.task import Evaluation
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
 from regraft.tasks.whole_image.learners.costs import SALIENCY_IMAGES

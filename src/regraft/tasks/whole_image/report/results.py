@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.core.settings import FitSettings
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.task import Evaluation, TaskScores
 from regraft.tasks.whole_image.learners.context import Attempt

@@ -2,7 +2,7 @@
 
 from regraft.core.processes import broadcast
 from regraft.core.settings import EncoderSettings
-from regraft.data.images.store import typical_side
+from regraft.data.store import typical_side
 from regraft.features.branch import Branch
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.encoders.opening import open_encoder

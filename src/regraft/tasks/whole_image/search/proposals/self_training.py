@@ -13,7 +13,7 @@ from torch import Tensor
 from regraft.core.processes import broadcast, process_count
 from regraft.core.progress import progress, say, warn
 from regraft.core.text import counted
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 from regraft.features.extraction import Features, tensors
 from regraft.features.ridge import GroupedRidgeCV
 from regraft.tasks.whole_image.learners.context import FitContext

@@ -27,7 +27,7 @@ from regraft.data.images.files import UnreadableError, optional_decoders
 from regraft.data.images.items import Item
 from regraft.data.images.reader import Decoded, digest, read_all, read_image
 
-_VERSION = 2  # raise it when the reader's pixels or the layout of an entry change
+_VERSION = 3  # raise it when the reader's pixels or the layout of an entry change
 _CHECKED_BYTES = 256_000_000
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, digest, read_all
-from regraft.data.images.store import PixelStore
+from regraft.data.store import PixelStore
 
 
 class Chunk(NamedTuple):
