@@ -1,6 +1,9 @@
 import argparse
 import json
 import os
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -9,11 +12,11 @@ import timm
 import torch
 import torchvision
 from helpers import downloaded, opened
-from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import save_file
 
 import regraft
 from regraft import RegraftError
+from regraft.core.distill_settings import DEFAULT_STUDENT
 from regraft.networks.encoders import published
 from regraft.networks.pooling import pooled_shape
 from regraft.research.diagnosis.channels import exciting_images
@@ -92,9 +95,10 @@ def test_dinov2_agrees_with_transformers(name, size):
 
 
 @pytest.mark.hub
-def test_a_timm_encoder_has_its_published_weights():
-    encoder, images = downloaded("timm/resnet18.a1_in1k"), torch.rand(1, 3, 64, 64)
-    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+@pytest.mark.parametrize("name", ["resnet18.a1_in1k", DEFAULT_STUDENT])
+def test_a_timm_encoder_has_its_published_weights(name):
+    encoder, images = downloaded(f"timm/{name}"), torch.rand(1, 3, 64, 64)
+    theirs = timm.create_model(name, pretrained=True, num_classes=0).eval()
     torch.testing.assert_close(encoder(images), theirs((images - encoder.mean) / encoder.std))
 
 
@@ -108,17 +112,69 @@ def test_a_failed_download_stops(monkeypatch):
         opened("facebook/dinov2-small")
 
 
-def test_a_gated_repository_says_how_to_get_access(monkeypatch):
-    def gated(*arguments, **options):
-        raise GatedRepoError("403 Client Error", response=SimpleNamespace(headers={}, request=None))
+@pytest.fixture
+def refusing_hub(tmp_path, monkeypatch):
+    """A local stand-in for the hub. It notes the `paths` asked for, and answers with its `status` and `code`."""
+    hub = SimpleNamespace(paths=[], status=404, code="")
 
-    monkeypatch.setattr(published, "hf_hub_download", gated)
-    with pytest.raises(RegraftError, match=r"is gated.*hf auth login"):
-        opened("someone/gated")
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            hub.paths.append(self.path)
+            self.send_response_only(hub.status)
+            self.send_header("X-Error-Code", hub.code)
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield hub
+        server.shutdown()
 
 
 @pytest.mark.parametrize(
-    "name", ["facebook/dinov2-small", "facebook/dinov2-base", "resnet18.a1_in1k", "timm/resnet50.a1_in1k"]
+    ("status", "code", "cure"),
+    [
+        (403, "GatedRepo", "is gated.*hf auth login"),
+        (403, "", "403.*refuses it"),
+        (429, "", "429.*Wait"),
+        (404, "RepoNotFound", "Check its name"),
+        (404, "RevisionNotFound", "After the @"),
+        (503, "", "Try again later"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_cure(refusing_hub, status, code, cure):
+    refusing_hub.status, refusing_hub.code = status, code
+    for name in ("someone/model", "test_resnet.r160_in1k"):  # regraft downloads the one, and timm the other
+        with pytest.raises(RegraftError, match=cure) as caught:
+            opened(name)
+        assert "online" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["facebook/dinov2-small", published.SIGLIP, "timm/resnet18.a1_in1k", "test_resnet.r160_in1k", "someone/model"],
+)
+def test_a_named_revision_is_the_one_asked_for(refusing_hub, name):
+    with pytest.raises(RegraftError, match="Cannot get"):
+        published.published_weights(published.published_spec(f"{name}@v2"))
+    downloads = [path for path in refusing_hub.paths if "/resolve/" in path]
+    assert downloads
+    assert all(f"{name}/resolve/v2/" in path for path in downloads)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"facebook/dinov2-{size}" for size in ("small", "base", "large")),
+        *(published.SIGLIP, DEFAULT_STUDENT, "resnet18.a1_in1k", "timm/resnet50.a1_in1k"),
+    ],
 )
 def test_our_own_choices_are_pinned_and_download_without_a_writable_home(name, tmp_path, monkeypatch):
     asked = {}

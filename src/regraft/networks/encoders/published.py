@@ -1,5 +1,6 @@
 """Encoders that timm and the Hugging Face hub publish."""
 
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 import timm
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -25,28 +26,43 @@ _DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in (
 _REVISIONS = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "facebook/dinov2-large": "47b73eefe95e8d44ec3623f8890bd894b6ea2d6c",
     SIGLIP: "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+    "timm/mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
 }
 _WEIGHTS = "model.safetensors"
 _USUAL_SIZE = 224
+_NOT_FOUND = "Check its name. If it is private, log in with `hf auth login`."
+_CURE_OF_STATUS = {
+    401: _NOT_FOUND,
+    403: "The hub, or a proxy on the way, refuses it. Log in with `hf auth login` and a token that may read it, "
+    "or download it on another network and give the path of its weights.",
+    404: _NOT_FOUND,
+    429: "The hub has had too many requests. Wait five minutes, or log in with `hf auth login` for a higher limit.",
+}
 
 
 def published_spec(name: str) -> EncoderSpec:
-    """Return the spec of a published encoder, at the image size that it was trained on."""
-    if name in _DINOV2 or name in OWN:
-        return EncoderSpec(_DINOV2.get(name, name), _USUAL_SIZE, origin=name)
-    if name == SIGLIP:
+    """Return the spec of a published encoder, at the image size that it was trained on.
+
+    `NAME@REVISION` names a commit, a tag or a branch of its repository.
+    """
+    bare, at, revision = name.partition("@")
+    if bare in _DINOV2 or name in OWN:
+        return EncoderSpec(_DINOV2.get(bare, bare), _USUAL_SIZE, origin=name)
+    if bare == SIGLIP:
         half, options = (0.5,) * 3, {"act_layer": "gelu_tanh"}
         return EncoderSpec(
             "vit_base_patch16_siglip_224", _USUAL_SIZE, mean=half, std=half, origin=name, model_args=options
         )
-    timm_name = _timm_name(name)
+    timm_name = _timm_name(bare)
     model_args: dict[str, Any] = {}
     if timm_name.startswith("hf-hub:"):
         with _downloading(name):
-            stored = json.loads(Path(_hub_file(timm_name.removeprefix("hf-hub:"), "config.json")).read_bytes())
+            file = published_file(timm_name.removeprefix("hf-hub:") + at + revision, "config.json")
+            stored = json.loads(Path(file).read_bytes())
         if "architecture" not in stored:
             raise RegraftError(
                 f"{name} is not a timm model. Choose one that is, or one of {', '.join([*_DINOV2, SIGLIP])}."
@@ -77,29 +93,41 @@ def published_weights(spec: EncoderSpec) -> Mapping[str, Tensor]:
     name = spec.origin
     if name in OWN:
         raise RegraftError(f"{name} has no published weights. Add --scratch, or pretrain it first.")
-    timm_name = _timm_name(name)
-    options = timm_options(spec.architecture, spec.size, spec.model_args)
-    if name in _DINOV2:
+    bare, at, revision = name.partition("@")
+    if bare in _DINOV2:
         return dinov2_for_timm(published_tensors(name))
-    if name == SIGLIP:
+    if bare == SIGLIP:
         return siglip_for_timm(published_tensors(name))
+    timm_name, options = _timm_name(bare), timm_options(spec.architecture, spec.size, spec.model_args)
+    if timm_name.startswith("hf-hub:"):
+        timm_name += at + revision
+    elif (repository := _repository(timm_name)) in _REVISIONS:
+        return published_tensors(f"{repository}{at}{revision}")
+    elif revision:
+        if not repository:
+            raise RegraftError(f"{bare} is not on the hub, so it has no revisions. Leave @{revision} out.")
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{repository}@{revision}"}
     with _downloading(name):
-        repository = _repository(timm_name)
-        if repository in _REVISIONS:
-            return load_file(_hub_file(repository, _WEIGHTS))
         return timm.create_model(timm_name, pretrained=True, cache_dir=_download_folder(), **options).state_dict()
 
 
-def published_file(repository: str, name: str) -> str:
-    """Return the local path of a repository's file, which is downloaded on first use."""
-    with _downloading(repository):
-        return _hub_file(repository, name)
+def published_file(name: str, file: str) -> str:
+    """Return the local path of a file in the repository `OWNER/NAME[@REVISION]`. It is downloaded on first use."""
+    repository, _, named_revision = name.partition("@")
+    revision = named_revision or _REVISIONS.get(repository)
+    with _downloading(name):
+        for folder in (None, _download_folder()):
+            cached = try_to_load_from_cache(repository, file, cache_dir=folder, revision=revision)
+            if isinstance(cached, str):
+                return cached
+        say(f"Downloading {file} of {repository}.")
+        return hf_hub_download(repository, file, revision=revision, cache_dir=_download_folder())
 
 
-def published_tensors(repository: str) -> dict[str, Tensor]:
+def published_tensors(name: str) -> dict[str, Tensor]:
     """Return a repository's weights under their own names."""
-    with _downloading(repository):
-        return load_file(_hub_file(repository, _WEIGHTS))
+    with _downloading(name):
+        return load_file(published_file(name, _WEIGHTS))
 
 
 def _timm_name(name: str) -> str:
@@ -110,20 +138,8 @@ def _timm_name(name: str) -> str:
 
 def _repository(timm_name: str) -> str | None:
     """Return the hub repository of a model in timm's own registry."""
-    config = None if timm_name.startswith("hf-hub:") else timm.models.get_pretrained_cfg(timm_name)
+    config = timm.models.get_pretrained_cfg(timm_name)
     return config.hf_hub_id if config else None
-
-
-def _hub_file(repository: str, name: str) -> str:
-    """Return the local path of a repository's file. `OWNER/NAME@REVISION` names a revision, as in timm."""
-    repository, _, named_revision = repository.partition("@")
-    revision = named_revision or _REVISIONS.get(repository)
-    for folder in (None, _download_folder()):
-        cached = try_to_load_from_cache(repository, name, cache_dir=folder, revision=revision)
-        if isinstance(cached, str):
-            return cached
-    say(f"Downloading {name} of {repository}.")
-    return hf_hub_download(repository, name, revision=revision, cache_dir=_download_folder())
 
 
 def _download_folder() -> Path | None:
@@ -136,14 +152,22 @@ def _downloading(name: str) -> Iterator[None]:
     """Turn a failed download into a message with its cure."""
     try:
         yield
-    except GatedRepoError as error:
-        raise RegraftError(
-            f"The encoder '{name}' is gated: its authors ask you to accept their terms first. Accept them on its page "
-            "at huggingface.co, log in with `hf auth login`, and run the command again."
-        ) from error
+    except RegraftError:
+        raise
     except Exception as error:  # the hub client, its HTTP library and timm each have their own kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise RegraftError(
-            f"Cannot get the encoder '{name}' ({reason}). Check its name, and go online once to download it, "
-            "or give the path of a checkpoint."
-        ) from error
+        # The client reports most refusals as a lack of connection, with the hub's answer as the cause.
+        cause = error.__cause__ if isinstance(error.__cause__, HfHubHTTPError) else error
+        reason = str(cause).strip().partition("\n")[0]
+        raise RegraftError(f"Cannot get the encoder '{name}' ({reason}). {_cure_of(cause)}") from error
+
+
+def _cure_of(error: Exception) -> str:
+    if isinstance(error, GatedRepoError):
+        return "It is gated: accept its terms on its page at huggingface.co, and log in with `hf auth login`."
+    if isinstance(error, RevisionNotFoundError):
+        return "After the @, name a commit, a tag or a branch from its page at huggingface.co."
+    if isinstance(error, HfHubHTTPError) and error.response is not None:
+        return _CURE_OF_STATUS.get(error.response.status_code, "Try again later.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some space, or set HF_HOME to another folder."
+    return "Check its name, and go online once to download it, or give the path of a checkpoint."
