@@ -15,8 +15,9 @@ import pytest
 from regraft.cli import main
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forking with torch loaded is safe only on Linux")
+posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no such permissions")
 KILLED = -signal.SIGKILL if sys.platform != "win32" else None
-_CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
+_CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "shutil.copyfile")
 
 
 @contextmanager
@@ -57,13 +58,13 @@ def command_line(words, stderr, **environment):
 
 
 def before_each_change(folder, act):
-    """From now on, call `act` whenever this process is about to rename, delete or make something in `folder`."""
+    """From now on, call `act` whenever this process is about to rename, delete, copy or make something in `folder`."""
     busy = []
 
     def hook(event, arguments):
         if event not in _CHANGES or busy:
             return
-        path = os.fspath(arguments[0])
+        path = os.fspath(arguments[event == "shutil.copyfile"])
         is_change = event != "os.mkdir" or not os.path.exists(path)
         if is_change and (path.startswith(str(folder)) or not os.path.isabs(path)):  # rmtree's are relative
             busy.append(True)

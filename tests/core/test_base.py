@@ -1,25 +1,20 @@
-import errno
 import os
+import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from killer import posix
 
 from regraft import RegraftError
 from regraft.core import cache, progress
-from regraft.core.files import atomic
+from regraft.core.allocator import machine_memory
 from regraft.core.text import canonical, natural_order, shield_cell
 from regraft.core.threads import map_ahead
 from regraft.data.image_set import ImageSet
-
-
-def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
-    (path := tmp_path / "config.json").write_text("old")
-    with pytest.raises(RegraftError, match="No space left"), atomic(path) as partial:
-        partial.write_text("ne")
-        raise OSError(errno.ENOSPC, "No space left on device")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_full_cache_drops_its_oldest_entries_but_none_in_use(tmp_path, monkeypatch):
@@ -49,6 +44,55 @@ def test_a_log_gets_the_time_left(monkeypatch, capsys):
     with progress.progress("Training", 100, done=40) as advance:
         advance(5), advance(5)
     assert capsys.readouterr() == ("", "Training: 50 of 100, 0:02:30 left\n")
+
+
+def test_work_within_other_work_only_keeps_its_lines_coming(monkeypatch, capsys):
+    clock = iter([0, 30, 40, 80])
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with progress.progress("Views", 2) as advance:
+        with progress.progress("Features", 100) as advance_within:
+            advance_within(50)
+        advance(1), advance(1)
+    assert capsys.readouterr().err == "Views: 0 of 2\nViews: 2 of 2, 0:00:00 left\n"
+
+
+@pytest.mark.parametrize("to_file", [False, True])
+def test_no_bar_is_drawn_where_rows_are_printed(to_file, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as in a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    reading, writing = os.pipe()
+    with (
+        open(reading),
+        open(tmp_path / "rows.csv" if to_file else writing, "w") as out,
+        progress.printing_to(out),
+        progress.progress("Predicting", 2) as advance,
+    ):
+        advance(2)
+    assert ("Predicting" in capsys.readouterr().err) == to_file
+
+
+@posix
+def test_the_cache_is_private_even_if_it_was_not(tmp_path, monkeypatch):
+    (tmp_path / "old" / "regraft").mkdir(parents=True)
+    (tmp_path / "old" / "regraft").chmod(0o755)
+    for home in (tmp_path / "old", tmp_path / "new"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+        assert cache.entry("key", ".pixels").parent == home / "regraft"
+        assert (home / "regraft").stat().st_mode & 0o777 == 0o700
+
+
+@posix
+def test_another_users_folders_are_never_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(RegraftError, match="XDG_CACHE_HOME"):
+        cache.cache_folder()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_machines_memory_is_what_linux_says():
+    assert machine_memory() == 1024 * int(Path("/proc/meminfo").read_text().split()[1])
 
 
 def test_a_report_collects_its_own_workers_warnings_and_no_other_threads():

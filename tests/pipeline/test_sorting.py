@@ -7,6 +7,7 @@ import pytest
 from helpers import TINY, save, striped_set
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from killer import posix
 from typer.testing import CliRunner
 
 import regraft
@@ -84,3 +85,10 @@ def test_what_cannot_be_sorted_is_refused(model_folder, photos, tmp_path):
     assert files_under(tmp_path) == {}
     regraft.predict(model_folder, photos / "test" / "down", sort_into=tmp_path / "new")
     assert len(files_under(tmp_path / "new")) == 6
+
+
+@posix
+def test_a_private_photo_stays_private(model_folder, tmp_path):
+    save(tmp_path / "1.png").chmod(0o600)
+    regraft.predict(model_folder, tmp_path / "1.png", sort_into=tmp_path / "sorted")
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("sorted/*/*")] == [0o600]

@@ -7,12 +7,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import webbrowser
 from http.client import HTTPConnection
 from urllib.parse import urlencode, urlsplit
 
 import numpy as np
 import pytest
 from helpers import CLASSES, TINY, save, striped_set, write_classes
+from killer import posix
 from scipy.stats import binomtest
 
 import regraft
@@ -362,3 +364,27 @@ def test_what_cannot_be_labelled_stops_at_once(serve, folder, table, tmp_path):
 def test_the_page_can_be_served_before_torch_has_loaded():
     program = "import sys, regraft; regraft.label; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@posix
+def test_the_browser_gets_the_token_through_a_private_file(folder, table, model_folder, browser, monkeypatch):
+    addresses = []
+    monkeypatch.setattr(webbrowser, "open", addresses.append)
+    with regraft.label(folder, table, wait=False, encoder=model_folder) as page:
+        (address,) = addresses
+        assert urlsplit(page.url).path.strip("/") not in address
+        assert os.stat(os.path.dirname(urlsplit(address).path)).st_mode & 0o077 == 0
+        tab = browser.new_page()
+        with tab.expect_response(page.url) as answer:
+            tab.goto(address, wait_until="commit")
+        assert answer.value.ok
+        tab.close()
+    assert not list(table.parent.glob("*.partial"))
+
+
+@posix
+def test_saving_keeps_the_permissions_of_the_table(folder, table):
+    table.write_text("file,label\ndown/0.png,a\n")
+    table.chmod(0o660)
+    give(session_on(folder, table), "down/1.png", "b")
+    assert (len(rows_of(table)), table.stat().st_mode & 0o777) == (2, 0o660)

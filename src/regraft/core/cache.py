@@ -1,10 +1,13 @@
-"""The user's cache folder. Everything in it can be made again, so it may be deleted between runs."""
+"""The user's cache folder. Everything in it can be made again, so it may be deleted between runs.
 
-import functools
+It holds copies of their images, so nobody else may enter it.
+"""
+
 import hashlib
 import math
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import time
@@ -15,31 +18,53 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from regraft.core.errors import RegraftError
-from regraft.core.progress import say
+from regraft.core.files import PARTIAL, delete_abandoned
+from regraft.core.progress import say_once
 
 KEPT_BYTES = 20_000_000_000
 _IN_USE_SECONDS = 24 * 3600
 _IN_MEMORY_BYTES = 256_000_000
 _SYSTEM_FOLDERS = {"darwin": "Library/Caches", "win32": "AppData/Local"}
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 _CURE = "Free some space, or set XDG_CACHE_HOME to another folder."
 
 
 def cache_folder() -> Path:
-    """Return the user's cache folder, or a temporary one if that cannot be written, as in many containers."""
+    """Return the user's cache folder, or a temporary one if that cannot be used, as in many containers."""
     home = os.environ.get("XDG_CACHE_HOME") or Path(
         os.path.expanduser("~"), _SYSTEM_FOLDERS.get(sys.platform, ".cache")
     )
     usual = Path(home) / "regraft"
-    if not str(home).startswith("~") and is_usable_folder(usual):  # the ~ stays if the user has no home
+    if not str(home).startswith("~") and _made_private(usual):  # the ~ stays if the user has no home
         return usual
-    user = os.getuid() if hasattr(os, "getuid") else 0  # Windows reports every file's owner as 0
     with suppress(OSError):
-        temporary = Path(tempfile.gettempdir()) / f"regraft-{user}"
-        temporary.mkdir(mode=0o700, exist_ok=True)
-        if temporary.lstat().st_uid == user:  # anyone may make a folder of that name
-            _announce_once(usual, temporary)
+        temporary = Path(tempfile.gettempdir()) / f"regraft-{_user()}"
+        if not temporary.is_symlink() and _made_private(temporary):  # anyone may make something of that name
+            say_once(
+                f"{usual} cannot be written or kept private, so the cache is in {temporary}. "
+                "Set XDG_CACHE_HOME to choose another place."
+            )
             return temporary
     raise RegraftError(f"Cannot write to the cache folder {usual}, nor to a temporary folder. {_CURE}")
+
+
+def _user() -> int:
+    return os.geteuid() if hasattr(os, "geteuid") else 0
+
+
+def _made_private(folder: Path) -> bool:
+    """Make a folder, or close an existing one to others, and return whether this user alone can now use it."""
+    if not is_usable_folder(folder):
+        return False
+    if os.name == "nt":  # where a user's folders are private, and modes mean nothing
+        return True
+    status = folder.stat()
+    if status.st_uid != _user():
+        return False
+    if status.st_mode & _OTHERS:
+        with suppress(OSError):
+            folder.chmod(stat.S_IRWXU)
+    return not folder.stat().st_mode & _OTHERS
 
 
 def is_usable_folder(folder: Path) -> bool:
@@ -49,11 +74,6 @@ def is_usable_folder(folder: Path) -> bool:
     except OSError:
         return False
     return os.access(folder, os.W_OK | os.X_OK)
-
-
-@functools.cache
-def _announce_once(usual: Path, temporary: Path) -> None:
-    say(f"{usual} cannot be written, so the cache is in {temporary}. Set XDG_CACHE_HOME to choose another place.")
 
 
 def fingerprint(*parts: object) -> str:
@@ -68,13 +88,11 @@ def entry(key: str, suffix: str) -> Path:
         os.utime(path)
     except FileNotFoundError:
         _drop_oldest()
-    except PermissionError:  # another user's entry in a shared cache can still be read
-        pass
     return path
 
 
 def _entries() -> list[Path]:
-    return [path for path in cache_folder().iterdir() if not path.is_dir()]
+    return [path for path in cache_folder().iterdir() if not (path.is_dir() or path.suffix == PARTIAL)]
 
 
 def _drop_oldest() -> None:
@@ -92,6 +110,7 @@ def cached_bytes() -> int:
 
 
 def clear_cache() -> None:
+    delete_abandoned(cache_folder())
     for path in _entries():
         path.unlink(missing_ok=True)
 

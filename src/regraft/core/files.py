@@ -58,7 +58,7 @@ def held_lock(path: Path, timeout: float = 0) -> Iterator[None]:
 
 @contextmanager
 def staging_in(folder: Path) -> Iterator[Path]:
-    """Yield a new hidden subfolder to write in. It is deleted afterwards, with whatever has not been moved out."""
+    """Yield a new, hidden and private subfolder. It is deleted afterwards, with whatever has not been moved out."""
     folder.mkdir(parents=True, exist_ok=True)
     delete_abandoned(folder)
     number = uuid.uuid4().hex[:8]

@@ -3,7 +3,7 @@
 from typing import Any
 
 RUN_FORMAT = 2
-_UNRECORDED_AT_FIRST = ("task", "unlabelled", "class_weight")  # the inputs that release 0.1.0 left out of run.json
+_UNRECORDED_AT_FIRST = ("task", "groups", "unlabelled", "class_weight")  # inputs, by release 0.1.0
 
 
 def migrated_run(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Messages, warnings and progress bars. All go to stderr, from the first process only, and none can stop the work."""
 
+import functools
 import io
 import logging
 import os
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TextIO, cast
@@ -20,7 +22,8 @@ _LINE_EVERY_SECONDS = 20
 _log = logging.getLogger("regraft")
 # Context variables, so that calls in different threads do not see each other's warnings and bars.
 _warning_lists: ContextVar[tuple[list[str], ...]] = ContextVar("warning_lists", default=())
-_is_bar_open: ContextVar[bool] = ContextVar("is_bar_open", default=False)
+_outer_advance: ContextVar[Callable[..., None] | None] = ContextVar("outer_advance", default=None)
+_is_screen_taken: ContextVar[bool] = ContextVar("is_screen_taken", default=False)
 
 
 def is_first_process() -> bool:
@@ -30,6 +33,11 @@ def is_first_process() -> bool:
 def say(text: str) -> None:
     if is_first_process():
         _Stderr().write(printable(text) + "\n")
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)
 
 
 def warn(text: str) -> None:
@@ -58,20 +66,45 @@ def collected_warnings() -> Iterator[list[str]]:
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Show a bar in a terminal, or a line now and then in a log.
 
-    Yields a function to call with each amount of work done, and with the total if that changes.
+    Yields a function to call with each amount of work done, and with the total if that changes. Work that is part of
+    other work shows nothing of its own, and only keeps the lines of the whole coming.
     """
-    console = Console(file=cast(TextIO, _Stderr()))
-    if _is_bar_open.get() or not (console.is_terminal and is_first_process()):
-        yield _ProgressLines(title, total, done).advance
+    if outer := _outer_advance.get():
+        yield lambda amount, total=None: outer(0)
         return
+    console = Console(file=cast(TextIO, _Stderr()))
+    has_bar = console.is_terminal and is_first_process() and not _is_screen_taken.get()
+    with (
+        _bar(console, title, total, done)
+        if has_bar
+        else nullcontext(_ProgressLines(title, total, done).advance) as advance
+    ):
+        _outer_advance.set(advance)
+        try:
+            yield advance
+        finally:
+            _outer_advance.set(None)  # not `reset`: a generator may be finished in another context than it began in
+
+
+@contextmanager
+def _bar(console: Console, title: str, total: int, done: int) -> Iterator[Callable[..., None]]:
     columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    _is_bar_open.set(True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=done)
+        yield lambda amount, total=None: bar.update(task, advance=amount, total=total)
+
+
+@contextmanager
+def printing_to(stream: TextIO) -> Iterator[None]:
+    """Draw no bar inside the block if what is printed may reach the screen, directly or through a pipe."""
+    is_file = False
+    with suppress(OSError, ValueError):
+        is_file = stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    token = _is_screen_taken.set(not is_file)
     try:
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:
-            task = bar.add_task(title, total=total, completed=done)
-            yield lambda amount, total=None: bar.update(task, advance=amount, total=total)
+        yield
     finally:
-        _is_bar_open.set(False)  # not `reset`: a generator may be finished in another context than it began in
+        _is_screen_taken.reset(token)
 
 
 class _Stderr:
@@ -115,7 +148,10 @@ class _ProgressLines:
         self.done += amount
         self.total = total or self.total
         now = time.monotonic()
-        if amount and now - self.last_shown > _LINE_EVERY_SECONDS:
-            left = (now - self.started) * (self.total - self.done) / (self.done - self.done_at_start)
-            say(f"{self.title}: {self.done:,} of {self.total:,}, {timedelta(seconds=round(left))} left")
+        if now - self.last_shown > _LINE_EVERY_SECONDS:
+            line = f"{self.title}: {self.done:,} of {self.total:,}"
+            if self.done > self.done_at_start:
+                left = (now - self.started) * (self.total - self.done) / (self.done - self.done_at_start)
+                line += f", {timedelta(seconds=round(left))} left"
+            say(line)
             self.last_shown = now

@@ -5,13 +5,15 @@ import itertools
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from regraft.core.errors import RegraftError
-from regraft.core.files import PathLike
+from regraft.core.files import PathLike, moved_if_free, staging_in, writing_errors_named
 from regraft.core.progress import say
 from regraft.core.text import counted
 from regraft.data.images.items import FileItem
@@ -60,19 +62,14 @@ class Sorter:
     def _copy(self, source: Path, folder: Path) -> None:
         if folder.is_symlink():
             raise RegraftError(f"{folder} is a link, which may lead anywhere. Choose a new folder for --sort-into.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.path.samefile(source.parent, folder):  # a copy from an earlier run, among the images
-                return
+        if folder.is_dir() and os.path.samefile(source.parent, folder):  # a copy from an earlier run, among the images
+            return
+        with writing_errors_named(folder / source.name), staging_in(folder) as staging:
             for stem in _numbered(source.stem):
                 target = folder / f"{stem}{source.suffix}"
-                if target not in self._taken and _copied_unless_another_is_there(source, target):
+                if target not in self._taken and _copied_unless_another_is_there(source, target, staging):
                     self._taken.add(target)
                     return
-        except OSError as error:
-            raise RegraftError(
-                f"Cannot copy {source} to {folder}: {error.strerror}. Free some space, or choose another --sort-into."
-            ) from error
 
 
 def folder_names(answers: Iterable[str]) -> dict[str, str]:
@@ -98,17 +95,13 @@ def _numbered(name: str) -> Iterator[str]:
     yield from (f"{name} ({number})" for number in itertools.count(2))
 
 
-def _copied_unless_another_is_there(source: Path, target: Path) -> bool:
+def _copied_unless_another_is_there(source: Path, target: Path, staging: Path) -> bool:
     """Return whether `target` now holds the image, because it was free or held the same bytes already."""
-    try:
-        target.touch(exist_ok=False)  # this fails rather than overwrite, even if two runs come at once
-    except FileExistsError:
-        return target.is_file() and filecmp.cmp(source, target, shallow=False)
-    try:
-        shutil.copyfile(source, target)
-        status = source.stat()
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-    except BaseException:
-        target.unlink()
-        raise
-    return True
+    if not os.path.lexists(target):
+        copy, status = shutil.copyfile(source, staging / source.name), source.stat()
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with suppress(OSError):  # some file systems have no permissions
+            copy.chmod(copy.stat().st_mode & (status.st_mode | stat.S_IRWXU))  # a private photo stays private
+        if moved_if_free(copy, target):
+            return True
+    return target.is_file() and filecmp.cmp(source, target, shallow=False)

@@ -2,18 +2,17 @@
 
 import os
 import shlex
+import stat
 import subprocess
 import time
 import webbrowser
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from filelock import FileLock, Timeout
-
 from regraft.core.errors import RegraftError, some
-from regraft.core.files import PathLike, new_file
+from regraft.core.files import PathLike, held_lock, new_file, staging_in, writing_errors_named
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted
@@ -112,7 +111,7 @@ def label(
     fitted = None if model is None else _opened(model, task, settings.device)
 
     with ExitStack() as resources:
-        resources.enter_context(_claimed(path))
+        _claim(path, resources)
         notes = Notes.beside(path)
         table = LabelTable(path, folder, _is_tags(fitted.task if fitted else task, notes, path))
         model_classes = [notes.renamed.get(name, name) for name in fitted.classes] if fitted else []
@@ -130,7 +129,7 @@ def label(
             say(f"Labelling {counted(len(folder), 'image')} into {out}{'. Ctrl-C ends it' if wait else ''}. Open:")
             print(server.url, flush=True)
             if browser:
-                webbrowser.open(server.url)
+                _open_browser(server.url, path.parent, resources)
             if not wait:
                 return LabellingPage(server.url, session, worker, resources.pop_all())
             while True:
@@ -162,24 +161,30 @@ def _is_tags(task: str | None, notes: Notes, path: Path) -> bool:
     return is_tags
 
 
-@contextmanager
-def _claimed(table: Path) -> Iterator[None]:
+def _claim(table: Path, resources: ExitStack) -> None:
     """Keep other `label` commands away from a table. The system frees the lock if this process is killed."""
     check_writable(table)
-    lock = FileLock(table.with_name(f".{table.name}.lock"), thread_local=False)
-    try:
+    with writing_errors_named(table):
         table.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise RegraftError(f"Another `regraft label` is writing {table}. Use its page, or end it first.") from None
-    except OSError as error:
-        raise RegraftError(f"Cannot write {table}: {error.strerror}. Choose another place with --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-        with suppress(OSError):
-            os.unlink(lock.lock_file)
+        try:
+            resources.enter_context(held_lock(table.with_name(f".{table.name}.lock")))
+        except TimeoutError:
+            raise RegraftError(f"Another `regraft label` is writing {table}. Use its page, or end it first.") from None
+
+
+def _open_browser(url: str, folder: Path, resources: ExitStack) -> None:
+    """Open the page through a private file that leads there, as every user can read a browser's command line.
+
+    The file lies beside the table, because Ubuntu's browsers may read neither the temporary folder nor the cache.
+    """
+    if os.name == "nt":  # where only administrators can
+        webbrowser.open(url)
+        return
+    with suppress(OSError):  # the address has been printed
+        private = resources.enter_context(staging_in(folder))
+        if not private.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):  # some file systems have no permissions
+            (private / "open.html").write_text(f'<meta http-equiv="refresh" content="0; url={url}">')
+            webbrowser.open((private / "open.html").as_uri())
 
 
 def _fit_command(images: PathLike, out: PathLike, is_tags: bool) -> str:
