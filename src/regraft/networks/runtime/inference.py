@@ -15,7 +15,7 @@ from regraft.networks.runtime.device import choose_device, choose_dtype, is_out_
 from regraft.networks.runtime.kernels import fast_kernels
 
 _MOST_WORKERS = 8  # more would only wait for the GIL
-_DEVICE_WORKERS = {"cuda": 2, "mps": 1}  # one prepares a batch while another waits; MPS is not safe for threads
+_DEVICE_WORKERS = {"cuda": 2, "mps": 1}  # on CUDA, one prepares a batch while another waits
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class Inference:
 
         try:
             place(network, self.device).eval()
-            yield from map_ahead(compute, batches, workers)
+            # MPS is not safe for threads. Even one worker would run ahead while the caller uses the last result.
+            yield from map(compute, batches) if self.device.type == "mps" else map_ahead(compute, batches, workers)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
