@@ -13,7 +13,7 @@ from regraft.research.studies.config import shipped_studies
 
 # It stands in for the original BYOL's checkpoint: a ResNet-50 on ImageNet too, but a supervised one.
 STAND_IN = "resnet50.a1_in1k"
-PAPERS_STUDIES = [name for name in shipped_studies() if name != "distillation"]
+PAPERS_STUDIES = [name for name in shipped_studies() if name not in ("distillation", "byol-probe")]
 
 if __name__ == "__main__":
     parser = arguments(__doc__)

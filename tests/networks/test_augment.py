@@ -163,3 +163,9 @@ def test_steps_can_be_removed():
     assert (second.blur_chance, second.grey_chance, second.solarise_chance) == (0, 0, 0.2)
     with pytest.raises(RegraftError, match="Did you mean 'no-grey'"):
         preset_named("byol,no-gray")
+
+
+@pytest.mark.parametrize(("size", "widest"), [(32, 2 / 7), (112, 1), (224, 2), (448, 2)])
+def test_the_blur_shrinks_with_a_view_under_224_px(size, widest):
+    sigmas = draw(View(blur_chance=1), np.arange(2000, dtype=np.uint64), np.ones(2000), size, size, (0,))["sigma"]
+    assert (sigmas.min(), sigmas.max()) == pytest.approx((widest / 20, widest), rel=0.05)

@@ -139,6 +139,13 @@ def test_every_objective_reaches_every_weight(name, projector):
     assert objective.encoder.net.conv1.weight.grad.abs().max() > 0
 
 
+@pytest.mark.parametrize("projector", ["none", "linear"])
+def test_byol_without_an_mlp_projector_has_no_mlp_above_the_encoder(projector):
+    objective, _ = built("byol", projector=projector)
+    assert {type(layer) for layer in (*objective.projector, *objective.predictor)} == {nn.Linear}
+    assert len(built("byol", projector=projector, predictor="mlp")[0].predictor) == 4
+
+
 def test_mocos_versions():
     (first, first_settings), (second, second_settings) = built("moco", projector="linear"), built("moco")
     assert ([type(layer) for layer in first.projector], first_settings.temperature) == ([nn.Linear], 0.07)

@@ -22,7 +22,7 @@ import regraft
 from regraft import RegraftError
 from regraft.cli import app
 from regraft.research.studies import schedule
-from regraft.research.studies.config import SCALES, read_study, shipped_studies
+from regraft.research.studies.config import read_study, scales_of, shipped_studies
 from regraft.research.studies.data_sets import DataSets
 from regraft.research.studies.table import FIGURES
 from regraft.research.studies.trials import trials_of
@@ -101,7 +101,7 @@ def test_every_study_runs_at_the_smoke_scale(name, shared_out):
 
 @pytest.mark.parametrize("name", shipped_studies())
 def test_every_scale_reads_and_the_papers_rows_are_in_its_grid(name):
-    study = [read_study(name, scale) for scale in SCALES][-1]
+    study = [read_study(name, scale) for scale in scales_of(shipped_studies()[name])][-1]
     for row in study.published:
         stated = {key: str(cell) for key, cell in row.items() if key not in (*FIGURES, "stage", "domain")}
         assert any(stated.items() <= {k: str(v) for k, v in t.labels.items()}.items() for t in study.trials), row
@@ -185,6 +185,23 @@ def test_unseen_classes_and_scored_images_are_kept_from_training(tmp_path, valid
     assert not train & scored
     assert {Path(name).parent.parent.name for name in source | train} == {"train"}
     assert {Path(name).parent.parent.name for name in scored} == {"train" if validate else "test"}
+
+
+def test_a_source_gains_another_sets_training_images_without_their_labels(photos, tmp_path):
+    for split, seed in (("train", 5), ("test", 6)):
+        write_classes(tmp_path / "other" / split, 2, seed, classes=("x", "y"))
+    plain, extended = (
+        next(trials_of(point, DataSets(photos, None, tmp_path, False), None))
+        for point in read_study(written(tmp_path, f"grid.source.plus = ['', '{tmp_path / 'other'}']"), "small").trials
+    )
+    assert extended.source.images.class_names() == [*plain.source.images.class_names(), *[None] * 4]
+    assert {Path(item.name).parent.parent.name for item in extended.source.images.items} == {"train"}
+    assert plain.encoder_folder != extended.encoder_folder
+
+
+def test_a_study_without_a_medium_scale_names_those_that_have_one():
+    with pytest.raises(RegraftError, match=r"no medium scale.*frozen-stages"):
+        read_study("stages", "medium")
 
 
 def test_torchvisions_files_are_read_and_a_failed_download_names_the_home(tmp_path, monkeypatch):

@@ -10,8 +10,11 @@ import pytest
 from helpers import ROOT
 
 from regraft.networks.augment.presets import preset_named
+from regraft.networks.encoders.encoder import Encoder, EncoderSpec
+from regraft.networks.hybrid import TransformerHead
 from regraft.research.pretraining import resolved_settings
-from regraft.research.studies.config import read_study, shipped_studies
+from regraft.research.studies.config import read_study, scales_of, shipped_studies
+from regraft.research.studies.table import FIGURES
 from regraft.research.studies.tabulation import tabulate
 from regraft.research.studies.trials import Trial
 from regraft.tasks.whole_image.learners.table import learner_for
@@ -23,20 +26,25 @@ RECORDED = ROOT / "benchmarks" / "results" / "studies"
 OPTIMISER = "optimiser lr lr_batch_size nesterov weight_decay decay_norms_and_biases warmup_epochs warmup_from"
 RECIPE = "augment batch_size schedule temperature target_momentum projector_hidden projector_out"
 QUEUE = "queue_size batch_norm_splits"
-OBJECTIVE = {f"pretrain.{name}" for name in ("objective", "predictor_lr_factor", *OPTIMISER.split())}
+OBJECTIVE = {
+    f"pretrain.{name}" for name in ("objective", "predictor_lr_factor", "refresh_batch_norm", *OPTIMISER.split())
+}
 OWN_RECIPE = {f"pretrain.{name}" for name in (*RECIPE.split(), *QUEUE.split())}
 DATA_SET = {"source.data", "source.classes", "target.classes", "target.a_class"}
 # Each head has its published cut and pretraining data, and `fit`'s defaults for its kind.
 HEAD = {"fit.head", "fit.cut", "source.data", "fit.lr", "fit.warmup_epochs", "fit.clip_gradients"}
 # The settings that make up the one thing that a column changes. Any other column is a setting, and changes only that.
 ONE_THING = {
-    "method": OBJECTIVE | OWN_RECIPE,
+    "method": OBJECTIVE | OWN_RECIPE | {"pretrain.predictor"},
+    "projector": {"pretrain.projector", "pretrain.predictor"},  # BYOL has an MLP in both places or in neither
     "views": {"pretrain.augment"},
     "longer": {"longer", "pretrain.epochs"},
     "patch": {"patch", "fit.head"},
     "seed": {"seed", "pretrain.seed", "fit.seed", "diagnose.seed", "distill.seed"},
     "share": {"source.share", "target.share"},
     "start": {"encoder"},
+    "images": {"source.plus"},
+    ("byol-probe", "run"): {"encoder", "pretrain.activation", "source.plus"},
     ("activation", "images"): {"source.unlabelled", "source.classes", "source.a_class"},
     ("activation-hybrid", "images"): DATA_SET | {"pretrain.size", "fit.size"},
     "backbone": {"encoder", "pretrain.encoder"},
@@ -71,7 +79,7 @@ def differences(first, second):
 
 @pytest.mark.parametrize("name", shipped_studies())
 def test_arms_that_differ_in_one_column_differ_in_one_thing(name):
-    for scale in ("small", "paper"):
+    for scale in scales_of(shipped_studies()[name])[1:]:
         for first, second in combinations(study(name, scale).trials, 2):
             columns = differences(first.labels, second.labels)
             if first.labels.keys() == second.labels.keys() and len(columns) == 1:
@@ -82,7 +90,9 @@ def test_arms_that_differ_in_one_column_differ_in_one_thing(name):
                 assert changed and changed <= allowed, (scale, str(first), str(second), changed - allowed)
 
 
-@pytest.mark.parametrize("name", sorted(shipped_studies().keys() - {"distillation"}))  # which is from neither paper
+@pytest.mark.parametrize(
+    "name", sorted(shipped_studies().keys() - {"distillation", "byol-probe"})
+)  # from neither paper
 def test_the_recorded_table_has_every_arm_and_seed_of_the_small_scale(name):
     trials = study(name, "small").trials
     columns = sorted({column for trial in trials for column in trial.labels} - {"seed"})
@@ -125,6 +135,39 @@ def test_compared_arms_get_the_same_sweep_image_and_views(name):
         assert settings.get("size", trial.pretrain["size"]) == 32
         assert (settings["cached_views"], settings["drop_path"], settings["standardise"]) == (0, 0, False)
     assert not any(trial.sweep for trial in study(name, "paper").trials)
+
+
+MEDIUM = ["frozen-stages", "activation", "hybrids", "compact-heads", "weight-decay"]
+
+
+@pytest.mark.parametrize("name", MEDIUM)
+def test_at_the_medium_scale_every_arm_has_the_papers_images_one_sweep_and_three_seeds(name):
+    medium = study(name, "medium")
+    for trial in medium.trials:
+        assert trial.sweep == [{"lr": 3e-4}, {"lr": 1e-3}, {"lr": 3e-3}]
+        assert (trial.target.classes * trial.target.a_class, trial.pretrain["size"]) == (2200, 96)
+        assert replace(trial.source, plus="") == replace(trial.target, data="stl10")
+    assert set(Counter(str(trial.labels | {"seed": 0}) for trial in medium.trials).values()) == {3}
+    for row in medium.published:
+        stated = {key: cell for key, cell in row.items() if key not in FIGURES}
+        is_run = any(stated.items() <= trial.labels.items() for trial in medium.trials)
+        assert is_run or name in ("activation", "weight-decay"), row  # these have only some of the paper's rows
+
+
+def test_a_cct_on_pixels_and_a_hybrid_one_have_equally_many_tokens():
+    shapes = Encoder(EncoderSpec("resnet18-slim", 96)).shapes
+    tokens = {}
+    for trial in study("compact-heads", "medium").trials:
+        head, cut = trial.evaluation["head"], trial.evaluation["cut"]
+        if head.startswith("cct") and trial.labels["seed"] == 0:
+            tokens[head, cut] = len(TransformerHead(head, *shapes[cut][:2], classes=5).positions)
+    assert tokens["cct-2/3x1", "layer2"] == tokens["cct-2/3x4", "pixels"] == 36
+    assert (tokens["cct-2/3x1", "layer3"], tokens["cct-2/3x1", "pixels"]) == (9, 2304)
+
+
+def test_weight_decay_is_tried_coupled_and_decoupled():
+    for scale in ("medium", "paper"):
+        assert {trial.pretrain["optimiser"] for trial in study("weight-decay", scale).trials} == {"adam", "adamw"}
 
 
 def test_table_9s_resnet_50_is_pretrained_on_imagenet():

@@ -11,7 +11,7 @@ from regraft.cli.output import show, show_json, show_table
 def study(
     name: Annotated[str | None, Argument(metavar="NAME|FILE", help="A shipped study, or a TOML file.")] = None,
     listed: Annotated[bool, Option("--list", help="Show the shipped studies.")] = False,
-    scale: Annotated[str, Option(metavar="NAME", help="smoke (seconds), small (a laptop) or paper.")] = "small",
+    scale: Annotated[str, Option(metavar="NAME", help="smoke (seconds), small, medium or paper.")] = "small",
     data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Your images, or a folder with the study's data sets.")
     ] = None,

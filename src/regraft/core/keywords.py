@@ -89,7 +89,10 @@ class PretrainKeywords(TrainingKeywords, total=False):
     temperature: float | None
     cosine_scale: float | None
     target_momentum: float | None
+    predictor: Literal["mlp", "linear"] | None
     predictor_lr_factor: float | None
+    encoder_lr_factor: float | None
+    refresh_batch_norm: bool | None
     queue_size: int | None
     batch_norm_splits: int | None
     snapshots: int | None

@@ -183,7 +183,10 @@ class PretrainSettings(EncoderSettings, TrainSettings):
     temperature: float = within(0.07, 1e-4)
     cosine_scale: float = within(30.0, 1e-4)
     target_momentum: float = within(0.99, 0, 1)
+    predictor: Literal["mlp", "linear"] = "mlp"
     predictor_lr_factor: float = within(1.0, 0)
+    encoder_lr_factor: float = within(1.0, 0)
+    refresh_batch_norm: bool = False  # whether the encoder's BatchNorm statistics are taken anew, on plain images
     queue_size: int = within(65536, 2)
     batch_norm_splits: int = within(8, 1)
     snapshots: int = within(10, 0)  # encoders kept along the run, for `diagnose`

@@ -17,6 +17,7 @@ _OF_OBJECTIVES = {
     "queue_size": ("moco", "supcon"),
     "batch_norm_splits": ("moco", "supcon"),
     "target_momentum": ("moco", "supcon", "byol"),
+    "predictor": ("byol",),
     "predictor_lr_factor": ("byol",),
 }
 _OF_PROJECTORS = {
@@ -58,7 +59,8 @@ def _of_pretraining(settings: TrainSettings) -> Unused:
         [name for name, users in _OF_OBJECTIVES.items() if settings.objective not in users],
         f"The objective {settings.objective}",
     )
-    of_predictor = ("projector_hidden", "activation") if settings.objective == "byol" else ()
+    has_mlp_predictor = settings.objective == "byol" and settings.predictor == "mlp"
+    of_predictor = ("projector_hidden", "activation") if has_mlp_predictor else ()
     unused = [
         name for name, users in _OF_PROJECTORS.items() if settings.projector not in users and name not in of_predictor
     ]

@@ -1,8 +1,12 @@
 """`pretrain`: images in, an encoder out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
+
+import numpy as np
+from torch.optim.swa_utils import update_bn
 
 from regraft.core.errors import RegraftError, look_up
 from regraft.core.files import PathLike
@@ -18,10 +22,10 @@ from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data, Splits, open_splits, training_split
 from regraft.data.store import build_store, side_for_crops, typical_side
 from regraft.data.tables.columns import Columns
-from regraft.networks.augment.presets import preset_named
+from regraft.networks.augment.presets import PLAIN, preset_named
 from regraft.networks.augment.views import Viewer
+from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.encoders.opening import open_encoder
-from regraft.networks.projector import LAYOUTS
 from regraft.networks.runtime.inference import Inference
 from regraft.networks.runtime.seeds import seeded
 from regraft.research.diagnosis.monitor import PretrainingMonitor
@@ -31,6 +35,16 @@ from regraft.research.pretrain_page import write_pretrain_page
 from regraft.train.batches import LiveViews
 from regraft.train.launching import Fabric, launch
 from regraft.train.loop import Loop
+
+# The share of the learning rate that pretrained weights get, as the rates are meant for a random start.
+_PRETRAINED_LR_FACTOR = 0.1
+_PRETRAINED_TRANSFORMER_LR_FACTOR = 0.02
+_TARGET_MEMORIES_A_RUN = (
+    20  # a target remembers about 1 / (1 - momentum) steps, and a run is at least this many times that
+)
+_LEAST_TARGET_MOMENTUM = 0.9
+_STATISTICS_IMAGES = 1024
+_STATISTICS_BATCH = 64
 
 
 def pretrain(
@@ -75,7 +89,7 @@ def pretrain(
             raise RegraftError("Pretraining needs `out`. Name a folder to write the encoder to.")
         splits = open_splits(data, labels, Columns(image_column, label_column))
         warn_of_unused_settings(chosen, pinned)
-        _train(splits, chosen, fabric, run, warnings, pinned_batch="batch_size" in pinned)
+        _train(splits, chosen, fabric, run, warnings, pinned)
     return run.out
 
 
@@ -88,7 +102,7 @@ def pretrain_briefly(images: ImageSet, out: Path, pinned: Mapping[str, Any]) -> 
     fabric = launch(settings.device, settings.precision)
     with claimed_run(out, resume=True) as run:
         assert run is not None
-        _train({"train": images}, settings, fabric, run, (), pinned_batch=True, is_brief=True)
+        _train({"train": images}, settings, fabric, run, (), pinned, is_brief=True)
 
 
 def _train(
@@ -97,8 +111,8 @@ def _train(
     fabric: Fabric,
     run: RunFolder,
     warnings: Sequence[str],
+    pinned: Mapping[str, Any],
     *,
-    pinned_batch: bool,
     is_brief: bool = False,
 ) -> None:
     """Train an encoder, and write it and its snapshots to the run's folder, with a report unless the run is brief."""
@@ -112,6 +126,7 @@ def _train(
         raise RegraftError(f"{images.origin} holds one image, and pretraining needs more. Add some.")
     is_validated = len(splits.get("validation", ())) > 0
     monitored = build_store(splits["validation"], store.side, store.scale) if is_validated else store
+    settings = _suited_to_run(settings, pinned, encoder, len(store))
     with seeded(settings.seed, 1):
         objective = objective_class(encoder, settings, len(images.classes), len(store))
     run.begin("pretrain", settings, data=store.fingerprint())  # not the encoder's: a checkpoint holds all its weights
@@ -124,9 +139,12 @@ def _train(
         on_first_process(lambda: save_encoder(folder, objective, settings, images.classes, epoch))
 
     def after_epoch(epoch: int) -> dict[str, float]:
-        if _has_snapshot(epoch, settings):
+        has_snapshot, is_measured = _has_snapshot(epoch, settings), monitor and monitor.is_due(epoch)
+        if settings.refresh_batch_norm and (has_snapshot or is_measured or epoch == settings.epochs):
+            _refresh_batch_norm(encoder, viewer)
+        if has_snapshot:
             save(snapshot_folder(run.path, epoch), epoch)
-        figures = monitor(epoch) if monitor else {}
+        figures = monitor(epoch) if monitor and is_measured else {}
         if figures:
             probe = f"probe {figures['probe_accuracy']:.1%}, " if "probe_accuracy" in figures else ""
             say(f"Epoch {epoch} of {settings.epochs}: {probe}RankMe {figures['rankme']:.1f}")
@@ -134,7 +152,8 @@ def _train(
 
     viewer = Viewer(store, size, fabric.device, resident=True)
     batches = LiveViews(viewer, preset, objective_class.view_count, settings.seed)
-    history = Loop(objective, batches, settings, fabric, None if is_brief else run, after_epoch, pinned_batch).train()
+    loop = Loop(objective, batches, settings, fabric, None if is_brief else run, after_epoch, "batch_size" in pinned)
+    history = loop.train()
     save(run.path, settings.epochs)
     if is_brief:
         return
@@ -152,6 +171,29 @@ def _train(
     )
 
 
+def _suited_to_run(
+    settings: PretrainSettings, pinned: Mapping[str, Any], encoder: Encoder, images: int
+) -> PretrainSettings:
+    """Return the settings with those defaults that depend on the first weights and on the run's length."""
+    if not settings.scratch and not pinned.keys() & {"lr", "encoder_lr_factor"}:
+        factor = _PRETRAINED_TRANSFORMER_LR_FACTOR if encoder.is_transformer else _PRETRAINED_LR_FACTOR
+        settings = replace(settings, encoder_lr_factor=factor)
+    if OBJECTIVES[settings.objective].view_count > 1 and "target_momentum" not in pinned:
+        # In a short run, a slow target would hardly leave its random start.
+        steps = settings.epochs * max(1, images // settings.batch_size)
+        momentum = max(_LEAST_TARGET_MOMENTUM, 1 - _TARGET_MEMORIES_A_RUN / steps)
+        settings = replace(settings, target_momentum=min(settings.target_momentum, momentum))
+    return settings
+
+
+def _refresh_batch_norm(encoder: Encoder, viewer: Viewer) -> None:
+    """Replace the running statistics with those of plain images. Training does not read them, so it is unchanged."""
+    rows = np.random.default_rng(0).permutation(len(viewer.store))[:_STATISTICS_IMAGES]
+    batches = np.array_split(rows, max(1, len(rows) // _STATISTICS_BATCH))
+    with seeded(0, device=viewer.device):  # for any dropout
+        update_bn((viewer.prepare(batch, [PLAIN], ())() for batch in batches), encoder)
+
+
 def _has_snapshot(epoch: int, settings: PretrainSettings) -> bool:
     """Snapshots divide the run evenly. The last one is the finished encoder itself."""
     due_now = epoch * settings.snapshots // settings.epochs
@@ -164,7 +206,6 @@ def resolved_settings(pinned: Mapping[str, Any]) -> PretrainSettings:
     objective_class = look_up("objective", pinned.get("objective", PretrainSettings.objective), OBJECTIVES)
     settings = PretrainSettings.from_layers(objective_class.defaults(pinned), pinned)
     preset_named(settings.augment)
-    look_up("projector", settings.projector, LAYOUTS)
     return settings
 
 

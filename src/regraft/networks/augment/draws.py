@@ -33,6 +33,7 @@ _HOLE_PIXELS = 8  # the side of a cutout, in the view's pixels
 _CROP_TRIES = 10
 _WIDEST_CROP = 4 / 3  # the aspect ratio of a random crop, either way round
 _SIGMAS = (0.1, 2.0)  # the range of the Gaussian blur, in pixels
+_FULL_BLUR_SIZE = 224  # the papers state that range for this size, so it shrinks with a smaller view
 _MIDDLE = 0.5 - 1e-9  # just under a half, so that a crop which cannot be centred exactly lies a pixel earlier
 
 
@@ -57,7 +58,7 @@ def draw(view: View, ids: np.ndarray, aspects: np.ndarray, side: int, size: int,
     draws["order"] = random.uniform(4).argsort(axis=1)
     draws["amounts"] = (2 * random.uniform(4) - 1) * view.jitter + (1, 1, 1, 0)
     draws["grey"] = random.chance(view.grey_chance)
-    draws["sigma"] = random.between(*_SIGMAS) * random.chance(view.blur_chance)
+    draws["sigma"] = min(1, size / _FULL_BLUR_SIZE) * random.between(*_SIGMAS) * random.chance(view.blur_chance)
     draws["solarise"] = random.chance(view.solarise_chance)
     return draws
 

@@ -40,9 +40,10 @@ class PretrainingMonitor:
         self.epochs = epochs
         self.epochs_between = max(1, min(epochs // 10, math.ceil(10 * len(images) / epoch_images)))
 
+    def is_due(self, epoch: int) -> bool:
+        return epoch % self.epochs_between == 0 or epoch == self.epochs
+
     def __call__(self, epoch: int) -> dict[str, float]:
-        if epoch % self.epochs_between and epoch != self.epochs:
-            return {}
         (features,) = self.extractor([self.branch], self.sample)
         figures = {"spread": spread(features), "rankme": rankme(features), "redundancy": feature_redundancy(features)}
         if has_collapsed(figures, len(features)):

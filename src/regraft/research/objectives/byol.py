@@ -12,7 +12,6 @@ from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.projector import Projector
 from regraft.research.objectives.pretraining import SHORT_RUNS, Pretraining
 from regraft.research.objectives.target import Target
-from regraft.train.objective import Group
 
 
 class BYOLLoss(nn.Module):
@@ -36,25 +35,24 @@ class BYOL(Pretraining):
     def __init__(self, encoder: Encoder, settings: PretrainSettings, classes: int, images: int) -> None:
         super().__init__(encoder, settings, classes, images)
         width = self.projector.out_features
-        self.predictor = Projector(width, settings.projector_hidden, width, activation=settings.activation)
+        self.predictor = Projector(
+            width, settings.projector_hidden, width, layout=settings.predictor, activation=settings.activation
+        )
         self.target = Target(self.encoder, self.projector)
         self.first_momentum = settings.target_momentum
-        self.predictor_lr_factor = settings.predictor_lr_factor
         self.loss = BYOLLoss()
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         # A predictor that keeps up with the projector stops the features from narrowing to a few directions.
-        return {**SHORT_RUNS, "augment": "blur-or-solarise", "lr": 1e-3, "predictor_lr_factor": 10}
+        own = {"augment": "blur-or-solarise", "lr": 1e-3, "predictor_lr_factor": 10}
+        # Without an MLP projector, an MLP predictor would take its place above the encoder.
+        return SHORT_RUNS | own | {"predictor": "linear" if given.get("projector") in ("linear", "none") else "mlp"}
 
     def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
         targets = [self.target(view) for view in views]
         predictions = [self.predictor(self.projector(self.encoder(view))) for view in views]
         return self.loss(predictions[0], targets[1]) + self.loss(predictions[1], targets[0])
-
-    def groups(self) -> list[Group]:
-        online = [*self.encoder.parameters(), *self.projector.parameters()]
-        return [Group(online), Group(self.predictor.parameters(), self.predictor_lr_factor)]
 
     def after_step(self, progress: float) -> None:
         momentum = 1 - (1 - self.first_momentum) * (1 + math.cos(math.pi * progress)) / 2

@@ -15,7 +15,7 @@ from regraft.core.settings import Settings, within
 from regraft.research.studies.trial_settings import Label, Plan, TrialSettings
 
 FORMAT = 1
-SCALES = ("smoke", "small", "paper")
+SCALES = ("smoke", "small", "medium", "paper")
 _SHIPPED = Path(__file__).parent / "configs"
 _REPLACED_WHOLE = ("grid", "sweep", "published")  # all other tables are merged name by name
 _NOT_INHERITED = ("title", "reproduces", "published")
@@ -57,10 +57,19 @@ def shipped_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
 
 
+def scales_of(path: Path) -> list[str]:
+    """Return the scales that a study runs at. Only some of the shipped ones are designed for `medium`."""
+    has_medium = path.parent != _SHIPPED or "medium" in read_toml(path, FORMAT)
+    return [scale for scale in SCALES if scale != "medium" or has_medium]
+
+
 def read_study(name: PathLike, scale: str) -> Study:
     """Return a shipped study, or the one in a file, with all of its settings checked."""
     look_up("scale", scale, dict.fromkeys(SCALES))
     path = _locate(name, Path(), shipped_studies())
+    if scale not in scales_of(path):
+        having = [name for name, each in shipped_studies().items() if scale in scales_of(each)]
+        raise RegraftError(f"{path.stem} has no {scale} scale. Choose another --scale, or one of {', '.join(having)}.")
     content = _read_merged(path, scale)
     settings = content.settings
     try:

@@ -54,7 +54,7 @@ def study(
 
     Args:
         name: A study that `regraft study --list` names, or a TOML file.
-        scale: "smoke" (seconds), "small" (a laptop) or "paper".
+        scale: "smoke" (seconds), "small" (a laptop), "medium" (hours; the hybrid paper's main studies) or "paper".
         data: A folder that holds the study's data sets, or your own images in their place.
         on: The domains or COCO scenes to transfer to.
         encoder: The checkpoint that some studies compare with.
@@ -102,7 +102,7 @@ def study(
         return StudyResult(folder=folder, estimated_seconds=seconds, rows=[], table="")
     on_first_process(lambda: write_json(folder / _RECORD, {"format": FORMAT, "results": result_names}))
     run_trials(left, device, are_brief=scale == "smoke")
-    table = on_first_process(lambda: _write_outputs(config, trials, folder, validate))
+    table = on_first_process(lambda: write_outputs(config, trials, folder, validate))
     return StudyResult(folder=folder, estimated_seconds=seconds, rows=table.rows, table=table.markdown())
 
 
@@ -127,7 +127,7 @@ def _check_table_may_be_replaced(folder: Path, result_names: list[str]) -> None:
         raise RegraftError(f"{folder} holds other files. Choose another --out.")
 
 
-def _write_outputs(config: Study, trials: list[Trial], folder: Path, validate: bool) -> StudyTable:
+def write_outputs(config: Study, trials: list[Trial], folder: Path, validate: bool) -> StudyTable:
     """Write the table, the figure, and any pictures and curves, from the trials that are done. Return the table."""
     results = finished_results(trials)
     layout = config.layout

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from regraft.core.cache import fingerprint
 from regraft.core.errors import RegraftError, some
 from regraft.core.progress import say
 from regraft.data.copies import signatures
@@ -24,6 +25,13 @@ _UNSEEN_SHARE = 0.3
 class Subset(NamedTuple):
     images: ImageSet
     fingerprint: str  # of the pixels and labels, so it is the same on every machine
+
+    def plus_unlabelled(self, other: "Subset") -> "Subset":
+        """Return these images, followed by the other ones without their labels."""
+        own, added = self.images, other.images
+        names = [*own.class_names(), *[None] * len(added)]
+        images = ImageSet.of(f"{own.origin} and {added.origin}", [*own.items, *added.items], names)
+        return Subset(images, fingerprint(self.fingerprint, other.fingerprint))
 
 
 class _ClassSplit(NamedTuple):

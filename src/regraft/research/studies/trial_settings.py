@@ -37,6 +37,7 @@ class SubsetSettings(Settings):
     a_class: int = within(0, 0)  # the most images of one class
     share: float = within(1.0, 0, 1)
     unlabelled: bool = False  # use the unlabelled split in place of the training split, if there is one
+    plus: str = ""  # for a source: another data set, whose training images are added without their labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +102,8 @@ class TrialSettings:
         tables["pretrain"]["epochs"] = tables["pretrain"].get("epochs", PretrainSettings.epochs) * plan.longer
         if plan.patch:
             tables["fit"]["head"] = with_patch(tables["fit"].get("head", ""), plan.patch)
+        if "plus" in tables["target"]:
+            raise RegraftError("`plus` adds images to pretrain on. Move it from `target` to `source`.")
         return cls(
             labels=labels,
             plan=plan,

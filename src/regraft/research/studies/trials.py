@@ -20,7 +20,7 @@ from regraft.research.encoder_folders import snapshot_folder
 from regraft.research.pretraining import resolved_settings
 from regraft.research.studies.data_sets import DataSets, DetectionData
 from regraft.research.studies.selection import DataSet, Subset
-from regraft.research.studies.trial_settings import PRETRAINED, RANDOM, USERS_ENCODER, TrialSettings
+from regraft.research.studies.trial_settings import PRETRAINED, RANDOM, USERS_ENCODER, SubsetSettings, TrialSettings
 
 _SWEEP_SEED = 0  # trials that differ only in the head's seed share one sweep
 
@@ -104,7 +104,10 @@ def trials_of(settings: TrialSettings, data_sets: DataSets, users_encoder: str |
         settings = replace(settings, plan=replace(plan, encoder=users_encoder))
     trial = Trial(settings=settings, work=data_sets.work)
     if settings.pretrains or plan.judge == "distill":
-        trial = replace(trial, source=data_sets.open(source.data, is_source=True).source(source, plan))
+        images = data_sets.open(source.data, is_source=True).source(source, plan)
+        if source.plus:
+            images = images.plus_unlabelled(data_sets.open(source.plus, is_source=False).source(SubsetSettings(), plan))
+        trial = replace(trial, source=images)
     name = target.data or source.data
     if plan.judge == "simulate":
         yield trial
