@@ -36,7 +36,7 @@ HEAD = {"fit.head", "fit.cut", "source.data", "fit.lr", "fit.warmup_epochs", "fi
 # The settings that make up the one thing that a column changes. Any other column is a setting, and changes only that.
 ONE_THING = {
     "method": OBJECTIVE | OWN_RECIPE | {"pretrain.predictor"},
-    "projector": {"pretrain.projector", "pretrain.predictor"},  # BYOL has an MLP in both places or in neither
+    "projector": {"pretrain.projector", "pretrain.predictor", "distill.projector"},  # BYOL has two MLPs or none
     "views": {"pretrain.augment"},
     "longer": {"longer", "pretrain.epochs"},
     "patch": {"patch", "fit.head"},
