@@ -250,6 +250,7 @@ def test_collapse_is_warned_of_during_the_run_and_in_the_report(tmp_path, caplog
     regraft.pretrain(images, out=tmp_path / "healthy", objective="byol", **SHORT)
     assert "collapsed" not in caplog.text
     crushing = {"weight_decay": 1000.0, "lr": 1e-3, "lr_batch_size": 0, "schedule": "constant"}
+    crushing["refresh_batch_norm"] = False  # which would scale the crushed features up again
     regraft.pretrain(images, out=tmp_path / "crushed", objective="byol", **SHORT | crushing)
     assert "collapsed" in caplog.text
     assert "has collapsed" in (tmp_path / "crushed" / "report.html").read_text()
