@@ -13,6 +13,7 @@ import torch
 from helpers import TINY, unavailable, write_classes
 
 import regraft
+import regraft.cli  # so that messages name flags in every test, whichever ran before
 from regraft.core.allocator import collect_garbage_less_often, keep_freed_memory
 from regraft.networks.runtime import device
 

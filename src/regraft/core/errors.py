@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
 
+from regraft.core.flags import for_the_caller
+
 T = TypeVar("T")
 
 
@@ -11,7 +13,9 @@ class RegraftError(Exception):
     """Input or a setting that regraft cannot work with. The message names the cause and the cure."""
 
     def __str__(self) -> str:
-        return shortened(super().__str__(), 4000)  # it may repeat a library's message, which may repeat the input
+        return shortened(
+            for_the_caller(super().__str__()), 4000
+        )  # it may repeat a library's message, which may repeat the input
 
 
 def shortened(text: str, most: int) -> str:

@@ -16,6 +16,7 @@ from typing import TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from regraft.core.flags import for_the_caller
 from regraft.core.text import printable
 
 _LINE_EVERY_SECONDS = 20
@@ -32,7 +33,7 @@ def is_first_process() -> bool:
 
 def say(text: str) -> None:
     if is_first_process():
-        _Stderr().write(printable(text) + "\n")
+        _Stderr().write(printable(for_the_caller(text)) + "\n")
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def warn(text: str) -> None:
             warnings.append(text)
     if is_first_process():
         with suppress(ValueError):  # how logging fails on a closed stderr
-            _log.warning("Warning: %s", printable(text))
+            _log.warning("Warning: %s", printable(for_the_caller(text)))
         _Stderr().flush()
 
 
