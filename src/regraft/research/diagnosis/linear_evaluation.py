@@ -11,18 +11,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError
 from regraft.core.settings import TrainSettings
 from regraft.data.folds import Folds
 from regraft.networks.augment.presets import PRESETS, View
 from regraft.networks.pooling import Pooling
-from regraft.research.diagnosis.probe_grid import ProbeGrid
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
 from regraft.tasks.whole_image.task import CVScore
 from regraft.train.batches import CachedViews
 from regraft.train.launching import Fabric
 from regraft.train.loop import Loop
+from regraft.train.objective import Group, Objective
 
 CENTRE_CROP = PRESETS["centre-crop"].first
 _HELD_OUT = 0.3
@@ -33,6 +34,34 @@ class Setting(NamedTuple):
     lr: float
     weight_decay: float
     batch_size: int
+
+
+class ProbeGrid(Objective):
+    """Linear classifiers that differ only in learning rate and weight decay, trained at once on the same batches."""
+
+    def __init__(self, width: int, classes: int, grid: Sequence[tuple[float, float]], batch_norm: bool) -> None:
+        super().__init__()
+        self.grid = grid
+        # It has no parameters, so all the classifiers can share it.
+        self.norm = nn.BatchNorm1d(width, affine=False) if batch_norm else nn.Identity()
+        self.weights = nn.ParameterList(torch.zeros(classes, width) for _ in grid)
+        self.biases = nn.ParameterList(torch.zeros(classes) for _ in grid)
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Return logits of (images, classifiers, classes), from one matrix product."""
+        joint = F.linear(self.norm(features), torch.cat(list(self.weights)), torch.cat(list(self.biases)))
+        return joint.unflatten(1, (len(self.grid), -1)).float()
+
+    def forward(self, views: Sequence[Tensor], labels: Tensor) -> Tensor:
+        """Return the sum of the classifiers' losses, so that each gets the gradient that it would get alone."""
+        count = len(self.grid)
+        return F.cross_entropy(self.logits(views[0]).flatten(0, 1), labels[:, None].expand(-1, count).flatten()) * count
+
+    def groups(self) -> list[Group]:
+        return [
+            Group([weight, bias], lr_factor=lr, weight_decay=decay)
+            for weight, bias, (lr, decay) in zip(self.weights, self.biases, self.grid, strict=True)
+        ]
 
 
 @dataclass(frozen=True)

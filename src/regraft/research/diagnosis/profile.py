@@ -1,7 +1,7 @@
 """The measures that say why an encoder transfers as it does, and maps of its features."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,14 @@ class FeatureMap:
 
     classes: list[tuple[str, np.ndarray]]
     seen: int
+
+    def to_json(self) -> dict[str, Any]:
+        classes = [(name, points.astype(float).round(2).tolist()) for name, points in self.classes]
+        return {"classes": classes, "seen": self.seen}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "FeatureMap":
+        return cls([(name, np.array(points)) for name, points in stored["classes"]], stored["seen"])
 
 
 def measures(

@@ -1,10 +1,9 @@
 """The objectives that pretrain an encoder, by name."""
 
 from regraft.research.objectives.byol import BYOL
-from regraft.research.objectives.cosine import CosineSoftmax
 from regraft.research.objectives.moco import MoCo
 from regraft.research.objectives.pretraining import Pretraining
-from regraft.research.objectives.softmax import Softmax
+from regraft.research.objectives.softmax import CosineSoftmax, Softmax
 from regraft.research.objectives.supcon import SupCon
 
 OBJECTIVES: dict[str, type[Pretraining]] = {

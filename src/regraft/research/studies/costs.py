@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache
 
 import torch
-from torch import nn
 
 from regraft.core.distill_settings import DistillSettings
 from regraft.core.processes import process_count
@@ -50,7 +49,7 @@ def _pretraining_seconds(trial: Trial, inference: Inference) -> float:
     passes = 2 * (_PASSES_A_STEP + 1) if has_two_views else _PASSES_A_STEP  # the target network adds a pass a view
     images = len(trial.source.images)
     encoder = EncoderSettings.from_layers(trial.settings.architecture)
-    return images * trial.pretraining.epochs * passes * _encoder_seconds(encoder, images < _FEW_IMAGES, inference)
+    return images * trial.pretraining.epochs * passes * _encoder_seconds(encoder, images, inference)
 
 
 def _evaluation_seconds(trial: Trial, inference: Inference) -> float:
@@ -66,7 +65,7 @@ def _evaluation_seconds(trial: Trial, inference: Inference) -> float:
     if trial.scenes is not None:
         images = len(trial.scenes)
         passes = DetectSettings.from_layers(pinned).epochs * _PASSES_A_STEP * _DETECTOR_FACTOR
-        return images * passes * _encoder_seconds(encoder, images < _FEW_IMAGES, inference)
+        return images * passes * _encoder_seconds(encoder, images, inference)
     if evaluator == "diagnose":
         return _diagnosis_seconds(trial, encoder, inference)
     return _fitting_seconds(trial, encoder, inference)
@@ -80,7 +79,7 @@ def _diagnosis_seconds(trial: Trial, encoder: EncoderSettings, inference: Infere
     train = len(trial.train.images)
     counts = (1 + augmented_views) * [train] + [len(each.images) for each in (trial.scored, trial.source) if each]
     passes = sum(min(count, settings.max_images) for count in counts)
-    return passes * _encoder_seconds(encoder, train < _FEW_IMAGES, inference)
+    return passes * _encoder_seconds(encoder, train, inference)
 
 
 def _distilling_seconds(trial: Trial, teacher: EncoderSettings, inference: Inference) -> float:
@@ -89,9 +88,7 @@ def _distilling_seconds(trial: Trial, teacher: EncoderSettings, inference: Infer
     settings = DistillSettings.from_layers(trial.settings.evaluation)
     student = EncoderSettings(encoder=settings.encoder, scratch=True, size=settings.size or teacher.size)
     views = (len(trial.source.images) + len(trial.train.images)) * (1 + settings.cached_views)
-    teacher_seconds, student_seconds = (
-        _encoder_seconds(own, views < _FEW_IMAGES, inference) for own in (teacher, student)
-    )
+    teacher_seconds, student_seconds = (_encoder_seconds(own, views, inference) for own in (teacher, student))
     seconds = (views + len(trial.scored.images)) * (teacher_seconds + student_seconds)
     seconds += views * settings.epochs * _PASSES_A_STEP * student_seconds
     return min(seconds, settings.time or seconds)
@@ -103,35 +100,31 @@ def _fitting_seconds(trial: Trial, encoder: EncoderSettings, inference: Inferenc
     family = head_family(pinned.get("head", FitSettings.head))
     _, settings = learner_for(pinned)
     train = len(trial.train.images)
-    encoder_seconds = _encoder_seconds(encoder, train < _FEW_IMAGES, inference)
+    encoder_seconds = _encoder_seconds(encoder, train, inference)
     seconds = encoder_seconds * (2 * train + len(trial.scored.images))
     if family == "finetune":
         seconds += train * settings.epochs * _PASSES_A_STEP * encoder_seconds
     if family == "transformer":
         views = 0 if settings.cut == PIXELS else settings.cached_views or settings.epochs
-        head_seconds = _head_seconds(encoder, settings.head, settings.cut, train < _FEW_IMAGES, inference)
+        head_seconds = _seconds_per_image(encoder, settings.head, settings.cut, train < _FEW_IMAGES, inference)
         seconds += train * (views * encoder_seconds + settings.epochs * _PASSES_A_STEP * head_seconds)
     return min(seconds, settings.time or seconds)
 
 
-@cache
-def _encoder_seconds(settings: EncoderSettings, is_rough: bool, inference: Inference) -> float:
-    encoder = open_encoder(settings)
-    batch_size = 1 if is_rough else inference.batch_size(encoder.spec.size)
-    return _seconds_per_image(encoder, encoder.shapes[PIXELS], batch_size, inference)
+def _encoder_seconds(settings: EncoderSettings, images: int, inference: Inference) -> float:
+    return _seconds_per_image(settings, None, None, images < _FEW_IMAGES, inference)
 
 
 @cache
-def _head_seconds(settings: EncoderSettings, name: str, cut: str | None, is_rough: bool, inference: Inference) -> float:
+def _seconds_per_image(
+    settings: EncoderSettings, head: str | None, cut: str | None, is_rough: bool, inference: Inference
+) -> float:
+    """Return the time of one image's forward pass through the encoder, or through a head on its map at `cut`."""
     encoder = Encoder(EncoderSpec(PIXELS, settings.size or 32)) if cut == PIXELS else open_encoder(settings)
-    branch = Branch(encoder, [cut or encoder.stages[-2]], "map")
-    batch_size = 1 if is_rough else inference.batch_size(112)
-    return _seconds_per_image(head_on([branch], name, 10), branch.shapes[0], batch_size, inference)
-
-
-def _seconds_per_image(network: nn.Module, shape: tuple[int, ...], batch_size: int, inference: Inference) -> float:
-    """Return the time of one image's forward pass. As many batches as are timed run first, to warm the threads up."""
-    batch = torch.rand(min(batch_size, _LARGEST_TIMED_BATCH), *shape, device=inference.device)
-    timed = _TIMED_BATCHES * inference.workers
+    branch = Branch(encoder, [(cut or encoder.stages[-2]) if head else PIXELS], "map")
+    network = head_on([branch], head, 10) if head else encoder
+    batch_size = 1 if is_rough else min(_LARGEST_TIMED_BATCH, inference.batch_size(112 if head else branch.size))
+    batch = torch.rand(batch_size, *branch.shapes[0], device=inference.device)
+    timed = _TIMED_BATCHES * inference.workers  # as many run first, to warm the threads up
     ends = [time.perf_counter() for _ in inference.run(network, lambda each: network(each).cpu(), [batch] * 2 * timed)]
     return (ends[-1] - ends[timed - 1]) / (timed * len(batch))

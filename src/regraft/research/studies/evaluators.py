@@ -58,7 +58,7 @@ def _diagnose(trial: Trial, device: str) -> Result:
 
     result: Result = {"rows": rows}
     if plan.maps:
-        result["maps"] = [_as_json(each) for each in feature_maps(examined.target, examined.seen, settings.seed)]
+        result["maps"] = [each.to_json() for each in feature_maps(examined.target, examined.seen, settings.seed)]
     if settings.channels:
         images = Channels.parse(settings.channels, [encoder]).drawn(encoder, fabric.device, settings.seed)
         result["channels"] = [(caption, picture(image).address) for caption, image in images]
@@ -167,12 +167,7 @@ def _simulate(trial: Trial, device: str) -> Result:
     classes = np.arange(len(centres))
     mixtureness = feature_mixtureness(np.concatenate([seen, unseen]), classes, classes[_SEEN_CENTRES:])
     feature_map = FeatureMap([("seen centres", seen), ("unseen centres", unseen)], seen=1)
-    return {"rows": [{"mixtureness": mixtureness}], "maps": [_as_json(feature_map)]}
-
-
-def _as_json(feature_map: FeatureMap) -> dict[str, Any]:
-    classes = [(name, points.astype(float).round(2).tolist()) for name, points in feature_map.classes]
-    return {"classes": classes, "seen": feature_map.seen}
+    return {"rows": [{"mixtureness": mixtureness}], "maps": [feature_map.to_json()]}
 
 
 EVALUATORS: dict[str, Callable[[Trial, str], Result]] = {

@@ -14,8 +14,7 @@ from regraft.core.text import counted
 from regraft.research.studies.config import FORMAT, Study, read_study
 from regraft.research.studies.costs import seconds_for
 from regraft.research.studies.data_sets import DataSets
-from regraft.research.studies.figure import write_curves, write_figure
-from regraft.research.studies.pictures import write_pictures
+from regraft.research.studies.figure import write_curves, write_figure, write_pictures
 from regraft.research.studies.schedule import part_of, run_trials, unfinished
 from regraft.research.studies.table import FIGURES, StudyTable
 from regraft.research.studies.tabulation import finished_results, tabulate
