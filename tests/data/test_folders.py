@@ -194,10 +194,11 @@ def test_a_table_that_cuts_across_the_folders_stops_and_both_cures_work(tmp_path
     assert training(tmp_path).classes == ("june", "may")
 
 
-def test_tables_beside_class_folders_add_splits_or_are_reported(tmp_path):
+def test_tables_beside_class_folders_add_splits_or_stop(tmp_path):
     tree(tmp_path, "cat/1.png", "cat/2.png", "dog/3.png")
     table = write_table(tmp_path / "fixed.csv", "file,label", "1,cat", "2,dog", "3,dog")
-    assert "--labels" in skipped(tmp_path)["fixed.csv"]
+    with pytest.raises(RegraftError, match=r"2\.png lies in 'cat', and is labelled 'dog'"):
+        training(tmp_path)
     table.unlink()
     write_table(tmp_path / "train.txt", "cat/1.png", "dog/3.png")
     write_table(tmp_path / "test.txt", "cat/2.png")

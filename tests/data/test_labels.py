@@ -48,17 +48,17 @@ def named(*labels):
 def test_a_list_has_one_spelling():
     assert tags_cell(["b10", "é", "b2", " b2", ""]) == '["b2", "b10", "é"]'
     assert [listed_tags(cell) for cell in ("[]", "['a', 2]", '{"choices": ["a"]}')] == [[], ["a", "2"], ["a"]]
-    assert [listed_tags(cell) for cell in ("a", "[draft]", "[[1]]", "{}", "[" * 9999 + "]")] == [None] * 5
+    assert [listed_tags(cell) for cell in ("a", "[draft]", "[[1]]", "(1)", "[" * 9999 + "]")] == [None] * 5
 
 
 @pytest.mark.parametrize(
     ("text", "several", "expected"),
     [
-        ('file,label\n1,"[""b"",""a""]"\n2,a\n3,\n', False, [BOTH, A, None]),
+        ('file,label\n1,"[""b"",""a""]"\n2,a\n3,\n', False, ['["b","a"]', "a", None]),
         ("file,a,b\n1,1,1\n2,TRUE,0\n3,0,0\n", False, [BOTH, A, NONE]),
         ("file,a,b\n1,0,1\n2,1,0\n3,0,0\n", False, ["b", "a", None]),
         ("file,a,b\n1,0,1\n2,1,0\n3,0,0\n", True, [B, A, NONE]),
-        ("file,label\n1,b\n1,a\n2,a\n3,\n", True, [BOTH, A, NONE]),
+        ("file,label\n1,b\n1,a\n2,a\n3,\n", True, [BOTH, "a", NONE]),
         ("file,labels,unfamiliar,error,p_a\n1,a;b,false,,1\n2,,false,,0\n3,,,cut,\n", True, ["a;b", NONE, None]),
         ("file,label,confidence,unfamiliar,error\n1,a,0.9,false,\n2,b,1,true,\n3,,,,cut\n", False, ["a", "b", None]),
         ("file;value;low;high\n1;0.123456789012;0;1\n2;-1;0;1\n3;1,5;0;1\n", False, ["0.123456789012", "-1", "1,5"]),
@@ -198,20 +198,15 @@ def test_empty_rows_are_counted_but_not_skipped(folder):
 @pytest.mark.parametrize(
     ("labels", "warning"),
     [
-        (["1", "1.0", "2"] * 2, "'1', '1.0' differ only"),
-        (["no_dog", "No dog"], "'No dog', 'no_dog' differ only"),
+        (["no_dog", "No dog"], "'no_dog' (1) and 'No dog' (1)"),
         (["daisy"] * 5 + ["rose"] * 5 + ["diasy"], "'diasy' (1) and 'daisy' (5)"),
-        (["a;b", "c"], "--task multilabel"),
-        (["haze", "road", "haze road"], "--task multilabel"),
-        (["haze", "road", "road, haze"], "--task multilabel"),
-        (["3", "14", "15", "92", "65", "3"], "--task regression"),
         (["polar bear", "brown bear", "bear", "hot dog", "dog"] * 3, None),
         (["cat", "car", "bat"] * 5 + ["class 1"] * 5 + ["class 2"], None),
         (list("0123456789") * 2, None),
         (["1-2", "12", "-1", "1", "A+", "A-", "A"], None),
     ],
 )
-def test_doubtful_classes_are_kept_apart_with_a_warning(labels, warning, caplog):
+def test_names_that_are_nearly_alike_are_kept_apart_and_named(labels, warning, caplog):
     assert len(named(*labels).for_classification().classes) == len(set(labels))
     assert [warning in message for message in caplog.messages] == [True] if warning else not caplog.messages
 
@@ -224,7 +219,7 @@ def test_the_limit_on_classes_spares_numbers_and_tags():
 
 
 def test_an_unreadable_image_empties_a_class_but_not_a_number():
-    images = named("10", "20", "35", "40", "50")
+    images = named("10", "20", "35", "40", "50").as_cells()
     assert len(images.without_unreadable({0: "cut"})) == 4
     with pytest.raises(RegraftError, match="No image of the class 10"):
         images.for_classification().without_unreadable({0: "cut"})

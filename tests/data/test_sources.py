@@ -84,8 +84,8 @@ def test_class_names(tmp_path, caplog):
     images = training(
         tree(tmp_path, *(f"{name}/1.png" for name in ("10", "2", "1", "Cat", "cat", composed, decomposed)))
     )
-    assert images.classes == ("1", "2", "10", composed, "Cat", "cat")
-    assert "'Cat', 'cat' differ only in case" in caplog.text
+    assert images.classes == ("1", "2", "10", composed, "Cat")
+    assert "'cat' as 'Cat'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_faulty_parquet_is_named(tmp_path):
     (tmp_path / "cut.parquet").write_bytes(b"PAR1")
     with pytest.raises(RegraftError, match=r"cut\.parquet cannot be read"):
         training(tmp_path / "cut.parquet")
-    with pytest.raises(RegraftError, match="label 7, but names only 2"):
+    with pytest.raises(RegraftError, match="label '7', but names only 2"):
         training(write_shard(tmp_path / "range.parquet", [png(1)], [7]))
     with pytest.raises(RegraftError, match=r'\["ant", "zebra"\].*--task multilabel'):
         training(write_shard(tmp_path / "lists.parquet", [png(1)], [[0, 1]]))

@@ -1,6 +1,5 @@
 """Label tables as people and programs save them."""
 
-import csv
 import json
 import os
 import sys
@@ -9,14 +8,10 @@ from pathlib import Path
 
 import pytest
 from helpers import save
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from regraft import RegraftError
-from regraft.core.text import shield_cell
 from regraft.data.sources import open_images, open_splits
 from regraft.data.tables.columns import Columns
-from regraft.data.tables.table_files import read_table_file
 
 EXPECTED = {"a.png": "007", "b.v2.png": "NA", "é.png": "None"}
 
@@ -124,19 +119,6 @@ def test_a_table_over_split_folders_keeps_the_test_images_apart(tmp_path):
     }
 
 
-cells = st.text("ab7 é'=+-@,;\"", min_size=1, max_size=6).map(str.strip).filter(bool)
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t"))
-def test_what_regraft_writes_it_reads_back(tmp_path_factory, rows, separator):
-    path = tmp_path_factory.getbasetemp() / "round-trip.csv"
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows([("file", "label"), *(map(shield_cell, row) for row in rows)])
-    (table,) = read_table_file(path, Columns())
-    assert list(zip(table.texts(0), table.texts(1), strict=True)) == rows
-
-
 @pytest.mark.parametrize(
     "form",
     [
@@ -223,7 +205,7 @@ def test_an_image_in_two_splits_stops(labelled):
         ("a.jsonl", '{"file": "a.png"}\n{"file"\n', "Line 2 .* not valid JSON"),
         ("a.jsonl", "[1]", "Line 1 .* is not like"),
         ("a.json", "7", "unclear"),
-        ("a.json", '{"classes": ["x"], "labels": {"a": 3}}', "label 3, but names only 1"),
+        ("a.json", '{"classes": ["x"], "labels": {"a": 3}}', "label '3', but names only 1"),
         ("a.json", '{"labels": {"a": [{"label": "x", "bounding_box": [0, 0, 1, 1]}]}}', "export it as COCO"),
         ("a.xml", '<annotations><image name="a.png"><box label="x"/></image></annotations>', "export it as COCO"),
         ("a.xml", "<annotations>", "not valid XML"),

@@ -84,10 +84,8 @@ def test_what_was_understood_and_what_was_not_used(tmp_path):
 
 
 def test_data_that_draws_a_warning_is_not_without_faults(tmp_path):
-    shown = run("check", write_classes(tmp_path, 5, classes=("a", "b", "a;b"))).stdout
-    assert ("--task multilabel" in shown, "No faults" in shown) == (True, False)
-    checked = regraft.check(tmp_path, task="multilabel")
-    assert (checked.findings, checked.error, checked.splits["train"].classes) == ([], None, {"a": 10, "b": 10})
+    shown = run("check", write_classes(tmp_path, 5, classes=("no_dog", "no dog", "cat"))).stdout
+    assert ("nearly the same name" in shown, "No faults" in shown) == (True, False)
 
 
 def test_lists_and_fractions_are_checked_as_tags_and_numbers():

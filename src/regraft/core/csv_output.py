@@ -1,7 +1,9 @@
 """Tables written as CSV whose text stays text in a spreadsheet and in a terminal."""
 
 import csv
+import io
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -12,9 +14,11 @@ Cell = str | float | bool | None
 
 
 def write_table(header: Sequence[str], rows: Iterable[Sequence[Cell]], out: TextIO) -> None:
-    table = csv.writer(out, lineterminator="\n")
-    table.writerow([_cell(name, out.isatty()) for name in header])
-    table.writerows([_cell(value, out.isatty()) for value in row] for row in rows)
+    for row in chain([header], rows):
+        line = io.StringIO()
+        csv.writer(line).writerow(_cell(value, out.isatty()) for value in row)
+        # The writer quotes only the line breaks that its own line ending holds, so it is left with both.
+        out.write(line.getvalue().removesuffix("\r\n") + "\n")
 
 
 def save_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:

@@ -5,8 +5,8 @@ import unicodedata
 from decimal import Decimal
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FORMULA = re.compile(r"'*(?![+-]?\d+(\.\d+)?\Z)[=+\-@\t\r]")
-_SPACES = re.compile("[ \xa0\u1680\u2000-\u200a\u202f\u205f\u3000]+")
+_FORMULA = re.compile(r"'*(?![+-]?\d+(\.\d+)?\Z)[=+\-@\s]")
+_SPACES = re.compile(r"\s+")
 _ZERO_WIDTH = re.compile("[\u200b\u2060\ufeff]")
 
 
@@ -16,7 +16,7 @@ def canonical(name: str) -> str:
 
 
 def plain_spaces(text: str) -> str:
-    """Return the text with each run of spaces, no-break ones included, as one space, and none at either end."""
+    """Return the text with each run of spaces, tabs or line breaks as one space, and none at either end."""
     return _SPACES.sub(" ", _ZERO_WIDTH.sub("", text)).strip(" ")
 
 
@@ -38,7 +38,7 @@ def printable(text: str) -> str:
 
 
 def shield_cell(text: str) -> str:
-    """Return the text for a CSV cell: with an apostrophe in front if a spreadsheet would run it as a formula."""
+    """Return the text for a CSV cell: with an apostrophe in front if a spreadsheet could run it, or trim it."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 

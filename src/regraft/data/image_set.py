@@ -1,5 +1,6 @@
 """A list of images with their labels, before any of them is decoded."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -8,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.core import limits
-from regraft.core.errors import RegraftError, some
+from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.progress import warn
 from regraft.core.text import canonical, counted, natural_order
 from regraft.data.images.items import Item
+from regraft.data.names import known_spellings, one_spelling, warn_of_misspellings
 from regraft.data.split_names import SPLITS
-from regraft.data.tables.class_doubts import are_values, class_doubts
-from regraft.data.tables.label_cells import cell_text, label_text, listed_tags
+from regraft.data.tables.label_cells import NO_TAGS, cell_text, label_text, listed_tags, tags_in
 
 UNLABELLED = -1
 NORMAL_NAMES = ("good", "ok", "normal")  # of a class that needs no attention
@@ -40,7 +41,9 @@ class ImageSet:
     unused: tuple[str, ...] = ()  # columns and side files that were passed over: named, but without a warning
     unlabelled_expected: bool = False  # if so, images without a label are not reported as skipped
     unclear: str = ""  # why the labels cannot be trusted; work that needs no labels can still go on
-    is_for_classification: bool = False  # if so, the labels are classes, however much they look like numbers or tags
+    # The distinct cells of the column that the labels are from, in all its splits. They may be lists or numbers.
+    cells: frozenset[str] = frozenset()  # none where the labels are the names of classes, which are never parsed
+    has_semicolons: bool = False  # between the cells of that table
     masks: tuple[str, ...] = ()  # files and folders of masks that are in use, and so are not among the skipped
     without_row: int = 0  # images in the folder that the table of labels does not name
 
@@ -55,8 +58,8 @@ class ImageSet:
         classes = tuple(sorted(set(spellings.values()) - {""}, key=natural_order))
         for cell in classes:
             if len(cell) > limits.CLASS_NAME.most:
-                for name in listed_tags(cell) or [cell]:
-                    limits.CLASS_NAME.check(len(name), f"In {origin}, the class name '{name[:30]}…'")
+                for name in tags_in(cell):
+                    limits.CLASS_NAME.check(len(name), f"In {origin}, the class name {quoted(name)}")
         index = {name: i for i, name in enumerate(classes)}
         labels = np.array([index.get(spellings[name], UNLABELLED) for name in names], dtype=np.int64)
         return cls(canonical(str(origin)), items, labels, classes, tuple(skipped))
@@ -76,6 +79,8 @@ class ImageSet:
             unused=tuple(dict.fromkeys(name for part in parts for name in part.unused)),
             unlabelled_expected=all(part.unlabelled_expected for part in parts),
             unclear=next((part.unclear for part in parts if part.unclear), ""),
+            cells=frozenset(cell for part in parts for cell in part.cells),
+            has_semicolons=any(part.has_semicolons for part in parts),
         )
 
     def __len__(self) -> int:
@@ -85,6 +90,11 @@ class ImageSet:
         """Return each image's label text, or None for an unlabelled image."""
         return [None if label == UNLABELLED else self.classes[label] for label in self.labels]
 
+    def label_counts(self) -> dict[str, int]:
+        """Return the number of images with each distinct label."""
+        counts = np.bincount(self.labels[self.labels != UNLABELLED], minlength=len(self.classes))
+        return dict(zip(self.classes, counts.tolist(), strict=True))
+
     def subset(self, rows: np.ndarray) -> "ImageSet":
         """Return the images at these rows, under the same class list."""
         return replace(self, items=[self.items[row] for row in rows], labels=self.labels[rows])
@@ -93,6 +103,10 @@ class ImageSet:
         """Return the set with a new text for each of `classes`. An empty text leaves those images unlabelled."""
         spelt = ImageSet.of(self.origin, self.items, (None if i == UNLABELLED else texts[i] for i in self.labels))
         return replace(self, labels=spelt.labels, classes=spelt.classes)
+
+    def as_cells(self, has_semicolons: bool = False) -> "ImageSet":
+        """Return the set with its labels marked as the cells of one column, which a task is still to parse."""
+        return replace(self, cells=frozenset(self.classes), has_semicolons=has_semicolons)
 
     def not_empty(self) -> "ImageSet":
         """Return the set itself, or stop if it holds no images."""
@@ -105,11 +119,13 @@ class ImageSet:
         if self.unclear:
             raise RegraftError(self.unclear)
         if not self.classes:
-            found = "no labelled images" if len(self) else "no images"
-            unused = f" Not used: {some(self.unused)}." if self.unused else ""
+            found = (
+                f"no labelled images, but {counted(len(self), 'image')} without a label" if len(self) else "no images"
+            )
+            others = [*self.unused, *(f"{file} ({reason})" for file, reason in self.skipped)]
             raise RegraftError(
-                f"{self.origin} holds {found}. Put each class's images in a folder of its own, "
-                f"or name a table of labels with --labels.{unused}"
+                f"{self.origin} holds {found}. {f'Not used: {some(others)}. ' if others else ''}"
+                "Put each class's images in a folder of its own, or name a filled table of labels with --labels."
             )
         kept = self.subset(np.flatnonzero(self.labels != UNLABELLED))
         if self.unlabelled_expected:
@@ -117,32 +133,40 @@ class ImageSet:
         loose = [Skipped(item.name, "has no label") for item in compress(self.items, self.labels == UNLABELLED)]
         return replace(kept, skipped=(*self.skipped, *loose))
 
+    def with_classes(self, known: Sequence[str] = ()) -> "ImageSet":
+        """Return the labelled images with each label taken as one class, under its `known` or commonest spelling."""
+        names, counts = [], Counter[str]()
+        for cell, count in self.label_counts().items():
+            tags = listed_tags(cell) if self.cells and cell not in known else None
+            if tags and len(tags) > 1:
+                raise RegraftError(
+                    f"{self.origin} gives its images lists of labels, such as {quoted(cell)}. "
+                    "Add --task multilabel, or give each image one label."
+                )
+            names.append(cell if tags is None else "".join(tags))
+            counts[names[-1]] += count
+        limits.CLASSES.check(len(counts), self.origin)
+        spellings = one_spelling({name: count for name, count in counts.items() if name}, self.origin, known)
+        texts = tuple(spellings.get(name, "") for name in names)
+        return replace(self if texts == self.classes else self.relabelled(texts), cells=frozenset()).labelled()
+
     def for_classification(self) -> "ImageSet":
-        """Return the labelled images, once it is clear that each has one class. Doubtful classes draw a warning."""
-        labelled = self.labelled()
-        lists = [cell for cell in self.classes if listed_tags(cell) is not None]
-        if lists:
+        """Return the same for training, which needs two classes."""
+        images = self.labelled().with_classes()
+        if len(images.classes) < 2:
             raise RegraftError(
-                f"{self.origin} gives its images lists of labels, such as {max(lists[:100], key=len)}. "
-                "Add --task multilabel, or give each image one label."
-            )
-        limits.CLASSES.check(len(self.classes), self.origin)
-        if len(self.classes) < 2:
-            raise RegraftError(
-                f"{self.origin} has only the class '{self.classes[0]}', and at least two are needed. "
+                f"{self.origin} has only the class {quoted(images.classes[0])}, and at least two are needed. "
                 "To find what differs from these images, fit with --task anomaly. Otherwise add images of another "
                 "class, or name the folder that holds the class folders."
             )
-        counts = np.bincount(labelled.labels, minlength=len(self.classes)).tolist()
-        for doubt in class_doubts({name: count for name, count in zip(self.classes, counts, strict=True) if count}):
-            warn(doubt)
-        return replace(labelled, is_for_classification=True)
+        warn_of_misspellings({name: count for name, count in images.label_counts().items() if count})
+        return images
 
     def labels_among(self, classes: Sequence[str]) -> np.ndarray:
         """Return the labels as indices into another class list, matched by name; UNLABELLED where it lacks a class."""
-        # A stored model may spell its classes with no-break spaces. An exact match wins.
-        index = {label_text(name): i for i, name in enumerate(classes)} | {name: i for i, name in enumerate(classes)}
-        if not index.keys() & set(self.classes):
+        places = {name: i for i, name in enumerate(classes)}
+        index = {name: places[own] for name, own in known_spellings(self.classes, places).items()}
+        if not index:
             raise RegraftError(
                 f"{self.origin} has the classes {some(self.classes)}, and shares none with the training images "
                 f"({some(classes)}). Give both the same class names."
@@ -161,7 +185,7 @@ class ImageSet:
             )
         # A number or a combination of tags often has one image, and is no class that could be lost.
         emptied = [self.classes[i] for i in np.setdiff1d(self.labels, kept.labels) if i != UNLABELLED]
-        if emptied and (self.is_for_classification or not are_values(self.classes)):
+        if emptied and not self.cells:
             raise RegraftError(
                 f"No image of the class {some(emptied)} in {self.origin} can be read: {examples}. "
                 "Replace them, or remove the class."
@@ -189,14 +213,12 @@ def with_groups(images: ImageSet, groups: Iterable[Any]) -> ImageSet:
 
 def divided(images: ImageSet, row_splits: Sequence[str]) -> Splits:
     """Return the images by split, given each one's split. What was skipped is listed once, with the first split."""
-    names = images.class_names()
     splits: Splits = {}
     for split in SPLITS:
-        rows = [row for row, own in enumerate(row_splits) if own == split]
-        if rows:
-            part = ImageSet.of(images.origin, [images.items[row] for row in rows], [names[row] for row in rows])
-            skipped = () if splits else images.skipped
-            splits[split] = replace(images, items=part.items, labels=part.labels, classes=part.classes, skipped=skipped)
+        part = images.subset(np.flatnonzero([own == split for own in row_splits]))
+        if len(part):
+            part = replace(part.relabelled(part.classes), skipped=() if splits else images.skipped)
+            splits[split] = part.relabelled([""]) if part.cells and part.classes == (NO_TAGS,) else part
     return splits or {"train": images}
 
 

@@ -11,12 +11,13 @@ from PIL import Image
 
 from regraft.core import limits
 from regraft.core.errors import RegraftError, some
-from regraft.data.image_set import ImageSet, Splits, divided
+from regraft.data.image_set import ImageSet, Splits
 from regraft.data.images.items import FileItem, Item, MemoryItem
-from regraft.data.layouts.label_tables import read_tables
+from regraft.data.layouts.label_tables import read_held_images, read_tables
 from regraft.data.tables.arrow_tables import frame_table
-from regraft.data.tables.columns import ANY_COLUMNS, Columns, Table, image_column, read_labelling, without_labels
-from regraft.data.tables.label_cells import label_cells, one_hot_cells, plain_value, without_minus_one, yes_or_no
+from regraft.data.tables.columns import ANY_COLUMNS, Columns, Table, image_column
+from regraft.data.tables.label_cells import cell_text, mark_in, plain_value
+from regraft.data.tables.label_values import Labels, column_labels, one_hot_labels
 
 
 def is_data_frame(data: Any) -> bool:
@@ -41,34 +42,34 @@ def read_memory(data: Any, labels: Iterable[Any] | None, need_labels: bool, colu
     limits.IMAGES.check(len(data), origin)
     items = _items(lambda index: _image_and_label(data[index])[0], len(data), isinstance(data, list | tuple))
 
-    names: Sequence[str | None] = [None] * len(items)
+    found = Labels([""] * len(items), are_cells=False)
     if labels is not None:
-        names = given_labels(labels, columns)
+        found = _given_labels(labels, columns)
     elif need_labels:
         classes = getattr(getattr(data, "dataset", data), "classes", None)  # a Subset keeps them in its dataset
-        values = [_image_and_label(data[index])[1] for index in range(len(data))]
-        names = _cells(values, origin, classes, columns)
-    if len(names) != len(items):
-        raise RegraftError(f"There are {len(items):,} images and {len(names):,} labels. Pass one label for each image.")
-    return replace(ImageSet.of(origin, items, names), layout="images in memory")
+        found = _labels_in([_image_and_label(data[index])[1] for index in range(len(data))], origin, classes, columns)
+    if len(found.texts) != len(items):
+        raise RegraftError(f"There are {len(items):,} images and {len(found.texts):,} labels. Pass one for each image.")
+    images = replace(ImageSet.of(origin, items, found.texts), layout="images in memory")
+    return images.as_cells() if found.are_cells else images
 
 
-def given_labels(labels: Any, columns: Columns) -> list[str]:
-    """Return the cells of labels that are given in the order of the images."""
-    if is_data_frame(labels):
-        table = frame_table(labels)
-        if len(table.header) == 1:
-            return _cells(table.column(0), table.origin, None, columns)
-        rows = list(zip(*map(table.column, range(len(table.header))), strict=True))
-        if any(yes_or_no(value) is None for row in rows for value in row):
-            raise RegraftError(
-                f"The labels have the columns {some(table.header)}. Pass the one that holds the labels, "
-                "or only columns of 0 and 1."
-            )
-        return one_hot_cells(rows, table.header, columns.several_labels)
-    if not isinstance(labels, Iterable):
+def _given_labels(labels: Any, columns: Columns) -> Labels:
+    """Return the labels that are given in the order of the images."""
+    if not isinstance(labels, Iterable) and not is_data_frame(labels):
         raise RegraftError(f"Cannot read labels from the given {type(labels).__name__}. Pass one for each image.")
-    return _cells(labels, "The list of labels", None, columns)
+    if not is_data_frame(labels):
+        return _labels_in(labels, "the list of labels", None, columns)
+    table = frame_table(labels)
+    if len(table.header) == 1:
+        return _labels_in(table.column(0), table.origin, None, columns)
+    rows = list(zip(*map(table.column, range(len(table.header))), strict=True))
+    if any(mark_in(cell_text(value)) not in (-1, 0, 1) for row in rows for value in row):
+        raise RegraftError(
+            f"The labels have the columns {some(table.header)}. Pass the one that holds the labels, "
+            "or only columns of 0 and 1."
+        )
+    return one_hot_labels(table, table.header, rows, columns.several_labels)
 
 
 def read_data_frame(frame: Any, columns: Columns, labelled: bool = True) -> Splits:
@@ -77,7 +78,7 @@ def read_data_frame(frame: Any, columns: Columns, labelled: bool = True) -> Spli
     image = image_column(table, columns)
     cells = table.column(image)
     if not all(cell is None or isinstance(cell, str | os.PathLike | float | int) for cell in cells):
-        return _read_rows(table, image, lambda row: _unwrapped(cells[row]), columns, labelled)
+        return read_held_images(table, image, _items(lambda row: _unwrapped(cells[row]), len(cells)), columns, labelled)
     if labelled:
         return read_tables([table], None, columns)
     return {"train": read_memory(table.texts(image), None, need_labels=False)}  # a row of results for each row
@@ -89,16 +90,11 @@ def read_hugging_face(dataset: Any, columns: Columns, labelled: bool = True) -> 
     header = list(features)
     kinds = [type(feature).__name__ for feature in features.values()]
     names = {name: _class_names(feature) for name, feature in features.items()}
-
-    @cache
-    def column(position: int) -> list[Any]:
-        return list(dataset[header[position]])
-
     images = [i for i, kind in enumerate(kinds) if kind == "Image"]
     table = Table(
         origin=f"the given {type(dataset).__name__}",
         header=header,
-        column=column,
+        column=cache(lambda position: list(dataset[header[position]])),
         row_numbers=range(len(dataset)),
         kind="a Hugging Face dataset",
         class_names={name: own for name, own in names.items() if own},
@@ -107,7 +103,8 @@ def read_hugging_face(dataset: Any, columns: Columns, labelled: bool = True) -> 
     )
     limits.IMAGES.check(len(dataset), table.origin)
     image = images[0] if len(images) == 1 and columns.image is None else image_column(table, columns)
-    return _read_rows(table, image, lambda row: _unwrapped(dataset[row][header[image]]), columns, labelled)
+    items = _items(lambda row: _unwrapped(dataset[row][header[image]]), len(dataset))
+    return read_held_images(table, image, items, columns, labelled)
 
 
 def _class_names(feature: Any) -> Sequence[object] | None:
@@ -121,19 +118,7 @@ def _unwrapped(cell: Any) -> Any:
     return cell.get("bytes") or cell.get("path") if isinstance(cell, Mapping) else cell
 
 
-def _read_rows(table: Table, image: int, fetch: Callable[[int], Any], columns: Columns, labelled: bool) -> Splits:
-    labelling = read_labelling(table, image, columns, labels_optional=True) if labelled else without_labels(table)
-    items: list[Any] = _items(fetch, len(table.row_numbers), may_be_paths=False)
-    grouped = [replace(item, group=group) for item, group in zip(items, labelling.groups, strict=True)]
-    images = replace(
-        ImageSet.of(table.origin, grouped, labelling.labels),
-        layout=f"{table.kind} ({labelling.columns_used})",
-        unused=labelling.unused,
-    )
-    return divided(images, [split or "train" for split in labelling.splits])
-
-
-def _items(fetch: Callable[[int], Any], count: int, may_be_paths: bool) -> list[Item]:
+def _items(fetch: Callable[[int], Any], count: int, may_be_paths: bool = False) -> list[Item]:
     lock = Lock()
 
     def fetch_alone(index: int) -> Any:
@@ -147,13 +132,14 @@ def _items(fetch: Callable[[int], Any], count: int, may_be_paths: bool) -> list[
     return items
 
 
-def _cells(values: Iterable[Any], origin: str, class_names: Any, columns: Columns) -> list[str]:
+def _labels_in(values: Iterable[Any], origin: str, class_names: Any, columns: Columns) -> Labels:
     labels = [plain_value(value) for value in values]
     if not columns.several_labels and all(isinstance(label, list) and len(label) == 1 for label in labels):
         labels = [label[0] for label in labels]  # a column of shape (images, 1)
-    if not columns.holds_numbers:
-        labels = without_minus_one(labels)
-    return label_cells(labels, origin, class_names, columns.several_labels)
+    names = {} if class_names is None else {"label": list(class_names)}
+    rows = range(len(labels))
+    table = Table(origin, ["label"], lambda _: labels, rows, class_names=names, marks_unlabelled_by_minus_one=True)
+    return column_labels(table, 0, columns)
 
 
 def _is_one_image(data: Any) -> bool:

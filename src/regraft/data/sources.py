@@ -159,7 +159,7 @@ def _read_objects(data: Any, labels: Any, columns: Columns) -> Splits:
         return read(data, columns)
     images = read(data, columns, labelled=False)["train"]
     labelled = read_memory(images.items, labels, need_labels=True, columns=columns)
-    return {"train": replace(images, labels=labelled.labels, classes=labelled.classes)}
+    return {"train": replace(images, labels=labelled.labels, classes=labelled.classes, cells=labelled.cells)}
 
 
 def _label_tables(folder: Path, labels: Any, columns: Columns) -> list[Table]:

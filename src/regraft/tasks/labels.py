@@ -3,9 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
-
-from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.image_set import ImageSet
 from regraft.data.tables.columns import Columns
 
 
@@ -15,7 +13,7 @@ class LabelReader(ABC):
         return named
 
     def suits(self, train: ImageSet) -> bool:
-        """Return whether these labels call for this task, even if the user has not named it."""
+        """Return whether these labels call for this task, even if the user has not named it. Stop if they may."""
         return False
 
     @abstractmethod
@@ -28,7 +26,7 @@ class LabelReader(ABC):
 
     @abstractmethod
     def class_counts(self, images: ImageSet) -> dict[str, int]:
-        """Return the number of images of each class or tag. The images may be as a reader gave them."""
+        """Return the number of images of each class or tag."""
 
 
 class ClassLabels(LabelReader):
@@ -36,15 +34,9 @@ class ClassLabels(LabelReader):
         return images.for_classification()
 
     def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
-        labelled = images.labelled()
+        labelled = images.labelled().with_classes(known)
         labelled.labels_among(known)  # this stops if no class is shared
         return labelled
 
     def class_counts(self, images: ImageSet) -> dict[str, int]:
-        return label_counts(images)
-
-
-def label_counts(images: ImageSet) -> dict[str, int]:
-    """Return the number of images with each distinct label."""
-    counts = np.bincount(images.labels[images.labels != UNLABELLED], minlength=len(images.classes))
-    return dict(zip(images.classes, counts.tolist(), strict=True))
+        return images.label_counts()

@@ -11,7 +11,6 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import regraft
 from regraft import RegraftError
-from regraft.data.sources import open_splits
 from regraft.networks.pooling import pool
 from regraft.tasks.task import LabelledData
 from regraft.tasks.whole_image.multilabel import Multilabel, TagCalibration
@@ -54,11 +53,6 @@ def test_a_tag_keeps_its_spaces_beside_a_separator(tmp_path):
 def test_a_table_without_any_tag_is_refused(tmp_path):
     with pytest.raises(RegraftError, match=r"has a tag|no labelled images"):
         tags_read(tmp_path, "file,tags\n0.png,[]\n1.png,[]\n2.png,[]\n")
-
-
-def test_joined_labels_taken_as_classes_draw_the_cure(tmp_path, caplog):
-    open_splits(write_labelled(tmp_path, *tagged_set(20)))["train"].for_classification()
-    assert "--task multilabel" in caplog.text
 
 
 def test_lists_are_tags_unasked_and_are_learnt(tagger):

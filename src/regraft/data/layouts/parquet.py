@@ -6,6 +6,7 @@ streamed once into a flat file in the cache, from which any of them can be read 
 
 import mmap
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,37 +20,30 @@ from regraft.core.errors import RegraftError, some
 from regraft.core.files import atomic
 from regraft.core.text import canonical
 from regraft.data.folders import walk
-from regraft.data.image_set import ImageSet, Splits, divided, with_leftovers
+from regraft.data.image_set import ImageSet, Splits, with_leftovers
 from regraft.data.images.items import FileItem, Item
 from regraft.data.images.reader import is_image
-from regraft.data.layouts.label_tables import read_tables
+from regraft.data.layouts.label_tables import read_held_images, read_tables
 from regraft.data.layouts.request import Request
 from regraft.data.split_names import is_fold, split_in
 from regraft.data.tables.arrow_tables import is_binary, parquet_table, reading_parquet, struct_fields
-from regraft.data.tables.columns import (
-    Columns,
-    Table,
-    UnclearColumnsError,
-    image_column,
-    read_labelling,
-    without_labels,
-)
+from regraft.data.tables.columns import Columns, Table, UnclearColumnsError, image_column
 
 # Arrow cannot hold over 2 GB of bytes in one batch, and a file's header does not tell how large its images are.
 _ROWS_A_BATCH = 16
 _READ_BUFFER_BYTES = 1 << 22
+_SHARD_NUMBER = re.compile(r"[-_. ]?\d+(-of-\d+)?([-_.][0-9a-f]{8}.*)?(\.[a-z]+)?$")  # perhaps with a hash and a codec
 
 
 def read_shards(request: Request, labelled: bool = True) -> Splits | None:
-    """Return the splits in a Parquet file or a folder of them. A shard whose path states no split is for training."""
+    """Return the splits in a Parquet file or a folder of them. Shards that all state no split are for training."""
     root, columns = request.path, request.columns
     shards, others = _shards(root)
     if not shards:
         return None
     tables = {shard: replace(parquet_table(shard), split=_split_of(shard, root)) for shard in shards}
-    folds = [shard for shard in shards if any(map(is_fold, shard.relative_to(root).parts))]
-    if labelled and len(folds) > 1:
-        raise RegraftError(f"{root} holds folds: {some(fold.name for fold in folds)}. Name one, such as {folds[0]}.")
+    if labelled:
+        _refuse_mixed_shards(root, shards)
     if not any(_embedded_images(shard) for shard in shards):
         return read_tables(list(tables.values()), root if root.is_dir() else root.parent, columns, labelled)
 
@@ -77,6 +71,24 @@ def _shards(root: Path) -> tuple[list[Path], list[str]]:
     if root.is_dir() and any(map(is_image, others)) and not any(map(_embedded_images, shards)):
         return [], []
     return shards, others
+
+
+def _refuse_mixed_shards(root: Path, shards: list[Path]) -> None:
+    """Stop unless the shards differ only in their numbers and in the names of known splits."""
+    series: dict[tuple[str, ...], Path] = {}
+    for shard in shards:
+        *folders, name = shard.relative_to(root).with_suffix("").parts if shard != root else [""]
+        series.setdefault((*folders, name if is_fold(name) else _SHARD_NUMBER.sub("", name, count=1)), shard)
+    configs = {tuple(folder for folder in parts[:-1] if not split_in(folder)) for parts in series}
+    splits = {_split_of(shard, root) for shard in series.values()} - {""}
+    if len(series) > 1 and (len(configs) > 1 or len(splits) < len(series)):
+        first = next(iter(series.values()))
+        raise RegraftError(
+            f"{root} holds shards of different configs, folds or unknown splits: "
+            f"{some((shard.relative_to(root) for shard in series.values()), 8)}. "
+            f"Name one, such as {first.parent if len(configs) > 1 else first}. Or put those that you want in one "
+            "folder, named like train-0.parquet, train-1.parquet and test-0.parquet."
+        )
 
 
 def _split_of(shard: Path, root: Path) -> str:
@@ -127,28 +139,21 @@ def _read_shard(shard: Path, table: Table, columns: Columns, labelled: bool) -> 
         image = image_column(table, columns)
     if table.header[image] not in embedded:
         raise UnclearColumnsError(shard, table.header)
-    labelling = read_labelling(table, image, columns, labels_optional=True) if labelled else without_labels(table)
-    images = ImageSet.of(shard, _items(shard, embedded[table.header[image]], labelling.groups), labelling.labels)
-    images = replace(images, layout=f"Parquet ({labelling.columns_used})", unused=labelling.unused)
-    is_held_out = table.split in ("validation", "test")
-    splits = [table.split if is_held_out else own or table.split or "train" for own in labelling.splits]
-    return divided(images, splits) if splits else {table.split or "train": images}
+    return read_held_images(table, image, _items(shard, embedded[table.header[image]]), columns, labelled)
 
 
-def _items(shard: Path, column: pa.Field, groups: list[str]) -> list[Item]:
+def _items(shard: Path, column: pa.Field) -> list[Item]:
     """Return an item for each row: its bytes, or the file at its path if it has none."""
     with pq.ParquetFile(shard, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False) as file:
         paths = [None] * file.metadata.num_rows
         if "path" in struct_fields(column.type):
             paths = file.read([f"{column.name}.path"]).flatten().column(0).to_pylist()
         images = _image_file(shard, file, column.name)
-    items: list[Item] = []
-    for row, (path, group) in enumerate(zip(paths, groups, strict=True)):
-        has_bytes = images.offsets[row] < images.offsets[row + 1]
-        items.append(
-            FileItem(str(shard.parent / path), group) if path and not has_bytes else _RowItem(images, row, group)
-        )
-    return items
+    has_bytes = np.diff(images.offsets) > 0
+    return [
+        FileItem(str(shard.parent / path)) if path and not has_bytes[row] else _RowItem(images, row)
+        for row, path in enumerate(paths)
+    ]
 
 
 def _image_file(shard: Path, file: pq.ParquetFile, column: str) -> _ImageFile:

@@ -5,23 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from regraft.core.errors import RegraftError, some
+from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.text import canonical
 from regraft.data.folders import files_in, named_splits, subfolders
 from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
 from regraft.data.layouts.class_folders import with_files_beside
 from regraft.data.layouts.label_tables import NO_ROW, TABLE_FOLDERS, NoSuchImagesError, read_tables
 from regraft.data.layouts.request import Request
+from regraft.data.names import name_key
 from regraft.data.split_names import is_fold, split_in
-from regraft.data.tables.columns import (
-    ONE_HOT_TABLE,
-    Table,
-    UnclearColumnsError,
-    image_column,
-    is_prediction_table,
-    read_labelling,
-)
-from regraft.data.tables.exports import RegionsOnlyError
+from regraft.data.tables.columns import ONE_HOT_TABLE, Table, UnclearColumnsError, image_column, is_prediction_table
+from regraft.data.tables.labelling import RegionsOnlyError, read_labelling
 from regraft.data.tables.table_files import CLASS_LIST, is_table_file, read_table_file
 
 # Roboflow's and Hugging Face's names. Such a table labels its folder, whatever folders that holds.
@@ -57,7 +51,7 @@ def read_standard_table(request: Request) -> Splits | None:
 def with_side_tables(request: Request, by_folders: Splits) -> Splits:
     """Return the splits as the tables beside the images give them, where the folders alone give no classes.
 
-    Where the folders do, a table is used only if it agrees with them and adds the splits. Otherwise it is reported.
+    Where the folders do, a table must agree with them, and may add the splits. One that cannot be read is reported.
     """
     root = request.path
     tables, faults = _side_tables(request)
@@ -85,7 +79,9 @@ def with_side_tables(request: Request, by_folders: Splits) -> Splits:
             split: images if images.classes else replace(images, unclear=unclear)
             for split, images in by_folders.items()
         }
-    return _reported(by_folders, list(faults))
+    reason = "a table that is not used; if it holds the labels, name it with --labels"
+    unused = [Skipped(canonical(str(path)), reason) for path in faults]
+    return with_leftovers(_without_mention(by_folders, list(faults)), unused)
 
 
 def _standard_table(folder: Path) -> Path | None:
@@ -154,27 +150,28 @@ def _with_rowless_images(by_tables: Splits, by_folders: Splits) -> Splits:
 
 def _reconciled(root: Path, paths: Sequence[Path], by_tables: Splits, by_folders: Splits) -> Splits:
     """Return the splits of data that has both class folders and tables."""
-    folder_labels, table_labels = _labels_by_file(by_folders), _labels_by_file(by_tables)
-    pairs = {(folder_labels[file], label) for file, label in table_labels.items() if label and folder_labels.get(file)}
+    in_folders, in_tables = _labels_by_file(by_folders), _labels_by_file(by_tables)
+    labelled = {file: (own, label) for file, label in in_tables.items() if label and (own := in_folders.get(file))}
+    pairs = {(name_key(own), name_key(label)): file for file, (own, label) in labelled.items()}
     folder_classes, table_classes = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
-    agrees = len(pairs) == len(folder_classes) == len(table_classes)
-    if agrees and len(by_tables) > len(by_folders):
-        relabelled = {}
-        for split, images in by_tables.items():
-            own = ImageSet.of(root, images.items, [folder_labels.get(item.name) for item in images.items])
-            layout = f"class folders, with the splits of {some(path.name for path in paths)}"
-            relabelled[split] = replace(images, labels=own.labels, classes=own.classes, layout=layout)
-        return relabelled
-    if agrees and pairs:
-        return with_leftovers(_without_mention(by_folders, paths), unused=[canonical(str(path)) for path in paths])
-    if len(pairs) > max(len(folder_classes), len(table_classes)) and not folder_classes & table_classes:
+    moved = [file for (own, label), file in pairs.items() if own != label]
+    is_renaming = len(pairs) == len(folder_classes) == len(table_classes)
+    if not is_renaming or any(name_key(labelled[file][1]) in folder_classes for file in moved):
+        own, label = labelled[moved[0]]
         unclear = (
-            f"{paths[0]} labels the images as {some(sorted(map(str, table_classes)))}, but they lie in the folders "
-            f"{some(sorted(map(str, folder_classes)))}. To use the table, add --labels {paths[0]}. "
+            f"{paths[0]} sorts the images otherwise than their folders do: {moved[0]} lies in {quoted(own)}, and is "
+            f"labelled {quoted(label)}. To use the table, add --labels {paths[0]}. "
             f"To use the folders as the classes, move the table out of {root}."
         )
         return {split: replace(images, unclear=unclear) for split, images in by_folders.items()}
-    return _reported(by_folders, paths)
+    if len(by_tables) <= len(by_folders):
+        return with_leftovers(_without_mention(by_folders, paths), unused=[canonical(str(path)) for path in paths])
+    layout = f"class folders, with the splits of {some(path.name for path in paths)}"
+    splits = {}
+    for split, images in by_tables.items():
+        named = ImageSet.of(root, images.items, [in_folders.get(item.name) for item in images.items])
+        splits[split] = replace(images, labels=named.labels, classes=named.classes, cells=frozenset(), layout=layout)
+    return splits
 
 
 def _labels_by_file(splits: Splits) -> dict[str, str | None]:
@@ -183,11 +180,6 @@ def _labels_by_file(splits: Splits) -> dict[str, str | None]:
         for images in splits.values()
         for item, label in zip(images.items, images.class_names(), strict=True)
     }
-
-
-def _reported(splits: Splits, paths: Sequence[Path]) -> Splits:
-    reason = "a table that is not used; if it holds the labels, name it with --labels"
-    return with_leftovers(_without_mention(splits, paths), [Skipped(canonical(str(path)), reason) for path in paths])
 
 
 def _without_mention(splits: Splits, paths: Sequence[Path]) -> Splits:

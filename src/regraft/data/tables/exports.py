@@ -1,19 +1,16 @@
 """The JSON and XML that labelling tools export, each turned into a `Table`: Label Studio, CVAT and FiftyOne."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from regraft.core.errors import RegraftError
+from regraft.core.errors import RegraftError, quoted, some
 from regraft.data.split_names import split_named
 from regraft.data.tables.columns import Table, UnclearColumnsError
+from regraft.data.tables.labelling import RegionsOnlyError
 
 _LABEL_STUDIO_ANSWERS = ("choices", "taxonomy", "number", "rating")
-
-
-class RegionsOnlyError(RegraftError):
-    """An export holds boxes or outlines, and no label of a whole image."""
 
 
 def json_table(path: Path, content: Any) -> Table:
@@ -43,7 +40,8 @@ def cvat_table(path: Path, text: str) -> Table:
         raise RegraftError(f"{path} is not valid XML ({error}). Export it again.") from None
     images = root.findall("image")
     if not images:
-        raise RegraftError(f"{path} lists no images. From CVAT, export in the format 'CVAT for images'.")
+        found = f"holds {quoted(root.tag)} with {some(dict.fromkeys(child.tag for child in root)) or 'nothing'}"
+        raise RegraftError(f"{path} {found}, and lists no images. From CVAT, export as 'CVAT for images'.")
     shapes = {child.tag for image in images for child in image} - {"tag"}
     records = [
         {
@@ -56,48 +54,55 @@ def cvat_table(path: Path, text: str) -> Table:
     return _export(path, "a CVAT export", records, shapes)
 
 
-def _export(path: Path, kind: str, records: list[dict[str, Any]], shapes: set[str], **details: Any) -> Table:
-    """Return the records as a table. `shapes` are the kinds of annotation that mark regions, and are not read."""
-    filled = {key for record in records for key, value in record.items() if value is not None}
+def _export(
+    path: Path, kind: str, records: list[dict[str, Any]], shapes: set[str], classes: Sequence[str] = ()
+) -> Table:
+    """Return the records as a table. `shapes` are the kinds of annotation that mark regions, and are not read.
+
+    A label is None where nobody has labelled the image, and an empty list where somebody has chosen nothing.
+    """
+    filled = {key for record in records for key, value in record.items() if value not in (None, [])}
     if shapes and not filled - {"file", "split"}:
         raise RegionsOnlyError(
-            f"{path} marks regions ({', '.join(sorted(shapes))}), and labels no whole image. "
+            f"{path} marks regions ({some(sorted(shapes))}), and labels no whole image. "
             "To detect objects, export it as COCO."
         )
     if "split" not in filled:
         records = [{key: value for key, value in record.items() if key != "split"} for record in records]
-    unused = tuple(f"the annotations of type '{shape}'" for shape in sorted(shapes))
-    return Table.of_records(path, records, kind=kind, unused=unused, **details)
+    numeric = {key for record in records for key, value in record.items() if isinstance(value, int | float)}
+    names: dict[str, Any] = dict.fromkeys(filled - {"file", "split"} - (set() if classes else numeric), classes)
+    unused = tuple(f"the annotations of type {quoted(shape)}" for shape in sorted(shapes))
+    return Table.of_records(path, records, kind=kind, unused=unused, class_names=names)
 
 
 def _one_or_list(labels: Iterable[Any]) -> Any:
-    """Return None for no label, the label itself for one, and a list for several."""
+    """Return the label itself if there is one, and otherwise a list."""
     distinct = list(dict.fromkeys(labels))
-    if len(distinct) > 1:
-        return distinct
-    return distinct[0] if distinct else None
+    return distinct[0] if len(distinct) == 1 else distinct
 
 
 def _label_studio(path: Path, tasks: list[dict[str, Any]]) -> Table:
     """Return a row for each annotation, with a column for each question. A model's predictions are not labels."""
-    records, shapes = [], set()
+    records, answered, shapes = [], [], set()
+    unanswered: dict[str, list[str]] = {}
     for task in tasks:
         data = task["data"]
-        image = data.get("image") or next(iter(data.values()))
-        annotations = [each for each in task.get("annotations") or () if not each.get("was_cancelled")]
-        for annotation in annotations or [{}]:
-            record = {"file": image, "split": split_named(str(data.get("split", "")))}
+        image = data.get("image") or next(iter(data.values()), None)
+        unlabelled = {"file": image, "split": split_named(str(data.get("split", "")))}
+        done = [own for own in task.get("annotations") or () if not (own.get("was_cancelled") or own.get("skipped"))]
+        records += [] if done else [unlabelled]
+        for annotation in done:
+            answered.append(record := dict(unlabelled))
             for result in annotation.get("result", ()):
-                kind = result["type"]
-                if kind not in _LABEL_STUDIO_ANSWERS or "x" in result["value"]:
+                kind, question = result["type"], result.get("from_name", "label")
+                if kind not in _LABEL_STUDIO_ANSWERS or "x" in result["value"] or "points" in result["value"]:
                     shapes.add(kind)
-                    continue
-                answer = result["value"][kind]
-                if kind == "taxonomy":
-                    answer = [branch[-1] for branch in answer]
-                record[result.get("from_name", "label")] = _one_or_list(answer) if isinstance(answer, list) else answer
-            records.append(record)
-    return _export(path, "a Label Studio export", records, shapes)
+                elif isinstance(answer := result["value"][kind], list):
+                    record[question] = _one_or_list(own[-1] if kind == "taxonomy" else own for own in answer)
+                    unanswered[question] = []
+                else:
+                    record[question] = answer
+    return _export(path, "a Label Studio export", records + [unanswered | own for own in answered], shapes)
 
 
 def _fiftyone_labels(path: Path, content: dict[str, Any]) -> Table:
@@ -111,8 +116,7 @@ def _fiftyone_labels(path: Path, content: dict[str, Any]) -> Table:
                 labels.append(label["label"] if isinstance(label, dict) else label)
         is_list = isinstance(value, list) and not shapes
         records.append({"file": name, "label": labels if is_list else _one_or_list(labels)})
-    class_names = {"label": content["classes"]} if content.get("classes") else {}
-    return _export(path, "a FiftyOne export", records, shapes, class_names=class_names)
+    return _export(path, "a FiftyOne export", records, shapes, content.get("classes") or ())
 
 
 def _fiftyone_samples(path: Path, samples: list[dict[str, Any]]) -> Table:

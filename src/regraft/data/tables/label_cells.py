@@ -1,25 +1,34 @@
-"""Labels as cell text, which is how every reader delivers them. What a cell means is left to the task.
+"""The grammar of a cell of labels. An empty cell is an unlabelled image, and any other is one of these:
 
-An empty cell is an unlabelled image. Several labels are one JSON list, such as `["a", "b"]`.
+- a list as a program prints it: quoted names or numbers between brackets, parted by commas or spaces;
+- tags joined by the one separator of their column;
+- a name or a number.
 """
 
 import ast
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from regraft.core.errors import RegraftError
+from regraft.core.errors import RegraftError, quoted
 from regraft.core.text import canonical, natural_order, plain_spaces
 
 NO_TAGS = "[]"
-_WORDS = {"true": True, "yes": True, "false": False, "no": False, "": False}
 TAG_SEPARATOR = "[;|]"  # a regular expression
+LIST_OPENING = re.compile(r"""[\[{]|c?\(\s*['"]|(array|tensor|frozenset)\(""")
+_WORDS = {"true": True, "yes": True, "false": False, "no": False, "": False}
+_LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[+-]?\d++(?:\.\d*+)?(?:e[+-]?\d+)?"""
+_ITEM = rf"np\.\w+\(({_LITERAL})\)|u?({_LITERAL})"
+_ITEMS = rf"\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=[\])}}])))*"
+_LIST = re.compile(rf"\[{_ITEMS}\]|\{{{_ITEMS}\}}|(?:c|set|(?!\([^,'\"]+\)))\({_ITEMS}\)")  # (1) is no list
+_WRAPPED = re.compile(r"""(?:array|tensor|frozenset)\((.*[\]}])(?:, \w+=[^()]*)?\)|\{['"]choices['"]: ?(.*)\}""")
 
 
 def label_text(text: str) -> str:
-    """Return the one spelling under which a label is kept: accents composed, and every kind of space a space."""
+    """Return the text of a label with its accents composed, and every kind of space a space."""
     return plain_spaces(canonical(text).strip("\0"))
 
 
@@ -33,29 +42,82 @@ def tags_cell(tags: Iterable[str]) -> str:
     return json.dumps(sorted(distinct, key=natural_order), ensure_ascii=False)
 
 
-def tags_in(cell: str) -> list[str]:
-    """Return the tags of a cell that lists them, or that joins them with semicolons or bars."""
-    tags = listed_tags(cell)
-    return re.split(TAG_SEPARATOR, cell) if tags is None else tags
+def written_tags(tags: Sequence[str], known: Collection[str]) -> str:
+    """Return some of the `known` tags as a cell for people, such that a column of these cells reads back the same.
+
+    >>> written_tags(["a", "b"], ["a", "b"]), written_tags(["a b"], ["a b", "b"]), written_tags(["a"], ["a", "b;c"])
+    ('a;b', 'a b;', '["a"]')
+    """
+    if any(re.search(r"[;|\[{]|^\w*\(", tag) for tag in known):
+        return tags_cell(tags)
+    could_be_cut = len(tags) == 1 and ("," in tags[0] or (" " in tags[0] and recurrence(known, " ") > 0))
+    return ";".join(tags) + (";" if could_be_cut else "")
+
+
+def list_in(cell: str) -> list[Any] | None:
+    """Return the names and numbers of a cell that is wholly a list, or None for any other cell.
+
+    >>> [list_in(cell) for cell in ('["a", "b"]', "['a' 'b']", "array([0., 2.])", "('a',)", "['a'")]
+    [['a', 'b'], ['a', 'b'], [0, 2], ['a'], None]
+    """
+    if wrapped := _WRAPPED.fullmatch(cell):
+        cell = wrapped[1] or wrapped[2]
+    if _LIST.fullmatch(cell):
+        with suppress(ValueError, SyntaxError):
+            literals = (found[1] or found[2] for found in re.finditer(_ITEM, cell))
+            return [plain_value(json.loads(own) if own[0] == '"' else ast.literal_eval(own)) for own in literals]
+    return None
 
 
 def listed_tags(cell: str) -> list[str] | None:
-    """Return the tags of a cell that holds a list, or None for any other cell.
+    """Return the same as text."""
+    items = list_in(cell)
+    return None if items is None else [label_text(str(item)) for item in items]
 
-    The list may be JSON, Python's own spelling as pandas writes it, or Label Studio's `{"choices": [...]}`.
 
-    >>> listed_tags('["a", "b"]'), listed_tags("a;b")
-    (['a', 'b'], None)
+def tags_in(cell: str, separator: str = TAG_SEPARATOR) -> list[str]:
+    """Return the tags of a cell that lists them, or that joins them with the separator, a regular expression."""
+    tags = listed_tags(cell)
+    return [tag for tag in (map(str.strip, re.split(separator, cell)) if tags is None else tags) if tag]
+
+
+def recurrence(cells: Iterable[str], separator: str) -> float:
+    """Return the share of the parts of joined cells that also occur alone or in another combination."""
+    combinations = {frozenset(tags_in(cell.lower(), separator)) for cell in cells}
+    uses = Counter(part for own in combinations for part in own)
+    recurs = [uses[part] > 1 for own in combinations if len(own) > 1 for part in own]
+    return sum(recurs) / max(1, len(recurs))
+
+
+def are_joined_tags(cells: Collection[str]) -> bool:
+    """Return whether cells with ; or | can only be tags. Paths through a tree, such as animal|cat, may be classes."""
+    if not any(re.search(TAG_SEPARATOR, cell) for cell in cells):
+        return False
+    paths = [own for cell in cells if (own := tags_in(cell))]
+    uses = Counter(part for own in paths for part in own)
+    return recurrence(cells, TAG_SEPARATOR) >= 0.5 and not all(len(own) > 1 and uses[own[-1]] == 1 for own in paths)
+
+
+def separator_of(cells: Collection[str], origin: object, known: Collection[str] = ()) -> str:
+    """Return the one separator of a column of tags, as a regular expression. `known` tags are never cut in two.
+
+    It is a semicolon or a bar. Failing those and lists, it is a comma, or else a space if the words recur.
     """
-    if not (cell.startswith(("[", "{")) and cell.endswith(("]", "}"))):
-        return None
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(cell)
-            tags = value.get("choices") if isinstance(value, dict) else value
-            if isinstance(tags, list) and all(isinstance(tag, str | int | float) for tag in tags):
-                return [cell_text(tag) for tag in tags]
-    return None
+    plain = sorted(cell for cell in cells if cell not in known and list_in(cell) is None)
+    fewer, more = sorted(([cell for cell in plain if mark in cell] for mark in ";|"), key=len)
+    elsewhere = {tag for cell in {*cells, *known} - set(fewer) for tag in tags_in(cell)} if fewer else set()
+    for cell in fewer:
+        if not elsewhere.issuperset(tags_in(cell)):
+            raise RegraftError(
+                f"{origin} has both ; and | among its tags, as in {quoted(cell)} and {quoted(more[-1])}. "
+                'Part them all with the same, or write lists such as ["a|b", "c"].'
+            )
+    if not more and not any(map(list_in, cells)):
+        if any("," in cell for cell in plain) and not any("," in tag for tag in known):
+            return ","
+        if recurrence([*plain, *known], " ") and not any(" " in tag for tag in known):
+            return " "
+    return TAG_SEPARATOR
 
 
 def plain_value(value: Any) -> Any:
@@ -83,77 +145,10 @@ def cell_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def yes_or_no(value: Any) -> bool | None:
-    """Return what a cell such as 1, 0, TRUE or an empty one says, or None if it says neither."""
-    text = cell_text(value).strip().casefold()
+def mark_in(text: str) -> float | None:
+    """Return the number that a cell such as 1, -1,0, TRUE or an empty one stands for, or None for other text."""
+    text = text.strip().casefold()
     try:
-        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+        return float(text.replace(",", ".").replace("−", "-"))
     except ValueError:
         return _WORDS.get(text)
-
-
-def one_hot_cells(rows: Iterable[Iterable[Any]], names: Sequence[str], several_labels: bool) -> list[str]:
-    """Return a cell for each row of 0s and 1s: lists if any row has several 1s, and otherwise class names."""
-    marked = [[name for name, value in zip(names, row, strict=True) if yes_or_no(value)] for row in rows]
-    if several_labels or any(len(tags) > 1 for tags in marked):
-        return [tags_cell(tags) for tags in marked]
-    return [label_text(tags[0]) if tags else "" for tags in marked]
-
-
-def label_cells(
-    values: Iterable[Any], origin: object, class_names: Sequence[object] | None = None, several_labels: bool = False
-) -> list[str]:
-    """Return a cell for each value of a label column. If any value is a list, every labelled cell is one.
-
-    With `class_names`, an integer is an index into them.
-    """
-    labels = [plain_value(value) for value in values]
-    lists = [label for label in labels if isinstance(label, list)]
-    if _is_one_hot(lists, class_names) and all(label is None or isinstance(label, list) for label in labels):
-        names = [str(name) for name in class_names or range(len(lists[0]))]
-        cells = iter(one_hot_cells(lists, names, several_labels))
-        return ["" if label is None else next(cells) for label in labels]
-    texts = [_cell(label, class_names, origin) for label in labels]
-    spellings = {text: label_text(text) for text in set(texts)}
-    tags = {text: listed_tags(spelling) for text, spelling in spellings.items()}
-    if any(own is not None for own in tags.values()):
-        for text, own in tags.items():
-            if spellings[text]:
-                spellings[text] = tags_cell([text] if own is None else own)
-    return [spellings[text] for text in texts]
-
-
-def without_minus_one(values: Iterable[Any]) -> list[Any]:
-    """Return the values with None for -1, which marks an unlabelled image among class numbers.
-
-    Beside fractions or other negative numbers, -1 is a number like the rest, and stays.
-    """
-    labels = [plain_value(value) for value in values]
-    if any(isinstance(label, float) or (isinstance(label, int) and label < -1) for label in labels):
-        return labels
-    return [None if label == -1 else label for label in labels]
-
-
-def _is_one_hot(lists: list[list[Any]], class_names: Sequence[object] | None) -> bool:
-    widths = {len(row) for row in lists}
-    if len(widths) != 1 or min(widths) < 2 or (class_names and widths != {len(class_names)}):
-        return False
-    if class_names and all(row == [0, 1] for row in lists):  # the numbers of two classes
-        return False
-    return all(value in (0, 1) for row in lists for value in row)
-
-
-def _cell(label: Any, class_names: Sequence[object] | None, origin: object) -> str:
-    if isinstance(label, dict) or (isinstance(label, list) and any(isinstance(tag, list | dict) for tag in label)):
-        raise RegraftError(
-            f"{origin} holds the label {str(label)[:60]}. Give one name or number for each image, or a list of names."
-        )
-    if isinstance(label, list):
-        return tags_cell(_cell(tag, class_names, origin) for tag in label)
-    if class_names is None or not isinstance(label, int):
-        return cell_text(label)
-    if label == -1:
-        return ""
-    if not 0 <= label < len(class_names):
-        raise RegraftError(f"{origin} holds the label {label}, but names only {len(class_names)} classes. Correct it.")
-    return str(class_names[label])

@@ -59,7 +59,7 @@ def _spellings(name: str) -> list[PurePosixPath]:
     """Return the paths that a cell may stand for: as regraft writes it, with Windows's slashes, or as an address."""
     with_bytes = _ESCAPED_BYTE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), name)
     address = name.partition("?d=")[2] or (name.partition("?")[0] if "://" in name else name)
-    spellings = [with_bytes, with_bytes.replace("\\", "/"), name.replace("\\", "/")]
+    spellings = [with_bytes, with_bytes.replace("\\", "/"), name.replace("\\", "/").strip()]
     spellings.append(unquote(address).replace("\\", "/"))
     return [PurePosixPath(spelling) for spelling in dict.fromkeys(spellings)]
 

@@ -4,22 +4,23 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from regraft.core import limits
-from regraft.core.errors import RegraftError
-from regraft.core.extras import require_extra
+from regraft.core.errors import RegraftError, quoted
 from regraft.core.files import read_text
 from regraft.core.text import unshield_cell
 from regraft.data.images.reader import IMAGE_SUFFIXES
 from regraft.data.split_names import split_named
+from regraft.data.tables.arrow_tables import parquet_table
 from regraft.data.tables.columns import Columns, Table, UnclearColumnsError
 from regraft.data.tables.exports import cvat_table, json_table
-from regraft.data.tables.label_cells import cell_text
+from regraft.data.tables.labelling import RegionsOnlyError
+from regraft.data.tables.workbooks import read_sheets
 
 Record = tuple[int, list[str]]  # the number of a line or row, and its cells
 
@@ -28,7 +29,8 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 30  # how far down the header may stand
 _LIST_SUFFIXES = {".txt", ".lst"}
 _PATH_AND_LABEL = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\s+(.*))?", re.IGNORECASE)
-_NAME_AND_NUMBERS = re.compile(r"(\S+)((?:\s+-?\d+)*)")
+_NAME_AND_LABEL = re.compile(r"\S+(\s+\S+|(\s+-?\d+)*)")
+_FOUR_NUMBERS = re.compile(r"(?<![\w.])(-?[\d.]++[\s,]++){3}-?[\d.]+")
 
 
 def is_table_file(path: str | Path) -> bool:
@@ -50,32 +52,36 @@ def _read_csv(path: Path, columns: Columns) -> list[Table]:
     top = "\n".join(text[:1_000_000].split("\n", _TITLE_LINES)[:_TITLE_LINES])
     readings = [(separator, record) for separator in _SEPARATORS for record in _csv_records(path, top, separator)]
     found = _header_among([record for _, record in readings], columns)
-    if found is None or len(readings[found][1][1]) == 1:
-        listed = _path_label_lines(path, text, columns)
-        if listed:
-            return [listed]
+    if (found is None or len(readings[found][1][1]) == 1) and (listed := _path_label_lines(path, text, columns)):
+        return [listed]
     if found is None:
         raise UnclearColumnsError(path, max((cells for _, (_, cells) in readings), key=len, default=[]))
     separator, header = readings[found]
     records = list(_csv_records(path, text, separator))
-    for line, cells in records:
-        if line > header[0] and len(cells) > len(header[1]):
+    lines = text.split("\n")
+    for (before, _), (line, cells) in pairwise(record for record in records if record[0] >= header[0]):
+        if any("\n" in cell for cell in cells):  # an open quote would swallow the rows below it
+            list(_csv_records(path, "\n".join(lines[before:line]), separator, strictly_after=before))
+        if len(cells) > len(header[1]):
             raise RegraftError(
                 f"Line {line} of {path} has {len(cells)} cells under {len(header[1])} column names. "
                 f'Put "quotes" around text that contains {separator!r}.'
             )
-    return [_under_header(path, header, records, "line")]
+    return [replace(_under_header(path, header, records, "line"), has_semicolons=separator == ";")]
 
 
-def _csv_records(path: Path, text: str, separator: str) -> Iterator[Record]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _csv_records(path: Path, text: str, separator: str, strictly_after: int = 0) -> Iterator[Record]:
+    """Yield the rows that hold anything. Text that is a file's part after some line must have no stray quotes."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=bool(strictly_after))
+    line = 0
     try:
         for row in reader:
-            cells = [unshield_cell(cell) for cell in _trimmed(row)]
-            if cells:
-                yield reader.line_num, cells
+            line = reader.line_num
+            if cells := [unshield_cell(cell) for cell in _trimmed(row)]:
+                yield line, cells
     except csv.Error as error:
-        raise RegraftError(f"Line {reader.line_num} of {path} is not CSV ({error}). Check its quotes.") from None
+        place = f"Line {strictly_after + line + 1} of {path}"
+        raise RegraftError(f"{place} is not CSV ({error}). Close its quote, or shorten its cell.") from None
 
 
 def _trimmed(row: Sequence[str]) -> list[str]:
@@ -115,27 +121,43 @@ def _path_label_lines(path: Path, text: str, columns: Columns) -> Table | None:
     """Return the table in lines such as `images/1.jpg cat`, or None if the text is of another kind."""
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     header = lines[0][1].split() if lines else []
-    has_header = len(header) > 1 and bool(columns.image_candidates(header))
-    if has_header:
-        lines = lines[1:]
-    elif path.suffix.lower() in _LIST_SUFFIXES and lines and not columns.image_candidates(header):
+    if len(header) > 1 and columns.image_candidates(header):
+        starts_with_path = columns.image_candidates(header) == [0]
+        records = [(n, _words(line, len(header), starts_with_path)) for n, line in lines[1:]]
+    elif path.suffix.lower() in _LIST_SUFFIXES and not columns.image_candidates(header):
         header = [columns.image or "file", columns.label or "label"]
-    else:
-        return None
-    records = []
-    for number, line in lines:
-        match = _PATH_AND_LABEL.fullmatch(line) or _NAME_AND_NUMBERS.fullmatch(line)
-        if match and columns.image_candidates(header) == [0]:
-            cells = [match[1], *(match[2] or "").strip().split(maxsplit=len(header) - 2)]
-        elif has_header or len(line.split()) == 2:
-            cells = line.split(maxsplit=len(header) - 1)
-        else:
+        records = [(number, _words(line, 2, starts_with_path=True)) for number, line in lines]
+        if not any(len(cells) > 1 or _PATH_AND_LABEL.fullmatch(cells[0]) for _, cells in records):
             return None
-        records.append((number, cells))
-    if not has_header and not any(len(cells) > 1 or _PATH_AND_LABEL.fullmatch(cells[0]) for _, cells in records):
+        if not all(_PATH_AND_LABEL.fullmatch(line) or _NAME_AND_LABEL.fullmatch(line) for _, line in lines):
+            return None
+        records = _with_further_columns(path, records)
+    else:
         return None
     table = replace(_under_header(path, (0, header), records, "line"), kind="`path label` lines")
     return _with_class_list(table, path.with_name(CLASS_LIST))
+
+
+def _words(line: str, most: int, starts_with_path: bool) -> list[str]:
+    """Return a line's cells, of which the last may hold spaces, as may a path that ends like an image's."""
+    match = _PATH_AND_LABEL.fullmatch(line) if starts_with_path else None
+    return [match[1], *(match[2] or "").split(maxsplit=most - 2)] if match else line.split(maxsplit=most - 1)
+
+
+def _with_further_columns(path: Path, records: list[Record]) -> list[Record]:
+    """Return lines without a header, less the box that follows each class in Tiny ImageNet. Other boxes stop."""
+    if not all(_FOUR_NUMBERS.search(cells[-1]) for _, cells in records):
+        return records
+    parted = [
+        (n, [cells[0], *(cells[-1].split("\t") if "\t" in cells[-1] else cells[-1].split())]) for n, cells in records
+    ]
+    has_one_box_each = len({cells[0] for _, cells in parted if len(cells) == 6}) == len(parted)
+    if not has_one_box_each or not any(re.search(r"[^\W\d]", cells[1]) for _, cells in parted):
+        raise RegionsOnlyError(
+            f"{path} has no header, and its lines, such as {quoted(' '.join(parted[0][1]))}, may hold boxes or marks. "
+            "Add a first line that names the columns, such as: file label xmin ymin xmax ymax"
+        )
+    return parted
 
 
 def _with_class_list(table: Table, class_list: Path) -> Table:
@@ -144,7 +166,7 @@ def _with_class_list(table: Table, class_list: Path) -> Table:
     if not class_list.is_file() or not all(re.fullmatch(r"-1|\d{1,9}", word) for own in numbers for word in own):
         return table
     names = read_text(class_list, limits.TABLE_BYTES, "text").strip().split("\n")
-    labels = [[int(word) for word in own] if len(own) > 1 else int(own[0]) if own else None for own in numbers]
+    labels = [int(own[0]) if len(own) == 1 else list(map(int, own)) for own in numbers]
     return replace(
         table,
         column=lambda i: labels if i == 1 else table.column(i),
@@ -154,7 +176,7 @@ def _with_class_list(table: Table, class_list: Path) -> Table:
 
 
 def _read_workbook(path: Path, columns: Columns) -> list[Table]:
-    sheets = _sheets(path)
+    sheets = {name: own for name, rows in read_sheets(path) if (own := _filled_rows(rows))}
     tables = {}
     for name, records in sheets.items():
         found = _header_among(records[:_TITLE_LINES], columns)
@@ -168,26 +190,13 @@ def _read_workbook(path: Path, columns: Columns) -> list[Table]:
         tables = {name: replace(tables[name], split=split_named(name) or "") for name in used}
     else:
         used = [next(iter(tables))]
-    unused = tuple(f"the sheet '{name}'" for name in sheets if name not in used)
+    unused = tuple(f"the sheet {quoted(name)}" for name in sheets if name not in used)
     return [replace(tables[name], unused=unused) for name in used]
 
 
-def _sheets(path: Path) -> dict[str, list[Record]]:
-    """Return the rows that hold anything, of each sheet that has any."""
-    require_extra("excel")
-    import openpyxl
-
-    limits.TABLE_BYTES.check(path.stat().st_size, path)
-    sheets = {}
-    try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it cannot keep
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # some programs state them wrongly
-                rows = (_trimmed([cell_text(value) for value in row]) for row in sheet.iter_rows(values_only=True))
-                sheets[sheet.title] = [(number, cells) for number, cells in enumerate(rows, 1) if cells]
-    except Exception as error:  # a damaged workbook raises errors of every kind
-        raise RegraftError(f"{path} cannot be read as a workbook ({error}). Open it, and save as CSV UTF-8.") from None
-    return {name: records for name, records in sheets.items() if records}
+def _filled_rows(rows: dict[int, dict[int, str]]) -> list[Record]:
+    spread = ((n, _trimmed([cells.get(i, "") for i in range(max(cells) + 1)])) for n, cells in sorted(rows.items()))
+    return [(number, cells) for number, cells in spread if cells]
 
 
 def _refuse_spreadsheet(path: Path, columns: Columns) -> list[Table]:
@@ -217,22 +226,12 @@ def _parsed(text: str, subject: str) -> Any:
         raise RegraftError(f"{subject} is not valid JSON ({error}). Correct it, or export it again.") from None
 
 
-def _read_xml(path: Path, columns: Columns) -> list[Table]:
-    return [cvat_table(path, read_text(path, limits.TABLE_BYTES, "XML"))]
-
-
-def _read_parquet(path: Path, columns: Columns) -> list[Table]:
-    from regraft.data.tables.arrow_tables import parquet_table
-
-    return [parquet_table(path)]
-
-
 _READERS: dict[str, Callable[[Path, Columns], list[Table]]] = {
     **dict.fromkeys((".csv", ".tsv", *_LIST_SUFFIXES), _read_csv),
     **dict.fromkeys((".xlsx", ".xlsm"), _read_workbook),
     **dict.fromkeys((".xls", ".ods", ".numbers"), _refuse_spreadsheet),
     **dict.fromkeys((".jsonl", ".ndjson"), _read_json_lines),
     ".json": _read_json,
-    ".xml": _read_xml,
-    ".parquet": _read_parquet,
+    ".xml": lambda path, _: [cvat_table(path, read_text(path, limits.TABLE_BYTES, "XML"))],
+    ".parquet": lambda path, _: [parquet_table(path)],
 }

@@ -10,7 +10,7 @@ from regraft.core.errors import RegraftError, some
 from regraft.data.image_set import NORMAL_NAMES, ImageSet
 from regraft.data.mask_files import using_masks
 from regraft.data.tables.label_cells import label_text
-from regraft.tasks.labels import LabelReader, label_counts
+from regraft.tasks.labels import LabelReader
 
 DEFECT = "defect"
 
@@ -40,7 +40,7 @@ class AnomalyLabels(LabelReader):
         return labelled
 
     def class_counts(self, images: ImageSet) -> dict[str, int]:
-        return label_counts(images)
+        return images.label_counts()
 
 
 def _folder_name(images: ImageSet) -> str:

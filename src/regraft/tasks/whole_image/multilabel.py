@@ -14,7 +14,7 @@ from regraft.core.errors import some
 from regraft.core.progress import warn
 from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
-from regraft.data.tables.label_cells import listed_tags
+from regraft.data.tables.label_cells import listed_tags, written_tags
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
 from regraft.tasks.task import TaskScores
 from regraft.tasks.whole_image.tag_labels import TagLabels, tag_counts
@@ -178,7 +178,7 @@ class Multilabel(ImageTask):
         return TagPrediction(file, self._names(outputs["present"]), bool(outputs["unfamiliar"]))
 
     def cell(self, value: Any) -> Cell:
-        return ";".join(value) if isinstance(value, list) else value
+        return written_tags(value, self.classes) if isinstance(value, list) else value
 
     def answers(self, row: TagPrediction) -> list[str]:
         return row.labels or []

@@ -1,20 +1,26 @@
-"""Numbers as people and spreadsheets write them in a label column."""
+"""Numbers as people and spreadsheets write them: with either decimal mark, thousands separators and one unit."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from regraft.core.errors import RegraftError
+from regraft.core.errors import RegraftError, quoted
 from regraft.data.image_set import ImageSet, Skipped
 from regraft.data.tables.columns import Columns
-from regraft.tasks.labels import LabelReader, label_counts
+from regraft.tasks.labels import LabelReader
 
-_ASCII_FORMS = str.maketrans("−０１２３４５６７８９．，＋－", "-0123456789.,+-")
+_ASCII_FORMS = str.maketrans("−０１２３４５６７８９．，＋－％", "-0123456789.,+-%")
 _LARGEST_VALUE = 1e30  # models compute in float32
-_MISSING = re.compile(r"n/?a|nan|none|null|[-–?]|#[\w/]+[!?]?", re.IGNORECASE)  # the last is a spreadsheet's error
+_FEWEST_WHOLE_NUMBERS = 5  # fewer are classes, however rare each is
+_MISSING = re.compile(r"n/?a|n\.a\.|nan|none|null|[-–—?]|#[\w/]+[!?]?", re.IGNORECASE)  # the last: a formula's error
+_WITH_UNIT = re.compile(
+    r"(?P<currency>[$€£¥₹]?) ?(?P<digits>[+-]?[\d.,]+(?:[ '’][\d.,]+)*(?:[eE][+-]?\d+)?) ?"
+    r"(?P<unit>(?:(?:[^\W\d_]|[%‰°$€£¥₹])\D{0,12}[23]?)?)"
+)
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"  # with this thousands separator and this decimal mark
 
@@ -24,15 +30,18 @@ class NumberLabels(LabelReader):
         return replace(named, holds_numbers=True)
 
     def suits(self, train: ImageSet) -> bool:
-        """Return whether most labels are numbers that occur once, and some have fractions."""
-        mark = decimal_marks(train.classes)[-1]
-        counts = {
-            number: count
-            for cell, count in label_counts(train).items()
-            if (number := number_in(cell, mark)) is not None
-        }
-        has_fractions = not all(number.is_integer() for number in counts)
-        return has_fractions and sum(count == 1 for count in counts.values()) > len(train.classes) / 2
+        """Return whether most labels are numbers that occur once, and some have fractions. Whole ones stop."""
+        readings = _readings(train) if train.cells else []
+        if not readings or not _mostly_occur_once(train, readings[0]):
+            return False
+        if any(not number.is_integer() for reading in readings for number in reading.values()):
+            return True
+        if len(readings[0]) < _FEWEST_WHOLE_NUMBERS:
+            return False
+        raise RegraftError(
+            f"The labels in {train.origin} are whole numbers, such as {quoted(next(iter(readings[0])))}, and most "
+            "occur once. Add --task regression to predict a number, or --task classification if each is a class."
+        )
 
     def for_training(self, images: ImageSet) -> ImageSet:
         images = _with_numbers(images)
@@ -47,60 +56,68 @@ class NumberLabels(LabelReader):
         return {}
 
 
-def number_in(cell: str, decimal_mark: str) -> float | None:
-    """Return the number that a cell holds if its decimal mark is this one, or None.
+def are_numbers(images: ImageSet) -> bool:
+    """Return whether the commas and spaces in these labels belong to numbers, and so part no tags."""
+    numbers = _readings(images)[0]
+    return _mostly_occur_once(images, numbers) or (images.has_semicolons and numbers.keys() >= set(images.classes))
 
-    >>> number_in("1.234,5", ","), number_in("1,234.5", "."), number_in("−2,5", ","), number_in("2,5", ".")
-    (1234.5, 1234.5, -2.5, None)
-    """
-    cell = cell.translate(_ASCII_FORMS)
+
+def _mostly_occur_once(images: ImageSet, numbers: dict[str, float]) -> bool:
+    counts = {cell: count for cell, count in images.label_counts().items() if not _MISSING.fullmatch(cell)}
+    return sum(count == 1 and cell in numbers for cell, count in counts.items()) > len(counts) / 2
+
+
+def _readings(images: ImageSet) -> list[dict[str, float]]:
+    """Return the number in each cell of the column that has one, under each decimal mark that fits most cells."""
+    cells = sorted(images.cells or images.classes)
+    matches = {cell: found for cell in cells if (found := _WITH_UNIT.fullmatch(cell.translate(_ASCII_FORMS)))}
+    units = {cell: (found["currency"] + found["unit"]).lower() for cell, found in matches.items()}
+    usual = Counter(units.values()).most_common(1)
+    digits = {cell: found["digits"] for cell, found in matches.items() if units[cell] == usual[0][0]}
+    marks = ".," if images.has_semicolons or any("," in own for own in digits.values()) else "."
+    readings = [
+        {cell: number for cell, own in digits.items() if (number := _number_in(own, mark)) is not None}
+        for mark in marks
+    ]
+    return [reading for reading in readings if len(reading) == max(map(len, readings))]
+
+
+def _number_in(digits: str, decimal_mark: str) -> float | None:
     thousands = "[ '’.]" if decimal_mark == "," else "[ '’,]"
-    if re.fullmatch(_GROUPED.format(thousands, re.escape(decimal_mark)), cell):
-        cell = re.sub(thousands, "", cell)
-    elif decimal_mark == "," and "." in cell:
+    if re.fullmatch(_GROUPED.format(thousands, re.escape(decimal_mark)), digits):
+        digits = re.sub(thousands, "", digits)
+    elif decimal_mark == "," and "." in digits:
         return None
-    cell = cell.replace(",", ".") if decimal_mark == "," else cell
-    return float(cell) if _PLAIN.fullmatch(cell) and math.isfinite(float(cell)) else None
-
-
-def decimal_marks(cells: Sequence[str]) -> list[str]:
-    """Return the decimal marks under which most of a column's cells are numbers. Two means that it is ambiguous.
-
-    >>> decimal_marks(["1,5", "2"]), decimal_marks(["1.500", "2"]), decimal_marks(["1,500", "2"])
-    ([','], ['.'], ['.', ','])
-    """
-    if not any("," in cell for cell in cells):
-        return ["."]
-    counts = {mark: sum(number_in(cell, mark) is not None for cell in cells) for mark in ".,"}
-    return [mark for mark, count in counts.items() if count == max(counts.values())]
+    digits = digits.replace(decimal_mark, ".")
+    return float(digits) if _PLAIN.fullmatch(digits) and math.isfinite(float(digits)) else None
 
 
 def _with_numbers(images: ImageSet) -> ImageSet:
     """Return the images that have a number, each spelt as Python does. Text that is no number stops the command."""
     images = images.labelled()
-    marks = decimal_marks(images.classes)
-    numbers = [number_in(cell, marks[0]) for cell in images.classes]
-    for label, (cell, number) in enumerate(zip(images.classes, numbers, strict=True)):
-        if _MISSING.fullmatch(cell):
+    readings = _readings(images)
+    numbers = readings[0]
+    for label, cell in enumerate(images.classes):
+        number = numbers.get(cell)
+        if number is None and _MISSING.fullmatch(cell):
             continue
         if number is None or abs(number) > _LARGEST_VALUE:
-            problem = f"which is not a number{'' if number is None else f' below {_LARGEST_VALUE:g}'}"
-            cure = "Write the number alone, or leave the cell empty"
-        elif number != (other := number_in(cell, marks[-1])):
-            problem, cure = (
-                f"which could be {number:g} or {other:g}",
-                "Write the numbers with a decimal point, and no commas",
-            )
+            like = f" like {quoted(next(iter(numbers)))}" if numbers else ""
+            problem = f"is not a number{like if number is None else f' below {_LARGEST_VALUE:g}'}"
+            cure = "Write every number in the same way and unit, or leave the cell empty"
+        elif number != (other := readings[-1].get(cell, number)):
+            problem = f"could be {number:g} or {other:g}"
+            cure = "Remove the separators of thousands, or if this is a fraction, add a 0 at its end"
         else:
             continue
         name = images.items[int((images.labels == label).argmax())].name
-        raise RegraftError(f"The row of {name} has the label '{cell}', {problem}. {cure}.")
-    missing = np.array([number is None for number in numbers])[images.labels]
+        raise RegraftError(f"The row of {name} has the label {quoted(cell)}, which {problem}. {cure}.")
+    missing = np.array([cell not in numbers for cell in images.classes])[images.labels]
     if missing.all():
         raise RegraftError(f"No image in {images.origin} has a number. Check the label column.")
     skipped = [
-        Skipped(images.items[row].name, f"its label is '{images.classes[images.labels[row]]}'")
+        Skipped(images.items[row].name, f"its label is {quoted(images.classes[images.labels[row]])}")
         for row in np.flatnonzero(missing).tolist()
     ]
-    spelt = images.relabelled(["" if number is None else repr(number) for number in numbers])
+    spelt = images.relabelled([repr(numbers[cell]) if cell in numbers else "" for cell in images.classes]).as_cells()
     return replace(spelt.subset(np.flatnonzero(~missing)), skipped=(*images.skipped, *skipped))

@@ -2,18 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from regraft.core import limits
-from regraft.core.errors import RegraftError, some
-from regraft.core.progress import warn
+from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.text import natural_order
 from regraft.data.image_set import ImageSet
-from regraft.data.tables.class_doubts import spelling_doubts
+from regraft.data.names import one_spelling, warn_of_misspellings
+from regraft.data.tables import label_cells as cells
 from regraft.data.tables.columns import Columns
-from regraft.data.tables.label_cells import TAG_SEPARATOR, listed_tags, tags_cell
-from regraft.tasks.labels import LabelReader, label_counts
+from regraft.tasks.labels import LabelReader
+from regraft.tasks.whole_image.number_labels import are_numbers
 
 
 class TagLabels(LabelReader):
@@ -21,15 +21,24 @@ class TagLabels(LabelReader):
         return replace(named, several_labels=True)
 
     def suits(self, train: ImageSet) -> bool:
-        return any(listed_tags(cell) is not None for cell in train.classes)
+        """Return whether the cells are lists, or are joined from parts that recur. Other joined cells stop."""
+        if any(map(cells.list_in, train.cells)) or cells.are_joined_tags(train.cells):
+            return True
+        joined = [cell for cell in train.cells if re.search(cells.TAG_SEPARATOR, cell)]
+        if not joined and not are_numbers(train):
+            joined = _made_of_others(train.cells, ",") or _made_of_others(train.cells, " ")
+        if joined:
+            raise RegraftError(
+                f"A label such as {quoted(min(joined))} in {train.origin} could be several tags or one class. "
+                "Add --task multilabel or --task classification."
+            )
+        return False
 
     def for_training(self, images: ImageSet) -> ImageSet:
         images = _with_listed_tags(images.labelled(), known=())
         if not (counts := tag_counts(images)):
             raise RegraftError(f"No image in {images.origin} has a tag. Write them in the label column, joined by ;.")
-        limits.CLASSES.check(len(counts), images.origin)
-        for doubt in spelling_doubts(counts):
-            warn(doubt)
+        warn_of_misspellings(counts)
         return images
 
     def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
@@ -43,29 +52,42 @@ class TagLabels(LabelReader):
         return images
 
     def class_counts(self, images: ImageSet) -> dict[str, int]:
-        return tag_counts(_with_listed_tags(images, known=()))
+        return tag_counts(images)
 
 
 def tag_counts(images: ImageSet) -> dict[str, int]:
-    """Return the number of images with each tag, in the tags' natural order. Every label must be a list."""
+    """Return the number of images with each tag, in the tags' natural order."""
+    return _counts(images, _tags_of_labels(images, known=()))
+
+
+def _counts(images: ImageSet, tags_of_labels: Sequence[list[str]]) -> dict[str, int]:
     counts: Counter[str] = Counter()
-    for cell, count in label_counts(images).items():
-        counts.update(dict.fromkeys(listed_tags(cell) or (), count))
+    for tags, count in zip(tags_of_labels, images.label_counts().values(), strict=True):
+        counts.update(dict.fromkeys(tags, count))
     return {tag: counts[tag] for tag in sorted(+counts, key=natural_order)}
 
 
-def _with_listed_tags(images: ImageSet, known: Sequence[str]) -> ImageSet:
-    """Return the images with every label as a list. A tag that a model has learnt is never cut in two.
+def _tags_of_labels(images: ImageSet, known: Collection[str]) -> list[list[str]]:
+    """Return the tags of each distinct label. The name of a folder is one tag, as is one that a model has learnt."""
+    separator = cells.separator_of(images.cells, images.origin, known)
+    return [cells.tags_in(cell, separator) if images.cells and cell not in known else [cell] for cell in images.classes]
 
-    A semicolon or a bar always separates tags. In plain text a comma, or else a space, does so if nothing else has
-    given any image two tags.
-    """
-    lists = [listed_tags(cell) for cell in images.classes]
-    cells = [[cell] if tags is None else tags for cell, tags in zip(images.classes, lists, strict=True)]
-    for separator in (TAG_SEPARATOR,) if any(lists) else (TAG_SEPARATOR, ",", " "):
-        cells = [
-            [part for tag in tags for part in ([tag] if tag in known else re.split(separator, tag))] for tags in cells
-        ]
-        if any(len(tags) > 1 for tags in cells):
-            break
-    return images.relabelled([tags_cell(tag.strip() for tag in tags) for tags in cells])
+
+def _with_listed_tags(images: ImageSet, known: Sequence[str]) -> ImageSet:
+    """Return the images with every label as a list, and every tag in one spelling."""
+    tags_of_labels = _tags_of_labels(images, set(known))
+    counts = _counts(images, tags_of_labels)
+    limits.CLASSES.check(len(counts), images.origin)
+    spellings = one_spelling(counts, images.origin, known)
+    return images.relabelled([cells.tags_cell(map(spellings.get, tags, tags)) for tags in tags_of_labels]).as_cells()
+
+
+def _made_of_others(labels: Collection[str], separator: str) -> list[str]:
+    """Return the labels whose parts all recur, if most joined ones are such. "polar bear" and "brown bear" are not."""
+    parts = {label: set(cells.tags_in(label, separator)) for label in labels}
+    uses = Counter(part for own in parts.values() for part in own)
+    joined = [label for label, own in parts.items() if len(own) > 1]
+    found = [label for label in joined if all(uses[part] > 1 for part in parts[label])]
+    # "red apple", "red pear", "green apple" and "green pear" are classes: no part stands alone, and all have two.
+    varies = any(part in parts for label in found for part in parts[label]) or len({len(parts[x]) for x in found}) > 1
+    return found if varies and len(found) >= len(joined) / 2 else []

@@ -13,8 +13,9 @@ from regraft.core.csv_output import write_table
 from regraft.core.errors import RegraftError
 from regraft.core.files import read_text, write_bytes
 from regraft.core.text import natural_order
-from regraft.data.tables.columns import Columns, Table, column_key, image_column, read_labelling
+from regraft.data.tables.columns import Columns, Table, column_key, image_column
 from regraft.data.tables.label_cells import TAG_SEPARATOR, label_text, listed_tags
+from regraft.data.tables.labelling import read_labelling
 from regraft.data.tables.matching import FileFinder
 from regraft.data.tables.table_files import read_table_file
 from regraft.web.labelling.images import ImageFolder
