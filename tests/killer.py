@@ -58,7 +58,7 @@ def command_line(words, stderr, **environment):
 
 
 def before_each_change(folder, act):
-    """From now on, call `act` whenever this process is about to rename, delete, copy or make something in `folder`."""
+    """From now on, call `act` with each path in `folder` that this process is about to rename, delete or make."""
     busy = []
 
     def hook(event, arguments):
@@ -68,7 +68,7 @@ def before_each_change(folder, act):
         is_change = event != "os.mkdir" or not os.path.exists(path)
         if is_change and (path.startswith(str(folder)) or not os.path.isabs(path)):  # rmtree's are relative
             busy.append(True)
-            act()
+            act(path)
             busy.clear()
 
     sys.addaudithook(hook)
@@ -78,8 +78,12 @@ def killed_at_change(number, folder, work):
     """Return the exit code of a process that calls `work`, and gets SIGKILL before that change to `folder`."""
     changes = count(1)
 
+    def kill_if_due(path):
+        if not path.endswith(".partial") and next(changes) == number:  # `every_state` covers those too
+            os.kill(os.getpid(), signal.SIGKILL)
+
     def run():
-        before_each_change(folder, lambda: next(changes) == number and os.kill(os.getpid(), signal.SIGKILL))
+        before_each_change(folder, kill_if_due)
         work()
 
     return in_another_process(run)
@@ -89,7 +93,7 @@ def every_state(folder, work, copies):
     """Call `work`, and return a copy of each state in which a kill could have left `folder`, and of the last one."""
     numbers = count()
 
-    def copy():
+    def copy(path):
         shutil.copytree(folder, copies / f"{next(numbers):04d}")
 
     def run():

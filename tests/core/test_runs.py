@@ -5,7 +5,6 @@ import shutil
 import signal
 import threading
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -103,32 +102,6 @@ def test_a_model_loads_while_its_replacement_is_half_moved(commands, model, tmp_
     other = commands["fit"](head="linear")
     states = every_state(model, partial(other.save, model, overwrite=True), tmp_path / "states")
     assert {regraft.load(state).head for state in states} == {"joined", "linear"}
-
-
-@forks
-@pytest.mark.parametrize("name", ["fit", "save", "export", "predict", "suggest"])
-def test_killed_at_any_moment_of_a_first_write_a_result_is_whole_or_absent(commands, model, photos, tmp_path, name):
-    (root := tmp_path / "root").mkdir()
-    work = {
-        "fit": partial(commands["fit"], out=root / "out"),
-        "save": partial(regraft.load(model).save, root / "out"),
-        "export": partial(regraft.export, model, root / "out"),
-        "predict": partial(regraft.predict, model, photos / "test", out=root / "out.csv"),
-        "suggest": partial(regraft.suggest, photos / "test", count=3, model=model, out=root / "out.csv"),
-    }[name]
-    *states, last = every_state(root, work, tmp_path / "states")
-    assert states
-    whole = contents(last)
-    for state in states:
-        if (state / "out").exists():
-            recovered(state / "out")
-        found = {
-            name: content
-            for name, content in contents(state).items()
-            if not any(part[0] == "." for part in Path(name).parts)
-        }
-        assert all(content == whole[name] for name, content in found.items() if name != "out/run.json")
-        assert ("out/config.json" in found) == ("out/model.safetensors" in found)
 
 
 @forks

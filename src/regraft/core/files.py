@@ -180,6 +180,7 @@ def new_file(name: PathLike, suffixes: Collection[str], overwrite: bool) -> Path
     path = Path(name).expanduser()
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise RegraftError(f"Cannot write to {path}. Name a file that ends in {' or '.join(suffixes)}.")
+    delete_abandoned(path.parent)
     if path.exists() and not overwrite:
         raise RegraftError(f"{path} already exists. Choose another --out, or replace it with --overwrite.")
     return path

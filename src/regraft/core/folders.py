@@ -81,6 +81,7 @@ def written_together(folder: Path) -> Iterator[Path]:
             partial.mkdir()
             yield partial
         return
+    delete_abandoned(folder.parent)  # of a kill just after that
     is_held = any(folder.absolute().is_relative_to(held) for held in _held_locks.get())
     with nullcontext() if is_held else locked(folder), writing_errors_named(folder), staging_in(folder) as staging:
         _move_into_place(folder)
