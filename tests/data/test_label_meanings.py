@@ -101,7 +101,7 @@ def test_lists_and_recurring_parts_are_tags_unasked(column, cells):
         (["1", "1.0", "2.50", "2.5", "a", "A", "007"], "classification", ["1", "1", "2.5", "2.5", "a", "A", "007"]),
         (["3.5%", "7.25 %", "n/a", "12%"], None, [3.5, 7.25, 12]),
         (["1,5 kg", "2,25kg", "#DIV/0!", "1.000,5 KG"], None, [1.5, 2.25, 1000.5]),
-        (["$1,200.50", "$3"], None, [1200.5, 3]),
+        (["$1,200.50", "-$3"], None, [1200.5, -3]),
         (["1,5", "2,5", "1,2", "2"], None, [1.5, 2.5, 1.2, 2]),
         (["1.075", "940"], None, [1.075, 940]),
         (["0.5", "1.5"] * 2, None, ["0.5", "1.5"] * 2),
@@ -118,6 +118,7 @@ def test_what_cells_mean(column, cells, task, expected):
         (["pet|cat", "pet|dog"], "classification", ["pet|cat", "pet|dog"]),
         (["bar ring", "ring", "bar"], "multilabel", TAGS),
         (["bar, ring", "ring", "bar"], "multilabel", TAGS),
+        (["0 2", "1 2", "0", "2"], "multilabel", [["0", "2"], ["1", "2"], ["0"], ["2"]]),
         (["3", "14", "15", "92", "65"], "regression", [3, 14, 15, 92, 65]),
         (["3%", "14%", "15%", "92%", "65%"], "classification", ["3%", "14%", "15%", "92%", "65%"]),
     ],
@@ -140,6 +141,7 @@ def test_two_readings_stop_and_naming_the_task_works(column, cells, task, expect
         ("007", ["7", "8"], "'007', '7'.* one class or two", "a007", "a007"),
         ("1.10", ["1.1", "1.9"] * 2, "'1.1', '1.10'", "v1.10", "v1.10"),
         ("300 g", ["1.5 kg", "2.5 kg"], r"0\.png has the label '300 g'", "0.3 kg", 0.3),
+        ("1.5 g", ["2.5 kg"], "is not a number like", "1.5 kg", 1.5),
         ("1,500", ["2", "3"], "could be 1500 or 1.5.*add a 0", "1,5000", 1.5),
         ("x" * 100_000, ["b"], "100,000 characters", "x", "x"),
     ],
@@ -317,6 +319,14 @@ def test_shards_of_other_configs_or_unknown_splits_stop_and_naming_one_works(tmp
         sizes(shards(tmp_path, photos, *names))
     assert f"such as {tmp_path / cure}." in str(stop.value)
     assert sizes(tmp_path / cure) == {"train": 1}
+
+
+def test_held_images_with_a_box_each_need_their_label_named(tmp_path, photos):
+    content = {"image": [(photos / "0.png").read_bytes()], "label": ["a"], "bbox": [[1, 1, 5, 5]]}
+    pq.write_table(pa.table(content), tmp_path / "birds.parquet")
+    with pytest.raises(RegraftError, match=r"holds boxes.*--label-column"):
+        open_splits(tmp_path)
+    assert open_splits(tmp_path, None, Columns(label="label"))["train"].classes == ("a",)
 
 
 pieces = st.sampled_from([*"ab1 é'=+-@,;|\"[](){}\t", "\n", "\r", "a b", "[1]", "['", "1.5"])

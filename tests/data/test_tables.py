@@ -46,6 +46,19 @@ def test_tables_as_people_save_them(labelled, content):
     assert labelled(content) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '[\n{"file": "a.png", "label": "x"}\n]'),
+        ("a.json", '{"classes": ["w", "x"], "labels": {"a": "1"}}'),
+        ("a.json", '[{"data": {"image": "a"}, "annotations": [{"result": [{"value": {"choices": ["x"]}}]}]}]'),
+        ("a.csv", "file,label\na.png,x\nTotal,1"),
+    ],
+)
+def test_untidy_exports_and_a_row_of_totals(labelled, name, content):
+    assert labelled(content, name=name) == {"a.png": "x"}
+
+
 def test_columns_can_be_chosen(labelled):
     content = "shot,kind,grade\na.png,x,007\nb.v2.png,x,NA\né.png,x,None\n"
     assert labelled(content, image="shot", label="Grade") == EXPECTED
@@ -76,7 +89,7 @@ def test_files_are_found_under_the_folder_and_then_beside_the_table(labelled, tm
         ("file,label\na.png,cat, black\n", "Line 2 .* 3 cells"),
         ('file,label\na.png,"x\né.png,y\n', "Close its quote"),
         ("file,label\n", "no rows"),
-        ("", "unclear"),
+        ("", "is empty"),
     ],
 )
 def test_ambiguous_tables_stop(labelled, content, message):
@@ -203,8 +216,9 @@ def test_an_image_in_two_splits_stops(labelled):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"file": "a.png"}\n{"file"\n', "Line 2 .* not valid JSON"),
-        ("a.jsonl", "[1]", "Line 1 .* is not like"),
+        ("a.jsonl", "1", "Line 1 .* is not like"),
         ("a.json", "7", "unclear"),
+        ("a.json", '{"classes": ["x"], "labels": {"a": "n/a"}}', "label 'n/a', but names only 1"),
         ("a.json", '{"classes": ["x"], "labels": {"a": 3}}', "label '3', but names only 1"),
         ("a.json", '{"labels": {"a": [{"label": "x", "bounding_box": [0, 0, 1, 1]}]}}', "export it as COCO"),
         ("a.xml", '<annotations><image name="a.png"><box label="x"/></image></annotations>', "export it as COCO"),

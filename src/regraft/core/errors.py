@@ -13,9 +13,8 @@ class RegraftError(Exception):
     """Input or a setting that regraft cannot work with. The message names the cause and the cure."""
 
     def __str__(self) -> str:
-        return shortened(
-            for_the_caller(super().__str__()), 4000
-        )  # it may repeat a library's message, which may repeat the input
+        # It may repeat a library's message, which may repeat the input.
+        return shortened(for_the_caller(super().__str__()), 4000)
 
 
 def shortened(text: str, most: int) -> str:

@@ -48,7 +48,7 @@ def _read(recipe: PathLike, command: str, kind: type[Settings]) -> dict[str, Any
         raise unknown("recipe", recipe, shipped_recipes())
     content = read_toml(path, FORMAT)
     content.pop("about", None)
-    meant_for = content.pop("command", command)
+    meant_for = str(content.pop("command", command)).lower()
     if meant_for != command:
         raise RegraftError(f"{path} is a recipe for `{meant_for}`, not `{command}`. Pass it to that command.")
     settings = {name.replace("-", "_"): value for name, value in content.items()}

@@ -122,6 +122,7 @@ class ImageSet:
             found = (
                 f"no labelled images, but {counted(len(self), 'image')} without a label" if len(self) else "no images"
             )
+            found += f", read as {self.layout}" if self.unlabelled_expected and self.layout else ""
             others = [*self.unused, *(f"{file} ({reason})" for file, reason in self.skipped)]
             raise RegraftError(
                 f"{self.origin} holds {found}. {f'Not used: {some(others)}. ' if others else ''}"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.progress import warn
+from regraft.core.text import HALF_WIDTH
 from regraft.data.tables.label_cells import label_text
 
 _DECIMAL = re.compile(r"(-?\d+)(?:\.|,(?!\d{3}$))(\d*?)0*")  # the comma of 1,000 is no decimal mark
@@ -21,7 +22,7 @@ def name_key(name: str) -> str:
     >>> [name_key(name) for name in ("Polar Bear", "1.0", "2,50", "007", "A")]
     ['polarbear', '1', '2.5', '007', 'A']
     """
-    name = label_text(name)
+    name = label_text(name).translate(HALF_WIDTH)
     if number := _DECIMAL.fullmatch(name):
         return f"{number[1]}.{number[2]}".rstrip(".")
     return name if len(name) == 1 else re.sub(r"(?<!\d) | (?!\d)", "", name.lower())

@@ -25,6 +25,7 @@ from regraft.data.tables.table_files import CLASS_LIST, is_table_file, read_tabl
 
 NO_ROW = "has no row in"
 TABLE_FOLDERS = ("annotations", "labels", "meta", "splits")  # tables in these describe the folder above
+_TOTALS = {"total", "totals", "grand total", "sum", "average"}  # a spreadsheet's last row
 
 
 class NoSuchImagesError(RegraftError):
@@ -90,7 +91,7 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         unused += own.unused
         are_cells |= own.are_cells
         for n, written in enumerate(table.texts(image)):
-            if written.strip("./\\ "):
+            if written.strip("./\\ ") and written.casefold() not in _TOTALS:
                 rows.append(_Row(table, n, written, own.labels[n], own.groups[n], own.splits[n] or table.split))
             else:
                 skipped.append(Skipped(f"{table.place(n)} of {name}", "names no image"))

@@ -100,6 +100,7 @@ def _side_tables(request: Request) -> tuple[dict[Path, list[Table]], dict[Path, 
             name = path.name.casefold()
             if name == CLASS_LIST or "submission" in name or "readme" in name or split_in(path.stem) == "unlabelled":
                 continue
+            image = None
             try:
                 read = read_table_file(path, columns)
                 image = image_column(read[0], columns)
@@ -107,7 +108,8 @@ def _side_tables(request: Request) -> tuple[dict[Path, list[Table]], dict[Path, 
                     continue
                 read_labelling(read[0], image, columns)
             except RegraftError as error:
-                if path.suffix.lower() in _ONLY_TABLES or isinstance(error, RegionsOnlyError):
+                has_labels = image is not None and not isinstance(error, UnclearColumnsError)
+                if path.suffix.lower() in _ONLY_TABLES or has_labels or isinstance(error, RegionsOnlyError):
                     faults[path] = error
                 continue
             tables[path] = read

@@ -94,10 +94,11 @@ def _label_studio(path: Path, tasks: list[dict[str, Any]]) -> Table:
         for annotation in done:
             answered.append(record := dict(unlabelled))
             for result in annotation.get("result", ()):
-                kind, question = result["type"], result.get("from_name", "label")
-                if kind not in _LABEL_STUDIO_ANSWERS or "x" in result["value"] or "points" in result["value"]:
-                    shapes.add(kind)
-                elif isinstance(answer := result["value"][kind], list):
+                value, question = result.get("value", {}), str(result.get("from_name") or "label")
+                kind = next((kind for kind in _LABEL_STUDIO_ANSWERS if kind in value), None)
+                if kind is None or value.keys() & {"x", "points", "rle"}:  # it answers for a region
+                    shapes.add(str(result.get("type")))
+                elif isinstance(answer := value[kind], list):
                     record[question] = _one_or_list(own[-1] if kind == "taxonomy" else own for own in answer)
                     unanswered[question] = []
                 else:

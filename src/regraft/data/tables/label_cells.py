@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from regraft.core.errors import RegraftError, quoted
-from regraft.core.text import canonical, natural_order, plain_spaces
+from regraft.core.text import HALF_WIDTH, canonical, natural_order, plain_spaces
 
 NO_TAGS = "[]"
 TAG_SEPARATOR = "[;|]"  # a regular expression
@@ -147,8 +147,8 @@ def cell_text(value: Any) -> str:
 
 def mark_in(text: str) -> float | None:
     """Return the number that a cell such as 1, -1,0, TRUE or an empty one stands for, or None for other text."""
-    text = text.strip().casefold()
+    text = text.strip().casefold().translate(HALF_WIDTH)
     try:
-        return float(text.replace(",", ".").replace("−", "-"))
+        return float(text.replace(",", "."))
     except ValueError:
         return _WORDS.get(text)

@@ -47,6 +47,8 @@ def column_labels(table: Table, position: int, columns: Columns) -> Labels:
     values = [cells.plain_value(value) for value in table.column(position)]
     names = table.class_names.get(table.header[position])
     holds_numbers = columns.holds_numbers or column_key(table.header[position]) == "value"
+    if names:  # some programs write class numbers as text
+        values = [int(own) if isinstance(own, str) and own.isdecimal() and own not in names else own for own in values]
     if names or (table.marks_unlabelled_by_minus_one and not holds_numbers):
         values = _without_minus_one(values)
     parsed = values if names is not None else _with_lists_parsed(values, table.origin)
@@ -123,6 +125,6 @@ def _fault(value: Any, names: Sequence[object] | None, has_lists: bool) -> str:
     for item in value if is_list else [value]:
         if isinstance(item, list | dict | bytes) or (is_list and isinstance(item, float)):
             return "which is not a label of a whole image. Give one name or number for each image, or a list of names."
-        if names and isinstance(item, int) and not 0 <= item < len(names):
-            return f"but names only {len(names)} classes. Correct it."
+        if names and item is not None and item not in (range(len(names)) if isinstance(item, int) else names):
+            return f"but names only {len(names)} classes, such as {quoted(names[0])}. Correct it."
     return ""

@@ -42,10 +42,10 @@ _DENYING = re.compile(
 )
 _DOUBTS = {"uncertain", "unsure", "not sure", "doubtful", "rejected"}
 _ANSWERS = dict.fromkeys(("y", "x", "present", "positive"), 1) | dict.fromkeys(("n", "absent", "negative", "low"), 0)
-_BOXES = ["xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom", "bbox", "bboxes", "boxes"]
+_BOXES = ["xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "xtl ytl xbr ybr", "left top right bottom", "bbox"]
 _BOXES += [
     f"{place} {size}"
-    for place in ("x y", "xmin ymin", "left top", "cx cy", "xc yc", "xcenter ycenter", "centerx centery")
+    for place in ("x y", "x1 y1", "xmin ymin", "left top", "cx cy", "xc yc", "xcenter ycenter", "centerx centery")
     for size in ("w h", "width height")
 ]
 
@@ -82,8 +82,8 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
     if columns.group is not None and len(group) != 1:
         raise unknown(f"single column of {table.origin} called", columns.group, header)
     is_roboflow = table.origin.endswith(ONE_HOT_TABLE) and columns.label is None  # its classes may have any name
-    if not is_roboflow:
-        _refuse_boxes(table)
+    if not is_roboflow and not (image in table.bulky and columns.label):
+        _refuse_boxes(table, "name the label with --label-column" if image in table.bulky else "delete these columns")
     if is_prediction_table(header) and not columns.several_labels:  # a class may be called `[1]` or `a;b`
         table = replace(table, class_names={"label": ()})
     named = [] if is_roboflow else [i for i in columns.label_candidates(header) if i != image]
@@ -107,7 +107,12 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
     texts = _without_unlabelled(table, labels.texts, splits, [i for i in others if i not in label])
     if not is_prediction_table(header):
         suspects = [i for i in others if i not in label and column_key(header[i]) not in _NOT_LABELS]
-        _refuse_denials(table, image, label, texts, suspects + (named if columns.several_labels else []))
+        rows_by_image = defaultdict(list)
+        for row, name in enumerate(table.texts(image) if columns.several_labels and image not in table.bulky else ()):
+            rows_by_image[name].append(row)
+        repeats = [rows for name, rows in rows_by_image.items() if name and len({texts[row] for row in rows}) > 1]
+        for i in suspects + (named if repeats else []):
+            _refuse_denials(table, i, texts, repeats)
 
     roles = {"images": [image], "labels one-hot" if is_one_hot else "labels": label, "splits": split, "groups": group}
     rest = [i for i in range(len(header)) if i not in (image, *label, *group, *split)]
@@ -123,13 +128,13 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
     )
 
 
-def _refuse_boxes(table: Table) -> None:
+def _refuse_boxes(table: Table, cure: str) -> None:
     keys = {re.sub(r"^(b?box|roi|bndbox)(?=[xywhlrt]|bottom)", "", column_key(name)): name for name in table.header}
     for box in map(str.split, _BOXES):
         if keys.keys() >= set(box):
             raise RegionsOnlyError(
                 f"{table.origin} holds boxes, in {some(quoted(keys[key]) for key in box)}, so its labels are those of "
-                "objects. To detect them, use --task detection. To label whole images, delete these columns."
+                f"objects. To detect them, use --task detection. To label whole images, {cure}."
             )
 
 
@@ -146,32 +151,28 @@ def _without_unlabelled(table: Table, labels: list[str], splits: list[str], othe
     return [label if split in labelled_splits else "" for label, split in zip(labels, splits, strict=True)]
 
 
-def _refuse_denials(table: Table, image: int, label: list[int], labels: list[str], suspects: Sequence[int]) -> None:
-    """Stop at a column that denies or doubts the label of its row.
+def _refuse_denials(table: Table, position: int, labels: list[str], repeats: Sequence[list[int]]) -> None:
+    """Stop if a column denies or doubts the label of a row.
 
-    Its name or its words may show that. So does a yes for one of an image's labels beside a no for another.
+    Its name or its words may show that. So does a yes beside a no among `repeats`, the rows of one image's tags.
     """
-    rows_by_image = defaultdict(list)
-    for row, name in enumerate(table.texts(image) if suspects and image not in table.bulky else ()):
-        rows_by_image[name].append(row)
-    with_several = [rows for name, rows in rows_by_image.items() if name and len({labels[row] for row in rows}) > 1]
-    for i in suspects:
-        key, texts = column_key(table.header[i]), table.texts(i)
-        answers = {text: _ANSWERS.get(text.casefold(), mark_in(text)) for text in set(texts) - {""}}
-        is_about_labels = _AFFIRMING.fullmatch(key) or (
-            all(answer is not None and abs(answer) <= 1 for answer in answers.values())
-            and any(len({texts[row] for row in rows}) > 1 for rows in with_several)
-        )
-        against = {text for text in answers if text.casefold() in _DOUBTS and i not in label}
-        if is_about_labels or _DENYING.fullmatch(key):
-            is_yes_against = bool(_DENYING.fullmatch(key))
-            against |= {text for text, own in answers.items() if own is not None and (own > 0.5) == is_yes_against}
-        for row, text in enumerate(texts):
-            if text in against and labels[row]:
-                raise RegraftError(
-                    f"The column {table.names([i])} of {table.origin} seems to deny or doubt some labels: it holds "
-                    f"{quoted(text)} on {table.place(row)}. Delete such rows, or the column if it means something else."
-                )
+    key, texts = column_key(table.header[position]), table.texts(position)
+    answers = {text: _ANSWERS.get(text.casefold(), mark_in(text)) for text in set(texts) - {""}}
+    are_answers = all(answer is not None and abs(answer) <= 1 for answer in answers.values())
+    is_denying = bool(_DENYING.fullmatch(key))
+    against = {text for text in answers if text.casefold() in _DOUBTS}
+    if (
+        is_denying
+        or _AFFIRMING.fullmatch(key)
+        or (are_answers and any(len({texts[i] for i in own}) > 1 for own in repeats))
+    ):
+        against |= {text for text, answer in answers.items() if answer is not None and (answer > 0.5) == is_denying}
+    for row, text in enumerate(texts):
+        if text in against and labels[row] and (are_answers or text != labels[row]):
+            raise RegraftError(
+                f"The column {table.names([position])} of {table.origin} seems to deny or doubt some labels: it holds "
+                f"{quoted(text)} on {table.place(row)}. Delete such rows, or the column if it means something else."
+            )
 
 
 def _unnamed_labels(table: Table, others: list[int], labels_optional: bool) -> list[int]:

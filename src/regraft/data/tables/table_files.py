@@ -49,6 +49,8 @@ def read_table_file(path: Path, columns: Columns) -> list[Table]:
 
 def _read_csv(path: Path, columns: Columns) -> list[Table]:
     text = read_text(path, limits.TABLE_BYTES, "CSV")
+    if not text.strip():
+        raise RegraftError(f"{path} is empty. Check that it was saved.")
     top = "\n".join(text[:1_000_000].split("\n", _TITLE_LINES)[:_TITLE_LINES])
     readings = [(separator, record) for separator in _SEPARATORS for record in _csv_records(path, top, separator)]
     found = _header_among([record for _, record in readings], columns)
@@ -203,20 +205,17 @@ def _refuse_spreadsheet(path: Path, columns: Columns) -> list[Table]:
     raise RegraftError(f"{path} is a kind of spreadsheet that regraft cannot read. Open it, and save as CSV UTF-8.")
 
 
-def _read_json_lines(path: Path, columns: Columns) -> list[Table]:
-    lines = enumerate(read_text(path, limits.TABLE_BYTES, "JSON").split("\n"), 1)
+def _read_json(path: Path, columns: Columns) -> list[Table]:
+    """Return the table in JSON or in JSON Lines, which people save under each other's extensions."""
+    text = read_text(path, limits.TABLE_BYTES, "JSON")
+    if not re.match(r"\s*\{[^\n]*\}\s*\n\s*\{" if path.suffix.lower() == ".json" else r"\s*(?![\s\[])", text):
+        return [json_table(path, _parsed(text, str(path)))]
+    lines = enumerate(text.split("\n"), 1)
     records = {number: _parsed(line, f"Line {number} of {path}") for number, line in lines if line.strip()}
     for number, record in records.items():
         if not isinstance(record, dict):
             raise RegraftError(f'Line {number} of {path} is not like {{"file": "a.jpg", "label": "cat"}}. Correct it.')
     return [Table.of_records(path, list(records.values()), row_numbers=list(records), row_word="line")]
-
-
-def _read_json(path: Path, columns: Columns) -> list[Table]:
-    text = read_text(path, limits.TABLE_BYTES, "JSON")
-    if re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", text):
-        return _read_json_lines(path, columns)
-    return [json_table(path, _parsed(text, str(path)))]
 
 
 def _parsed(text: str, subject: str) -> Any:
@@ -230,8 +229,7 @@ _READERS: dict[str, Callable[[Path, Columns], list[Table]]] = {
     **dict.fromkeys((".csv", ".tsv", *_LIST_SUFFIXES), _read_csv),
     **dict.fromkeys((".xlsx", ".xlsm"), _read_workbook),
     **dict.fromkeys((".xls", ".ods", ".numbers"), _refuse_spreadsheet),
-    **dict.fromkeys((".jsonl", ".ndjson"), _read_json_lines),
-    ".json": _read_json,
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
     ".xml": lambda path, _: [cvat_table(path, read_text(path, limits.TABLE_BYTES, "XML"))],
     ".parquet": lambda path, _: [parquet_table(path)],
 }

@@ -9,16 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from regraft.core.errors import RegraftError, quoted
+from regraft.core.text import HALF_WIDTH
 from regraft.data.image_set import ImageSet, Skipped
 from regraft.data.tables.columns import Columns
 from regraft.tasks.labels import LabelReader
 
-_ASCII_FORMS = str.maketrans("−０１２３４５６７８９．，＋－％", "-0123456789.,+-%")
 _LARGEST_VALUE = 1e30  # models compute in float32
-_FEWEST_WHOLE_NUMBERS = 5  # fewer are classes, however rare each is
+_FEWEST_WHOLE_NUMBERS = 4  # that occur once; fewer are classes
 _MISSING = re.compile(r"n/?a|n\.a\.|nan|none|null|[-–—?]|#[\w/]+[!?]?", re.IGNORECASE)  # the last: a formula's error
 _WITH_UNIT = re.compile(
-    r"(?P<currency>[$€£¥₹]?) ?(?P<digits>[+-]?[\d.,]+(?:[ '’][\d.,]+)*(?:[eE][+-]?\d+)?) ?"
+    r"(?P<sign>[+-]?)(?P<currency>[A-Z]{0,2}[$€£¥₹] ?|[A-Z]{3} |)"
+    r"(?P<digits>[+-]?[\d.,]+(?:[ '’][\d.,]+)*(?:[eE][+-]?\d+)?) ?"
     r"(?P<unit>(?:(?:[^\W\d_]|[%‰°$€£¥₹])\D{0,12}[23]?)?)"
 )
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
@@ -31,17 +32,15 @@ class NumberLabels(LabelReader):
 
     def suits(self, train: ImageSet) -> bool:
         """Return whether most labels are numbers that occur once, and some have fractions. Whole ones stop."""
-        readings = _readings(train) if train.cells else []
-        if not readings or not _mostly_occur_once(train, readings[0]):
-            return False
-        if any(not number.is_integer() for reading in readings for number in reading.values()):
+        single = _single_numbers(train) if train.cells else []
+        if single and any(not number.is_integer() for reading in _readings(train) for number in reading.values()):
             return True
-        if len(readings[0]) < _FEWEST_WHOLE_NUMBERS:
-            return False
-        raise RegraftError(
-            f"The labels in {train.origin} are whole numbers, such as {quoted(next(iter(readings[0])))}, and most "
-            "occur once. Add --task regression to predict a number, or --task classification if each is a class."
-        )
+        if len(single) >= _FEWEST_WHOLE_NUMBERS:
+            raise RegraftError(
+                f"The labels in {train.origin} are whole numbers, such as {quoted(single[0])}, and most occur once. "
+                "Add --task regression to predict a number, or --task classification if each is a class."
+            )
+        return False
 
     def for_training(self, images: ImageSet) -> ImageSet:
         images = _with_numbers(images)
@@ -58,22 +57,28 @@ class NumberLabels(LabelReader):
 
 def are_numbers(images: ImageSet) -> bool:
     """Return whether the commas and spaces in these labels belong to numbers, and so part no tags."""
-    numbers = _readings(images)[0]
-    return _mostly_occur_once(images, numbers) or (images.has_semicolons and numbers.keys() >= set(images.classes))
+    return bool(_single_numbers(images)) or (images.has_semicolons and all(map(_is_number, images.classes)))
 
 
-def _mostly_occur_once(images: ImageSet, numbers: dict[str, float]) -> bool:
+def _single_numbers(images: ImageSet) -> list[str]:
+    """Return the labels that are numbers and occur once, if most labels are such."""
     counts = {cell: count for cell, count in images.label_counts().items() if not _MISSING.fullmatch(cell)}
-    return sum(count == 1 and cell in numbers for cell, count in counts.items()) > len(counts) / 2
+    single = [cell for cell, count in counts.items() if count == 1 and _is_number(cell)]
+    return single if len(single) > len(counts) / 2 else []
+
+
+def _is_number(cell: str) -> bool:
+    found = _WITH_UNIT.fullmatch(cell.translate(HALF_WIDTH))
+    return found is not None and any(_number_in(found["digits"], mark) is not None for mark in ".,")
 
 
 def _readings(images: ImageSet) -> list[dict[str, float]]:
-    """Return the number in each cell of the column that has one, under each decimal mark that fits most cells."""
+    """Return the number in each cell that has the column's unit, under each decimal mark that fits most cells."""
     cells = sorted(images.cells or images.classes)
-    matches = {cell: found for cell in cells if (found := _WITH_UNIT.fullmatch(cell.translate(_ASCII_FORMS)))}
-    units = {cell: (found["currency"] + found["unit"]).lower() for cell, found in matches.items()}
+    matches = {cell: found for cell in cells if (found := _WITH_UNIT.fullmatch(cell.translate(HALF_WIDTH)))}
+    units = {cell: (found["currency"].strip() + found["unit"]).lower() for cell, found in matches.items()}
     usual = Counter(units.values()).most_common(1)
-    digits = {cell: found["digits"] for cell, found in matches.items() if units[cell] == usual[0][0]}
+    digits = {cell: found["sign"] + found["digits"] for cell, found in matches.items() if units[cell] == usual[0][0]}
     marks = ".," if images.has_semicolons or any("," in own for own in digits.values()) else "."
     readings = [
         {cell: number for cell, own in digits.items() if (number := _number_in(own, mark)) is not None}
