@@ -16,7 +16,7 @@ CAPPED = """
 import json, resource, sys, time
 from regraft.core.allocator import collect_garbage_less_often
 collect_garbage_less_often()
-import regraft.pipeline.fit, regraft.pipeline.predict, regraft.data.objects.coco, regraft.research.studies.runner
+import regraft.pipeline.fit, regraft.pipeline.predict, regraft.data.objects.sources, regraft.research.studies.runner
 from regraft.cli import main
 
 for arguments in json.loads(sys.argv[1]):

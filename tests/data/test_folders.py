@@ -9,6 +9,7 @@ import pytest
 from helpers import save
 
 from regraft import RegraftError
+from regraft.data.objects.sources import holds_objects
 from regraft.data.sources import describe, open_images, open_splits, training_split
 
 
@@ -209,3 +210,17 @@ def test_captions_beside_class_folders_are_not_labels(tmp_path):
     tree(tmp_path, *two_classes("."))
     write_table(tmp_path / "metadata.csv", "file_name,text", "cat/1.png,a cat on a mat", "dog/1.png,a dog in fog")
     assert (labels_by_split(tmp_path), list(skipped(tmp_path))) == ({"train": PETS}, ["metadata.csv"])
+
+
+@pytest.mark.parametrize("data", [two_classes("."), two_classes("train", "test"), two_classes("wrapper")])
+def test_an_unrelated_deep_folder_beside_the_data_stops_nothing(tmp_path, data):
+    expected = labels_by_split(tree(tmp_path, *data))
+    (deep := tmp_path.joinpath("backup", *"d" * 80)).mkdir(parents=True)
+    (deep / "notes.txt").write_text("hello")
+    assert (labels_by_split(tmp_path), holds_objects(tmp_path)) == (expected, False)
+
+
+def test_a_public_test_split_is_the_one_with_labels(tmp_path):
+    tree(tmp_path, "train/good/1.png", "test_public/good/1.png", "test_public/bad/1.png", "test_private/1.png")
+    assert labels_by_split(tmp_path) == {"train": ["good"], "test": ["bad", "good"]}
+    assert list(skipped(tmp_path)) == ["test_private"]

@@ -1,22 +1,25 @@
 """Annotated objects are read as they were meant, in every layout, or the error says why not."""
 
+import base64
+import io
 import json
 import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import FILE, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import regraft
 from regraft import RegraftError
 from regraft.data.objects import masks
 from regraft.data.objects.annotations import describe_scenes
-from regraft.data.objects.coco import read_coco
-from regraft.data.objects.coco_layout import coco_files, coco_for_scoring
+from regraft.data.objects.sources import holds_objects, open_objects, open_objects_for_scoring, open_objects_with_ids
 
 WIDTH, HEIGHT = 100, 80
 NAMES = ["cat", "dog", "sea lion"]
@@ -50,14 +53,14 @@ def outlined(*box):
     return {"bbox": list(box), "segmentation": [triangle(*box)]}
 
 
-def write_coco(path, folder, scenes, file_name="{}.png", annotation=plain, prefix=""):
+def write_coco(path, folder, scenes, file_name="{}.png", annotation=plain, prefix="", names=NAMES):
     write_images(folder, len(scenes), prefix)
     content = {
         "images": [
             {"id": row, "file_name": file_name.format(f"{prefix}{row}"), "width": WIDTH, "height": HEIGHT}
             for row in range(len(scenes))
         ],
-        "categories": [{"id": 5 * number, "name": name} for number, name in enumerate(NAMES)],
+        "categories": [{"id": 5 * number, "name": name} for number, name in enumerate(names)],
         "annotations": [
             {"image_id": row, "category_id": 5 * number} | annotation(*box)
             for row, objects in enumerate(scenes)
@@ -84,7 +87,8 @@ def write_yolo(labels, folder, scenes, numbers=yolo_box, prefix=""):
 
 
 def read(data, labels=None):
-    return {name: read_coco(file) for name, file in coco_files(data, labels).items()}
+    assert holds_objects(data, labels)
+    return open_objects(data, labels)
 
 
 def objects_of(split):
@@ -126,7 +130,7 @@ SPELLINGS = [
 ]
 BOXES = st.tuples(st.integers(0, 49), st.integers(0, 39), st.integers(6, 50), st.integers(6, 40))
 OBJECTS = st.tuples(st.integers(0, 2), BOXES)
-SPLIT = st.lists(st.lists(OBJECTS, max_size=3), min_size=1, max_size=3).filter(any)
+SPLIT = st.lists(st.lists(OBJECTS, max_size=3, unique=True), min_size=1, max_size=3).filter(any)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -219,8 +223,9 @@ def test_a_split_without_objects_is_not_the_one_to_score(tmp_path):
     for split, scenes in (SCENES | {"test": [[]]}).items():
         write_coco(tmp_path / "coco" / split / FILE, tmp_path / "coco" / split, scenes)
         write_yolo(tmp_path / "yolo" / split, tmp_path / "yolo" / split, scenes)
+    write(tmp_path / "yolo" / "classes.txt", "\n".join(NAMES))
     for data in ("coco", "yolo"):
-        assert coco_for_scoring(coco_files(tmp_path / data)).images.name == "validation"
+        assert objects_of(open_objects_for_scoring(tmp_path / data)) == SCENES["validation"]
 
 
 @pytest.mark.parametrize(
@@ -233,14 +238,14 @@ def test_a_split_without_objects_is_not_the_one_to_score(tmp_path):
 )
 def test_json_of_another_kind_is_left_to_the_table_readers(tmp_path, content):
     path = write(tmp_path / "labels.json", json.dumps(content))
-    assert coco_files(tmp_path) == coco_files(path) == coco_files(tmp_path, path) == {}
+    assert not (holds_objects(tmp_path) or holds_objects(path) or holds_objects(tmp_path, path))
 
 
 def test_class_labels_in_text_files_are_not_yolo(tmp_path):
     write_images(tmp_path / "images", 2)
     write(tmp_path / "labels" / "0.txt", "3"), write(tmp_path / "data.yaml", "names: [a, b]\ntrain: images")
     write(tmp_path / "train.txt", "images/0.png 1"), write(tmp_path / "val.txt", "images/1.png 0")
-    assert coco_files(tmp_path) == {}
+    assert not holds_objects(tmp_path)
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"images": [{"id"', "not valid JSON"), ('{"images": []}', "needs")])
@@ -293,10 +298,17 @@ def test_large_and_overhanging_boxes_are_not_taken_for_corners(tmp_path):
     assert objects_of(overhanging["train"]) == [[(0, (70, 10, 30, 30))]] * 4
 
 
-def test_masks_that_are_all_marked_as_crowds_are_pointed_out(tmp_path, caplog):
-    path = write_coco(tmp_path / FILE, tmp_path, CROWDED, annotation=lambda *box: outlined(*box) | {"iscrowd": 1})
-    assert not read(path)["train"].scenes[0].targets
-    assert 'set its "iscrowd" to 0' in caplog.text
+@pytest.mark.parametrize(
+    ("attributes", "others", "targets"),
+    [({"occluded": False}, 1, 2), ({"occluded": False, "is_crowd": True}, 1, 1), ({}, 1, 1), ({}, 0, 1)],
+)
+def test_cvats_brush_masks_are_objects_and_true_crowds_are_not(tmp_path, attributes, others, targets):
+    def annotation(x, y, width, height):
+        painted = {"segmentation": masks.as_rle([triangle(x, y, width, height)], WIDTH, HEIGHT), "iscrowd": 1}
+        return plain(x, y, width, height) | painted | {"attributes": attributes} if x else outlined(x, y, width, height)
+
+    path = write_coco(tmp_path / FILE, tmp_path, [CROWDED[0][: 1 + others]], annotation=annotation)
+    assert len(read(path)["train"].scenes[0].targets) == targets
 
 
 @pytest.fixture
@@ -357,27 +369,71 @@ def test_classes_go_by_number_until_they_are_named(tmp_path, caplog):
     ("text", "message"),
     [
         ("names: [cat, dog", "not valid YAML"),
-        ("names: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("names: !!python/name:os.getcwd", "Add a line such as"),
         ("nc: 3", "Add a line such as"),
-        ("names: [yes, no, maybe]", "in quotes"),
+        ("nc: 4\nnames: [a, b, c]", "says nc: 4, and has 3 names"),
     ],
 )
 def test_an_unusable_data_yaml_is_named(yolo, text, message):
     with pytest.raises(RegraftError, match=f"data.yaml.*{message}"):
         read(write(yolo / "data.yaml", text))
-    assert "no" in read(write(yolo / "data.yaml", "names: ['yes', 'no', maybe]"))["train"].category_ids
+    ids = read(write(yolo / "data.yaml", "names: [yes, no, 007]"))["train"].category_ids
+    assert ids == {"yes": 0, "no": 1, "007": 2}
 
 
 def test_untidy_yolo_labels(tmp_path):
     write_images(tmp_path, 1), write(tmp_path / "classes.txt", "\n".join(NAMES)), write(tmp_path / "gone.txt", "")
-    lines = ["0 .5 .5 .2 .5 0.93", "1.0\t0.95 0.5 0.3 0.5", "7 .5 .5 .2 .2", "0 .5 .5 0 .2", "cat 1 1 1 1", "0 .5"]
-    write(tmp_path / "0.txt", "\ufeff" + "\n".join(lines))
+    write(tmp_path / "0.txt", "\ufeff0 .5 .5 .2 .5 0.93\n 1.0\t0.95 0.5 0.3 0.5 \n\n0 .5 .5 0 .2")
     found = read(tmp_path)["train"]
     assert objects_of(found) == [[(0, (40, 20, 20, 40)), (1, (80, 20, 20, 40))]]
-    assert sorted(skip.file.split(" of ")[0][-8:] for skip in found.images.skipped) == [
-        "gone.txt",
-        *(f"line {number}" for number in (3, 4, 5, 6)),
-    ]
+    assert [skip.reason for skip in found.images.skipped] == ["no image has its name", "its box is empty"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("0 0,5 0,5 0,2 0,5", "commas"),
+        ("0,0.5,0.5,0.2,0.5", "commas"),
+        ("cat .5 .5 .2 .5", "is not a class number"),
+        ("0 .5 .5 .2 .5 nan", "is not a class number"),
+        ("-1 .5 .5 .2 .5", "is not a class number"),
+        ("0 .5 .5 .2 .5 45", "neither a coordinate nor a confidence"),
+        ("0 50 40 20 40", "in pixels"),
+        ("7 .5 .5 .2 .5", "has no name"),
+    ],
+)
+@pytest.mark.parametrize("first_line", ["", "1 .1 .1 .1 .1"])
+def test_a_yolo_line_that_does_not_parse_stops_until_it_is_corrected(tmp_path, line, message, first_line):
+    write_images(tmp_path / "images", 1), write(tmp_path / "classes.txt", "\n".join(NAMES))
+    file = write(tmp_path / "labels" / "0.txt", f"{first_line}\n{line}")
+    with pytest.raises(RegraftError, match=f"line 2 of {re.escape(str(file))}.* {message}"):
+        read(tmp_path)
+    write(file, "0 .5 .5 .2 .5")
+    assert_reads_back({"train": [[(0, (40, 20, 20, 40))]]}, tmp_path)
+
+
+def test_class_numbers_that_start_at_one_stop_until_the_names_do(tmp_path):
+    scenes = [[(1, (5, 10, 30, 40)), (3, (40, 20, 12, 48))]]
+    write_coco(
+        tmp_path / "coco" / FILE,
+        tmp_path / "coco",
+        scenes,
+        annotation=lambda *box: plain(*box) | {"category_id": 1 + 2 * (box[0] > 5)},
+    )
+    content = json.loads((tmp_path / "coco" / FILE).read_text())
+    write_yolo(tmp_path / "yolo", tmp_path / "yolo", scenes)
+
+    def number_names_from(first):
+        categories = [{"id": number, "name": name} for number, name in enumerate(NAMES, first)]
+        write(tmp_path / "coco" / FILE, json.dumps(content | {"categories": categories}))
+        write(tmp_path / "yolo" / "data.yaml", f"names: {dict(enumerate(NAMES, first))}")
+
+    for data in ("coco", "yolo"):
+        number_names_from(0)
+        with pytest.raises(RegraftError, match=r"seem to start at 1.* 0 is never used, and 3 has no name"):
+            read(tmp_path / data)
+        number_names_from(1)
+        assert_reads_back({"train": [[(0, (5, 10, 30, 40)), (2, (40, 20, 12, 48))]]}, tmp_path / data)
 
 
 def test_yolos_rotated_boxes_and_keypoints(tmp_path):
@@ -387,6 +443,8 @@ def test_yolos_rotated_boxes_and_keypoints(tmp_path):
     assert objects_of(rotated) == [[(0, (30, 20, 40, 40))]]
     assert masks.area(rotated.scenes[0].annotations[0].mask) == pytest.approx(800, abs=25)
     write(tmp_path / "data.yaml", f"names: {NAMES}\nkpt_shape: [2, 2]")
+    assert objects_of(read(tmp_path)["train"]) == [[(0, (15, 0, 70, 40))]]
+    write(tmp_path / "data.yaml", f"names: {NAMES}"), write(tmp_path / "0.txt", "0 .5 .25 .7 .5 .5 .75 2 0 0 0")
     assert objects_of(read(tmp_path)["train"]) == [[(0, (15, 0, 70, 40))]]
 
 
@@ -415,3 +473,244 @@ def test_yolo_is_described_fitted_and_scored(yolo):
     model = regraft.fit(yolo, epochs=1, **small)
     assert model.classes == ("cat", "sea lion")
     assert regraft.evaluate(model, yolo / "data.yaml") == model.validation
+
+
+def test_predicting_takes_every_image_of_a_folder_that_is_partly_or_badly_annotated(tmp_path):
+    write_sheets(tmp_path / "voc", tmp_path / "voc", SCENES["train"], ".xml"), (tmp_path / "voc" / "0.xml").unlink()
+    write_images(tmp_path / "yolo", 3), write(tmp_path / "yolo" / "0.txt", "0,0.5,0.5,0.2,0.2")
+    assert open_objects_with_ids(tmp_path / "voc") is open_objects_with_ids(tmp_path / "yolo") is None
+    path = write_coco(tmp_path / "coco" / FILE, tmp_path / "coco", SCENES["train"])
+    assert [scene.id for scene in open_objects_with_ids(path.parent).scenes] == [0, 1, 2]
+
+
+def voc_text(name, objects, names=NAMES):
+    """VOC's corners are the first and the last pixel, counted from 1."""
+    corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+    part = f"<part><name>ear</name><bndbox>{corners.format(1, 1, 4, 4)}</bndbox></part>"
+    boxes = "".join(
+        f"<object>{part}<name>{names[number]}</name>"
+        f"<bndbox>{corners.format(x + 1, y + 1, x + w, y + h)}</bndbox></object>"
+        for number, (x, y, w, h) in objects
+    )
+    size = f"<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<annotation><filename>{name}</filename>{size}{boxes}</annotation>'
+
+
+def labelme_text(name, objects, names=NAMES, shapes=()):
+    drawn = [
+        {"label": names[number], "points": [[x + w, y], [x, y + h]], "shape_type": "rectangle", "group_id": None}
+        for number, (x, y, w, h) in objects
+    ]
+    return json.dumps({"imagePath": name, "imageWidth": WIDTH, "imageHeight": HEIGHT, "shapes": [*drawn, *shapes]})
+
+
+def yolo_text(name, objects, names=NAMES):
+    return "".join(" ".join(map(str, [number, *yolo_box(*box)])) + "\n" for number, box in objects)
+
+
+SHEETS = {".xml": voc_text, ".json": labelme_text, ".txt": yolo_text}
+
+
+def write_sheets(labels, folder, scenes, suffix, prefix="", label_name="{}", names=NAMES):
+    write_images(folder, len(scenes), prefix)
+    for row, objects in enumerate(scenes):
+        write(labels / (label_name.format(f"{prefix}{row}") + suffix), SHEETS[suffix]("stale.jpg", objects, names))
+
+
+TABLE_COLUMNS = {
+    "filename,width,height,class,xmin,ymin,xmax,ymax": lambda c, x, y, w, h: [WIDTH, HEIGHT, c, x, y, x + w, y + h],
+    "image,x1,y1,x2,y2,width,height,name": lambda c, x, y, w, h: [x, y, x + w, y + h, w, h, c],
+    "File,Label,X,Y,Width,Height": lambda c, x, y, w, h: [c, x, y, w, h],
+    "path,label,x_center,y_center,w,h": lambda c, x, y, w, h: [c, x + w / 2, y + h / 2, w, h],
+    "image_name,label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_width,image_height": (
+        lambda c, *box: [c, *box, WIDTH, HEIGHT]
+    ),
+    "image_id,width,height,bbox,category": lambda c, *box: [WIDTH, HEIGHT, f'"{list(box)}"', c],
+}
+
+
+def write_table(path, folder, scenes, header=None, prefix="", names=NAMES):
+    header = header or next(iter(TABLE_COLUMNS))
+    write_images(folder, len(scenes), prefix)
+    lines = [
+        ",".join(map(str, [f"{prefix}{row}.png", *cells]))
+        for row, objects in reversed(list(enumerate(scenes)))
+        for cells in [TABLE_COLUMNS[header](names[number], *box) for number, box in objects] or [[]]
+    ]
+    return write(path, "\n".join([header, *lines]))
+
+
+@pytest.mark.parametrize("suffix", SHEETS)
+@pytest.mark.parametrize(
+    ("labels", "images"),
+    [
+        *YOLO_LAYOUTS.values(),
+        ("Annotations", "JPEGImages/{}"),
+        ("annotations/xmls/{}", "{}"),
+        ("set/{}/ann", "set/{}/img"),
+        ("{}_labels", "{}_images"),
+    ],
+)
+def test_a_file_for_each_image_is_read_in_every_layout(tmp_path, suffix, labels, images):
+    for split, scenes in SCENES.items():
+        write_sheets(tmp_path / labels.format(split), tmp_path / images.format(split), scenes, suffix, split)
+    write(tmp_path / "classes.txt", "\n".join(NAMES))
+    assert_reads_back(SCENES, tmp_path)
+
+
+def test_vocs_lists_give_the_splits(tmp_path):
+    root = tmp_path / "VOCdevkit" / "VOC2007"
+    for split, scenes in SCENES.items():
+        write_sheets(root / "Annotations", root / "JPEGImages", scenes, ".xml", split)
+    lists = {"train": "train0 train1 train2", "val": "validation0", "cat_train": "train0", "test": ""}
+    for name, stems in (lists | {"trainval": f"{lists['train']} {lists['val']}"}).items():
+        write(root / "ImageSets" / "Main" / f"{name}.txt", stems.replace(" ", "\r\n"))
+    assert_reads_back(SCENES, tmp_path)
+    (root / "ImageSets" / "Main" / "train.txt").unlink()
+    assert_reads_back(SCENES, root)
+
+
+@pytest.mark.parametrize("suffix", SHEETS)
+@pytest.mark.parametrize("label_name", ["0a1b2c3d-{}", "0a1b2c3d__{}", "{}.png"])
+def test_label_files_are_matched_whatever_a_tool_added_to_their_names(tmp_path, suffix, label_name):
+    write_sheets(tmp_path / "labels", tmp_path / "images", SCENES["train"], suffix, "my cat ", label_name)
+    for file in (tmp_path / "labels").iterdir():
+        file.rename(file.with_name(file.name.replace(" ", "_")))
+    write(tmp_path / "classes.txt", "\n".join(NAMES))
+    for data, labels in ((tmp_path, None), (tmp_path / "images", tmp_path / "labels")):
+        assert_reads_back({"train": SCENES["train"]}, data, labels)
+
+
+@pytest.mark.parametrize("suffix", SHEETS)
+def test_label_files_that_match_no_image_or_two_stop_and_the_cures_work(tmp_path, suffix):
+    write(tmp_path / "classes.txt", "\n".join(NAMES))
+    write_sheets(tmp_path / "labels", tmp_path / "images" / "may", SCENES["train"], suffix, label_name="frame{}")
+    with pytest.raises(RegraftError, match=r"No image has the name of 3 label files.* Name each as its image"):
+        read(tmp_path)
+    for file in (tmp_path / "labels").iterdir():
+        file.rename(file.with_name(file.name.removeprefix("frame")))
+    assert_reads_back({"train": SCENES["train"]}, tmp_path)
+    write_images(tmp_path / "images" / "june", 1)
+    with pytest.raises(RegraftError, match=r"could be the label file of .* Put the label files in folders"):
+        read(tmp_path)
+    (tmp_path / "labels").rename(tmp_path / "may"), (tmp_path / "labels").mkdir()
+    (tmp_path / "may").rename(tmp_path / "labels" / "may")
+    assert objects_of(read(tmp_path)["train"])[-3:] == SCENES["train"]
+
+
+def test_formats_may_be_mixed_and_an_image_without_a_file_is_background_only_in_yolo(tmp_path):
+    write_sheets(tmp_path, tmp_path, SCENES["train"], ".xml")
+    (tmp_path / "2.xml").unlink()
+    found = read(tmp_path)["train"]
+    assert (len(found), [Path(skip.file).name for skip in found.images.skipped]) == (2, ["2.png"])
+    (tmp_path / "1.xml").unlink(), write(tmp_path / "1.txt", yolo_text("", SCENES["train"][1]))
+    write(tmp_path / "classes.txt", "\n".join(NAMES))
+    assert_reads_back({"train": SCENES["train"]}, tmp_path)
+
+
+def test_folders_that_each_hold_annotations_stop_and_every_cure_works(tmp_path):
+    for month in ("june", "may"):
+        write_sheets(tmp_path / month, tmp_path / month, SCENES["validation"], ".json")
+    with pytest.raises(RegraftError, match=r"Each of june, may .* --labels"):
+        read(tmp_path)
+    assert len(read(tmp_path / "may")["train"]) == 1
+    assert len(read(tmp_path, tmp_path)["train"]) == 2
+    for file in tmp_path.glob("*/*.json"):
+        file.write_text('{"camera": "mine"}')
+    assert not holds_objects(tmp_path)
+
+
+def test_labelmes_shapes(tmp_path):
+    painted = io.BytesIO()
+    Image.new("L", (6, 4), 1).save(painted, "PNG")
+    shapes = [
+        {"shape_type": "circle", "points": [[20, 20], [26, 28]]},
+        {"shape_type": "polygon", "points": [[50, 10], [60, 10], [60, 20], [50, 20]], "group_id": 1},
+        {"points": [[70, 10], [80, 10], [80, 30], [70, 30]], "group_id": 1},
+        {"shape_type": "mask", "points": [[5, 60], [10, 63]], "mask": base64.b64encode(painted.getvalue()).decode()},
+        {"shape_type": "point", "points": [[3, 3]]},
+    ]
+    write_images(tmp_path, 1)
+    write(tmp_path / "0.json", labelme_text("0.png", [], shapes=[{"label": "cat"} | shape for shape in shapes]))
+    found = read(tmp_path)["train"]
+    assert objects_of(found) == [[(0, (10, 10, 20, 20)), (0, (50, 10, 30, 20)), (0, (5, 60, 6, 4))]]
+    assert [masks.area(each.mask) for each in found.scenes[0].annotations] == [pytest.approx(314, abs=10), 300, 24]
+    assert [skip.reason for skip in found.images.skipped] == ["a point has no area"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "old", "new", "message"),
+    [
+        (".xml", "<xmin>6<", "<xmin>6,5<", "<xmin> of object 1 .*'6,5'.* point"),
+        (".xml", "<ymax>50</ymax>", "", "<ymax> of object 1"),
+        (".xml", "</annotation>", "", "not valid XML"),
+        (".xml", ">cat<", "><", "has no class"),
+        (".json", "rectangle", "cuboid", "'cuboid' of shape 1"),
+        (".json", '"label"', '"name"', "shape 1 .* `label`"),
+        (".json", "}]}", "", "not valid JSON"),
+    ],
+)
+def test_a_file_that_does_not_parse_is_named(tmp_path, suffix, old, new, message):
+    write_sheets(tmp_path, tmp_path, SCENES["train"], suffix)
+    write(file := tmp_path / f"1{suffix}", file.read_text().replace(old, new))
+    with pytest.raises(RegraftError, match=message) as stop:
+        read(tmp_path)
+    assert str(file) in str(stop.value)
+
+
+@pytest.mark.parametrize("header", TABLE_COLUMNS)
+def test_a_table_of_boxes_is_read_given_its_folder_or_its_file(tmp_path, header):
+    paths = [write_table(tmp_path / f"{name}_labels.csv", tmp_path / name, own, header) for name, own in SCENES.items()]
+    assert_reads_back(SCENES, tmp_path)
+    for data, labels in ((paths[0], None), (tmp_path / "train", paths[0]), (tmp_path / "train", pd.read_csv(paths[0]))):
+        assert_reads_back({"train": SCENES["train"]}, data, labels)
+
+
+def test_one_file_holds_several_splits_by_a_column_or_by_folders(tmp_path):
+    write_images(tmp_path / "train", 1), write_images(tmp_path / "test", 1)
+    expected = {"train": [[(0, (1, 2, 30.5, 40))]], "test": [[(1, (5, 6, 7, 8))]]}
+    write(tmp_path / "boxes.csv", "file;class;x;y;w;h\ntrain/0.png;cat;1;2;30,5;40\ntest/0.png;dog;5;6;7;8")
+    assert_reads_back(expected, tmp_path)
+    write(
+        tmp_path / "boxes.csv",
+        "file,class,x,y,w,h,split\ntest/0.png,cat,1,2,30.5,40,train\ntrain/0.png,dog,5,6,7,8,test",
+    )
+    assert_reads_back(expected, tmp_path)
+
+
+def test_further_columns_of_a_table_are_read_named_or_refused(tmp_path):
+    write_images(tmp_path, 1)
+    rows = ["file,class,x,y,w,h,iscrowd,truncated,angle", "0.png,cat,1,2,30,40,0,1,0", "0.png,dog,5,6,7,8,1,0,"]
+    splits = read(write(tmp_path / "boxes.csv", "\n".join(rows)))
+    assert [each.is_crowd for each in splits["train"].scenes[0].annotations] == [False, True]
+    assert "Not used: column 'truncated', column 'angle'" in describe_scenes(splits)
+    with pytest.raises(RegraftError, match=r"'angle' .* turns the boxes"):
+        read(write(tmp_path / "boxes.csv", "\n".join(rows) + "45"))
+
+
+def test_corners_that_are_sizes_stop_until_the_columns_say_so(tmp_path):
+    path = write_table(tmp_path / "boxes.csv", tmp_path, CROWDED, "File,Label,X,Y,Width,Height")
+    rows = path.read_text().partition("\n")[2]
+    with pytest.raises(RegraftError, match="are written as a corner and a size"):
+        read(write(path, f"file,label,xmin,ymin,xmax,ymax\n{rows}"))
+    assert_reads_back({"train": CROWDED}, write(path, f"file,label,xmin,ymin,w,h\n{rows}"))
+
+
+@pytest.mark.parametrize("kind", ["coco", "table", *SHEETS])
+def test_repeats_and_spellings_are_checked_whatever_the_format(tmp_path, caplog, kind):
+    names, box = ["sea lion", "Sea\u00a0Lion "], (40, 20, 12, 48)
+    scenes = {"train": [[(0, box), (1, box), (0, (5, 10, 30, 40))]], "test": [[(1, box)]]}
+    write(tmp_path / "classes.txt", "\n".join(names))
+    for split, own in scenes.items():
+        folder = tmp_path / split
+        if kind == "coco":
+            write_coco(folder / FILE, folder, own, names=names)
+        elif kind == "table":
+            write_table(folder / "_annotations.csv", folder, own, names=names)
+        else:
+            write_sheets(folder, folder, own, kind, names=names)
+    splits = read(tmp_path)
+    assert [objects_of(own) for own in splits.values()] == [[[(2, box), (2, (5, 10, 30, 40))]], [[(2, box)]]]
+    assert [skip.reason[:32] for skip in splits["train"].images.skipped] == ["it repeats the class and the box"]
+    assert "sea lion" in splits["test"].category_ids
+    assert "'Sea" in caplog.text

@@ -9,11 +9,11 @@ from regraft.core import limits
 from regraft.core.errors import RegraftError, some
 from regraft.core.files import read_text
 from regraft.core.text import canonical, natural_order
-from regraft.data.split_names import SPLIT_NAMES, SPLITS, split_in, splits_among
-
-__all__ = ["SPLIT_NAMES", "entries", "files_in", "is_folder", "named_splits", "split_folders", "subfolders", "walk"]
+from regraft.data.images.reader import is_image
+from regraft.data.split_names import SPLITS, split_in, split_named, splits_among
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+_LITTER |= {"lost+found", "system volume information", "node_modules"}
 _OUTPUT_RECORDS = ("run.json", "config.json", "study.json")
 
 
@@ -34,7 +34,7 @@ def subfolders(folder: Path) -> list[Path]:
     return [Path(e.path) for e in found if not (e.is_symlink() and real.is_relative_to(os.path.realpath(e.path)))]
 
 
-def files_in(folder: Path) -> list[str]:
+def files_in(folder: str | Path) -> list[str]:
     """Return the paths of the files directly inside a folder."""
     return [entry.path for entry in entries(folder) if _is_file(entry)]
 
@@ -44,21 +44,45 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # a link may point at itself
 
 
-def walk(folder: str | Path, seen: set[str] | None = None, depth: int = 0) -> Iterator[str]:
+def walk(folder: str | Path) -> Iterator[str]:
     """Yield every file below a folder. Links are followed, but never into a folder that was seen or lies above."""
-    limits.FOLDER_DEPTH.check(depth, folder)
     real = Path(folder).resolve()
-    seen = set() if seen is None else seen
-    if str(real) in seen:
-        return
-    seen.add(str(real))
-    if depth == 0:
-        seen.update(map(str, real.parents))
-    for entry in entries(folder):
-        if is_folder(entry):
-            yield from walk(entry.path, seen, depth + 1)
+    seen = {str(own) for own in (real, *real.parents)}
+    seen.update(os.path.realpath(own) for own in Path(os.path.abspath(folder)).parents)  # it may be a link itself
+    listings = [(str(real), iter(entries(folder)))]
+    while listings:
+        parent, listing = listings[-1]
+        entry = next(listing, None)
+        if entry is None:
+            listings.pop()
+        elif is_folder(entry):
+            inner = os.path.realpath(entry.path) if entry.is_symlink() else os.path.join(parent, entry.name)
+            # Far down, a path gets too long to be listed. That must not stop work on the data beside it.
+            if inner not in seen and (len(listings) <= limits.FOLDER_DEPTH.most or os.access(entry.path, os.R_OK)):
+                seen.add(inner)
+                listings.append((inner, iter(entries(entry.path))))
         elif _is_file(entry):
             yield entry.path
+
+
+def holds_images(folder: Path) -> bool:
+    """Return whether there is an image anywhere below the folder."""
+    return any(map(is_image, walk(folder)))
+
+
+def child_folders(folder: Path) -> list[Path]:
+    """Return the subfolders, if it can be listed. Unlike `subfolders`, this is quick among a million files."""
+    try:
+        with os.scandir(folder) as listing:
+            return sorted(Path(entry.path) for entry in listing if is_folder(entry) and not _is_ignored(entry))
+    except OSError:
+        return []
+
+
+def child_folder(folder: Path, name: str) -> Path | None:
+    """Return the subfolder of that name, in lower case, with a capital or in upper case."""
+    spellings = (folder / spelling for spelling in (name, name.capitalize(), name.upper()))
+    return next((path for path in spellings if os.path.isdir(path)), None)
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -76,8 +100,9 @@ def named_splits(root: Path) -> dict[str, Path]:
     training = [folder for folder, split in candidates.items() if split == "train"]
     if len(training) == 1:  # other affixes are told from classes such as "test_tube" by having the same subfolders
         classes = {folder.name for folder in subfolders(training[0])}
+        enough = 1 if len(classes) == 1 and split_named(training[0].name) else 2  # a set of defects has only train/good
         for folder, split in candidates.items():
-            if split and split != "train" and len(classes & {own.name for own in subfolders(folder)}) > 1:
+            if split and split != "train" and len(classes & {own.name for own in subfolders(folder)}) >= enough:
                 splits |= {training[0].name: "train", folder.name: split}
     named = {split: root / name for name, split in splits.items()}
     if len(named) < len(splits):
@@ -96,7 +121,10 @@ def _is_file(entry: os.DirEntry[str]) -> bool:
 def _is_ignored(entry: os.DirEntry[str]) -> bool:
     if entry.name.startswith((".", "~$")) or entry.name.casefold() in _LITTER:  # "~$" marks Excel's lock files
         return True
-    return is_folder(entry) and any(_is_output_record(os.path.join(entry.path, name)) for name in _OUTPUT_RECORDS)
+    if not is_folder(entry):
+        return False
+    is_virtual_environment = os.path.isfile(os.path.join(entry.path, "pyvenv.cfg"))
+    return is_virtual_environment or any(_is_output_record(os.path.join(entry.path, name)) for name in _OUTPUT_RECORDS)
 
 
 def _is_output_record(path: str) -> bool:

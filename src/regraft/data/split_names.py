@@ -28,6 +28,7 @@ _RARER_NAMES = {
     "holdout": "test",
     "heldout": "test",
 }
+IMAGE_FOLDERS = {"images", "image", "imgs", "img", "photos", "pictures", "jpegimages"}  # these name no class
 _FILLERS = {"set", "sets", "data", "dataset", "split", "image", "images", "img", "imgs", "photos", "files", "v"}
 _PHRASES = re.compile(r"\b(train val|un labell?ed|hold out|held out)\b")
 _GLUED = re.compile(rf"\b({'|'.join(SPLIT_NAMES)})({'|'.join(_FILLERS)})\b")

@@ -20,8 +20,7 @@ from regraft import RegraftError
 from regraft.core.settings import DetectSettings
 from regraft.data.images.depth import DepthScale
 from regraft.data.objects import masks
-from regraft.data.objects.coco import read_coco
-from regraft.data.objects.coco_layout import coco_files
+from regraft.data.objects.sources import open_objects
 from regraft.tasks.detection.average_precision import classes_in, score
 from regraft.tasks.detection.batches import SceneBatches
 from regraft.tasks.detection.design import design_for
@@ -38,7 +37,7 @@ def changed(folder, change):
 
 
 def read(folder):
-    return read_coco(coco_files(folder)["train"])
+    return open_objects(folder)["train"]
 
 
 @pytest.fixture
@@ -158,8 +157,7 @@ def test_untidy_objects(scenes):
         {"bbox": [3, 3, 0, 5]},
         {"segmentation": [[1, 1, 5, 5]]},
         {"image_id": 5},
-        {"category_id": 5},
-        {"segmentation": runs | {"counts": "zzz"}},
+        {"category_id": 55},
         {"bbox": None},
     ]
 
@@ -173,7 +171,7 @@ def test_untidy_objects(scenes):
         (0, 60, 15, 4),
         [clipped, text],
         4,
-        6,
+        5,
     )
     assert np.array_equal(masks.decoded(crowd.mask), square)
     assert (crowd.mask, found.category_ids) == (text.mask, {"square": 0, "<triangle>": 7})
@@ -200,13 +198,9 @@ def test_cocos_own_layout_and_a_lone_file(tmp_path):
     (tmp_path / "annotations" / "captions_train2017.json").touch()
     for name in ("train2017", "val2017"):
         (write_scenes(tmp_path / name, 2) / FILE).rename(tmp_path / "annotations" / f"instances_{name}.json")
-    files = coco_files(tmp_path)
-    assert {name: len(read_coco(file)) for name, file in files.items()} == {"train": 2, "validation": 2}
-    assert (
-        coco_files(files["train"].path)
-        == coco_files(tmp_path / "train2017", files["train"].path)
-        == {"train": files["train"]}
-    )
+    assert {name: len(split) for name, split in open_objects(tmp_path).items()} == {"train": 2, "validation": 2}
+    file = tmp_path / "annotations" / "instances_train2017.json"
+    assert read(file).scenes == open_objects(tmp_path / "train2017", file)["train"].scenes == read(tmp_path).scenes
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
@@ -244,7 +238,7 @@ def test_any_damage_is_skipped_or_named(scenes, part, place, value):
         content[part] = value
     (scenes / "damaged.json").write_text(json.dumps(content))
     try:
-        found = read_coco(coco_files(scenes / "damaged.json")["train"])
+        found = read(scenes / "damaged.json")
     except RegraftError as error:
         assert "damaged.json" in str(error)
     else:

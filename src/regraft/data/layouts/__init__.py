@@ -4,12 +4,17 @@ Every reader follows three rules. It accounts for each folder, file and column: 
 what it understood, in `ImageSet.layout`. And where it stops, it names a cure that works.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
+from regraft.core.errors import some
+from regraft.core.text import counted
 from regraft.data.image_set import ImageSet, Splits
 from regraft.data.images.items import FileItem
 from regraft.data.layouts import class_folders, label_tables, parquet, side_tables, split_folders
 from regraft.data.layouts.request import Layout, Request
+from regraft.data.mask_files import MASK_FILE, MASK_FOLDER
+from regraft.data.split_names import IMAGE_FOLDERS
 from regraft.data.tables.columns import Columns
 
 # The first layout that recognises the data reads it.
@@ -28,7 +33,7 @@ _FOLDERS: tuple[Layout, ...] = (
 
 def read_path(path: Path, columns: Columns) -> Splits:
     """Return the splits of the data in a file or folder, whatever its layout."""
-    return _read(Request(path=path, columns=columns, read=_read))
+    return _unless_segmentation(_read(Request(path=path, columns=columns, read=_read)), path)
 
 
 def read_unlabelled(path: Path) -> Splits | None:
@@ -48,6 +53,29 @@ def _read(request: Request) -> Splits:
         return splits
     by_folders = _first_match(_FOLDERS, request) or class_folders.read_classes(request)
     return side_tables.with_side_tables(request, by_folders)
+
+
+def _unless_segmentation(splits: Splits, path: Path) -> Splits:
+    """Return the splits, marked as unusable for learning if masks are their only labels."""
+    masks = [
+        skip.file for images in splits.values() for skip in images.skipped if skip.reason in (MASK_FOLDER, MASK_FILE)
+    ]
+    if not masks:
+        return splits
+    classes = {name for images in splits.values() for name in images.classes}
+    files = [Path(item.name) for images in splits.values() for item in images.items]
+    # A lone wrapper is no class, nor is a folder for each image.
+    are_no_classes = len(classes) in (1, len(files)) and all(
+        file.parent.name.casefold() in IMAGE_FOLDERS for file in files
+    )
+    if classes and not are_no_classes:
+        return splits
+    unclear = (
+        f"{path} holds {counted(len(files), 'image')} with masks ({some(masks, 3)}), which is data for segmentation, "
+        "and regraft cannot learn from masks that are images. To find the objects, export their outlines as COCO, "
+        "YOLO or LabelMe. To find defects, sort the images into the folders good and defect, and add --task anomaly."
+    )
+    return {split: replace(images, unclear=images.unclear or unclear) for split, images in splits.items()}
 
 
 def _first_match(layouts: tuple[Layout, ...], request: Request) -> Splits | None:

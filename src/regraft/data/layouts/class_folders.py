@@ -4,21 +4,23 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from regraft.core import limits
 from regraft.core.errors import RegraftError, some
 from regraft.core.text import canonical
-from regraft.data.folders import entries, files_in, is_folder, subfolders, walk
+from regraft.data.folders import entries, files_in, holds_images, is_folder, subfolders, walk
 from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
 from regraft.data.images.items import FileItem
 from regraft.data.images.reader import is_image
 from regraft.data.layouts.request import Request
-from regraft.data.mask_files import without_masks
-from regraft.data.split_names import is_fold, split_named
+from regraft.data.mask_files import MASK_FOLDER, holds_masks, is_named_like_masks, without_masks
+from regraft.data.split_names import IMAGE_FOLDERS, is_fold, split_named
 
 NOT_AN_IMAGE = "not an image"
-_NOT_CLASS_NAMES = {"images", "image", "imgs", "img", "photos", "pictures", "data", "files", "jpegimages"}
+_NOT_CLASS_NAMES = {*IMAGE_FOLDERS, "data", "files"}
+_FILES_TO_JUDGE_BY = 200
 
 
 def read_one_image(request: Request) -> Splits | None:
@@ -34,14 +36,17 @@ def read_one_image(request: Request) -> Splits | None:
 def read_wrapper(request: Request) -> Splits | None:
     """Return what lies in a lone folder, as unpacking an archive leaves it, unless that folder is one class."""
     folders = [folder for folder in subfolders(request.path) if holds_images(folder) or _holds_parquet(folder)]
-    files = files_in(request.path)
+    masks = mask_folders(folders)
+    folders = [folder for folder in folders if folder not in masks]
     if len(folders) != 1 or folders[0].name in request.known_classes:
         return None
+    limits.FOLDER_DEPTH.check(request.depth + 1, request.path)
     inside = request.read_inside(folders[0])
     is_whole_data = list(inside) != ["train"] or len(inside["train"].classes) > 1 or inside["train"].unclear
     if not is_whole_data:
         return None
-    return with_files_beside(inside, files, [each for each in subfolders(request.path) if each not in folders])
+    others = [folder for folder in subfolders(request.path) if folder not in (*folders, *masks)]
+    return with_files_beside(inside, files_in(request.path), others, masks)
 
 
 def read_classes(request: Request, leave_out: Collection[Path] = ()) -> Splits:
@@ -63,31 +68,42 @@ def images_under(root: Path, leave_out: Collection[Path] = ()) -> tuple[list[str
     """Return the paths of the photos under a folder, and what else it holds. A broken link counts as a photo."""
     images: list[str] = []
     skipped = []
-    above = {str(folder) for folder in (root.resolve(), *root.resolve().parents)}
+    folders = set(map(str, subfolders(root)))
     for entry in entries(root):
         if leave_out and Path(entry.path) in leave_out:
             continue
         count_before = len(images)
-        for path in walk(entry.path, set(above)) if is_folder(entry) else [entry.path]:
+        paths = walk(entry.path) if str(Path(entry.path)) in folders else []
+        for path in paths if is_folder(entry) else [entry.path]:
             if os.path.exists(path) and not (os.path.isfile(path) and is_image(path)):
                 skipped.append(Skipped(canonical(path), NOT_AN_IMAGE))
             else:
                 images.append(path)
                 limits.IMAGES.check(len(images), root)
+                limits.FOLDER_DEPTH.check(path.count(os.sep) - entry.path.count(os.sep), entry.path)
         if is_folder(entry) and len(images) == count_before:
             skipped.append(Skipped(canonical(entry.path), "a folder without images"))
     photos, masks = without_masks(root, images)
     return photos, masks + skipped
 
 
-def holds_images(folder: Path) -> bool:
-    """Return whether there is an image anywhere below the folder."""
-    return any(map(is_image, walk(folder)))
+def mask_folders(folders: Sequence[Path]) -> list[Path]:
+    """Return those of some folders, which lie side by side, that hold the masks of the photos in the others."""
+    suspects = {folder: _some_images(folder) for folder in folders if is_named_like_masks(folder.name)}
+    photos = [path for folder in folders if suspects and folder not in suspects for path in _some_images(folder)]
+    return [folder for folder, files in suspects.items() if files and photos and holds_masks(folder, files, photos)]
 
 
-def with_files_beside(splits: Splits, files: Iterable[str], folders: Iterable[Path]) -> Splits:
-    """Return the splits with an account of the files, and the folders without images, that lie beside the data."""
-    skipped, unused = [], [canonical(str(folder)) for folder in folders]
+def _some_images(folder: Path) -> list[str]:
+    return list(filter(is_image, islice(walk(folder), _FILES_TO_JUDGE_BY)))
+
+
+def with_files_beside(
+    splits: Splits, files: Iterable[str], folders: Iterable[Path], masks: Iterable[Path] = ()
+) -> Splits:
+    """Return the splits with an account of the files, folders without images and masks beside the data."""
+    skipped = [Skipped(canonical(str(folder)), MASK_FOLDER) for folder in masks]
+    unused = [canonical(str(folder)) for folder in folders]
     for file in files:
         if is_image(file):
             skipped.append(Skipped(canonical(file), "lies outside the folders of the data"))
@@ -109,10 +125,13 @@ def _is_no_class(name: str, request: Request) -> bool:
 
 def _unclear_structure(root: Path, places: Sequence[list[str]]) -> str:
     """Return why the top folders may not be classes, or "". `places` are the folders that lead to each image."""
+    distinct, level = set(map(tuple, filter(None, places))), 1
+    while len(below := {folders[level : level + 1] for folders in distinct}) == 1 and below != {()}:
+        level += 1  # past a folder that each holds alone, such as `images`
     inner: dict[str, set[str]] = {}
     for folders in places:
         if folders:
-            inner.setdefault(folders[0], set()).update(folders[1:2])
+            inner.setdefault(folders[0], set()).update(folders[level : level + 1])
     if len(inner) < 2:
         return ""
     first = root / next(iter(inner))

@@ -16,10 +16,11 @@ class Request:
     columns: Columns
     read: Callable[["Request"], Splits]  # tries every layout, for those that hold others
     known_classes: frozenset[str] = frozenset()  # folder names that other splits show to be classes
+    depth: int = 0  # how many folders were looked through to get here
 
     def read_inside(self, folder: Path) -> Splits:
         """Return the splits in a folder below `path`."""
-        return self.read(replace(self, path=folder))
+        return self.read(replace(self, path=folder, depth=self.depth + 1))
 
 
 Layout = Callable[[Request], Splits | None]

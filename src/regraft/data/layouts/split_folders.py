@@ -1,25 +1,20 @@
 """A folder for each split: above the classes, beside them, or inside each of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from regraft.core.errors import some
 from regraft.core.progress import warn
 from regraft.core.text import canonical
-from regraft.data.folders import files_in, named_splits, subfolders, walk
+from regraft.data.folders import files_in, holds_images, named_splits, subfolders
 from regraft.data.image_set import ImageSet, Skipped, Splits, divided, with_leftovers
-from regraft.data.images.reader import is_image
-from regraft.data.layouts.class_folders import holds_images, read_classes, with_files_beside
+from regraft.data.layouts.class_folders import mask_folders, read_classes, with_files_beside
 from regraft.data.layouts.request import Request
-from regraft.data.mask_files import MASK_FOLDER, holds_masks, is_named_like_masks
 from regraft.data.split_names import is_fold
 from regraft.data.tables.columns import ONE_HOT_TABLE
 from regraft.data.tables.label_cells import listed_tags
-
-_FILES_TO_JUDGE_BY = 200
 
 
 def read_splits(request: Request) -> Splits | None:
@@ -29,7 +24,7 @@ def read_splits(request: Request) -> Splits | None:
     if not named:
         return None
     beside = [folder for folder in subfolders(root) if folder not in named.values()]
-    masks = [folder for folder in beside if _is_mask_folder(folder, named.values())]
+    masks = [folder for folder in mask_folders(subfolders(root)) if folder in beside]
     others = [folder for folder in beside if folder not in masks and holds_images(folder)]
     has_held_out = "validation" in named or "test" in named
 
@@ -50,10 +45,9 @@ def read_splits(request: Request) -> Splits | None:
             f"or name one split, such as {named['train']}. If a class has the name of a split, rename it."
         )
         splits = {name: replace(images, unclear=unclear) for name, images in splits.items()}
-    skipped = [Skipped(canonical(str(folder)), MASK_FOLDER) for folder in masks]
-    skipped += [Skipped(canonical(str(folder)), "a folder beside the splits that is none of them") for folder in others]
+    skipped = [Skipped(canonical(str(folder)), "a folder beside the splits that is none of them") for folder in others]
     empty = [folder for folder in beside if folder not in (*masks, *others, *named.values())]
-    return with_files_beside(with_leftovers(splits, skipped), files_in(root), empty)
+    return with_files_beside(with_leftovers(splits, skipped), files_in(root), empty, masks)
 
 
 def read_splits_inside_classes(request: Request) -> Splits | None:
@@ -109,14 +103,3 @@ def _read_each(request: Request, named: Mapping[str, Path]) -> Splits:
         # A row with several 1s in any split makes tags of all of them.
         return _read_each(replace(request, columns=replace(request.columns, several_labels=True)), named)
     return splits
-
-
-def _is_mask_folder(folder: Path, splits: Iterable[Path]) -> bool:
-    if not is_named_like_masks(folder.name):
-        return False
-    files = _some_images(folder)
-    return bool(files) and holds_masks(folder, files, [path for split in splits for path in _some_images(split)])
-
-
-def _some_images(folder: Path) -> list[str]:
-    return list(filter(is_image, islice(walk(folder), _FILES_TO_JUDGE_BY)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regraft.core.errors import some
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.masks import RLE
@@ -42,7 +43,7 @@ class SceneSet:
     scenes: Sequence[Scene]
     category_ids: dict[str, Any]  # the file's id for each class name, including classes without objects
     has_masks: bool
-    layout: str = "COCO"  # or "YOLO"
+    layout: str = "COCO"  # the name of the format
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -57,7 +58,7 @@ class SceneSet:
 
 
 def describe_scenes(splits: Mapping[str, SceneSet]) -> str:
-    """Return one sentence on what was read: the layout, the classes, and the size of each split."""
+    """Return a line on the format, the classes and the size of each split, and a second on what was not used."""
     first = splits.get("train") or next(iter(splits.values()))
     classes = {target.label for scene in first.scenes for target in scene.targets}
     sizes = []
@@ -65,4 +66,5 @@ def describe_scenes(splits: Mapping[str, SceneSet]) -> str:
         objects = sum(len(scene.targets) for scene in own.scenes)
         sizes.append(f"{name} has {counted(len(own), 'image')} with {counted(objects, 'object')}")
     shapes = "boxes and masks" if first.has_masks else "boxes"
-    return f"Read {first.layout} {shapes} of {counted(len(classes), 'class')}: {', '.join(sizes)}."
+    text = f"Read {first.layout} {shapes} of {counted(len(classes), 'class')}: {', '.join(sizes)}."
+    return f"{text}\nNot used: {some(first.images.unused, 8)}." if first.images.unused else text

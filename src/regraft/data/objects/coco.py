@@ -1,231 +1,135 @@
-"""Reading one split of annotated objects: its images are checked against their stated sizes, and its objects tidied."""
+"""COCO: one JSON file that lists the images of a split, their objects and the classes."""
 
 import json
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from regraft.core import limits
-from regraft.core.errors import RegraftError
-from regraft.core.files import read_text
-from regraft.core.progress import progress, warn
-from regraft.core.text import canonical, counted
-from regraft.data.image_set import ImageSet, Skipped
-from regraft.data.images.depth import DepthScale
-from regraft.data.images.items import FileItem, UnturnedItem
-from regraft.data.images.reader import read_all
-from regraft.data.objects import boxes, masks, yolo
-from regraft.data.objects.annotations import Annotation, Scene, SceneSet
-from regraft.data.objects.coco_images import locate_images, unlisted_images
-from regraft.data.objects.coco_layout import CocoFile
-from regraft.data.objects.yolo_layout import YoloSplit, class_names
+from regraft.core.errors import RegraftError, quoted
+from regraft.data.image_set import Skipped
+from regraft.data.objects.image_paths import locate_images
+from regraft.data.objects.stated import (
+    MALFORMED,
+    Shape,
+    StatedImage,
+    StatedSplit,
+    check_first_number,
+    contains,
+    number_in,
+    read_json,
+)
 
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
-_SMALLEST_SIDE = 1e-2  # of a box, in pixels
-
-Size = tuple[int, int]  # width, height
-
-
-class _Category(NamedTuple):
-    name: str
-    id: Any
+BESIDE_IMAGES = "_annotations.coco.json"
+_KEYS = {"images", "annotations", "categories"}
+_PEEKED_BYTES = 4_000_000
 
 
-class _Parsed(NamedTuple):
-    """A split in COCO's terms, with its images checked. Ids are keyed as text, since 7 and "7" are one."""
-
-    images: ImageSet  # the readable ones
-    image_ids: Mapping[str, Any]  # of all that are listed
-    sizes: Mapping[str, Size]  # of the readable ones
-    categories: Mapping[str, _Category]
-    annotations: Iterable[tuple[str, Any]]  # each with its place in the files, for messages
-    skipped: Sequence[Skipped]
+def has_coco_name(path: Path) -> bool:
+    return path.name == BESIDE_IMAGES or (path.name.startswith("instances_") and path.suffix == ".json")
 
 
-def read_coco(file: CocoFile) -> SceneSet:
-    """Return the images of a COCO or YOLO split with their objects. What is skipped is listed, and warned of."""
-    parsed = _parse_yolo(file.yolo) if file.yolo else _parse_coco(file)
-    objects: defaultdict[str, list[Annotation]] = defaultdict(list)
-    skipped, stated_boxes = [*file.unused, *parsed.skipped], []
-    category_ids = {category.name: category.id for category in parsed.categories.values()}
-    for place, annotation in parsed.annotations:
-        try:
-            image, category = str(annotation["image_id"]), parsed.categories.get(str(annotation["category_id"]))
-            if category is None or image not in parsed.image_ids:
-                raise ValueError(f"its {'image' if category else 'category'} is not listed")
-            if image in parsed.sizes:
-                mask = _mask_of(annotation, parsed.sizes[image])
-                stated_boxes.append(_stated_box(annotation, mask, parsed.sizes[image]))
-                objects[image].append(_object(annotation, category.name, stated_boxes[-1], mask))
-                category_ids[category.name] = category.id  # not that of an unused parent with the same name
-        except _MALFORMED as error:
-            skipped.append(Skipped(place, str(error) if type(error) is ValueError else f"it is malformed: {error!r}"))
-    if not file.yolo:
-        boxes.check_convention(stated_boxes, file.path)
-
-    every_object = [each for own in objects.values() for each in own]
-    _warn_of_crowds(every_object, file.path)
-    has_masks = _uses_masks(every_object, file.path)
-    scenes = [
-        Scene(parsed.image_ids[image], size, [_with_or_without_mask(each, has_masks, size) for each in objects[image]])
-        for image, size in parsed.sizes.items()
-    ]
-    images = replace(parsed.images, skipped=(*parsed.images.skipped, *skipped))
-    images.warn_of_skipped()
-    layout = "YOLO" if file.yolo else "COCO"
-    return SceneSet(images=images, scenes=scenes, category_ids=category_ids, has_masks=has_masks, layout=layout)
+def has_objects(path: Path) -> bool:
+    """A file that is too large counts, so that reading it can name the limit."""
+    return path.stat().st_size > limits.COCO_BYTES.most or contains(path, rb'"(bbox|segmentation)"\s*:')
 
 
-def _parse_coco(file: CocoFile) -> _Parsed:
-    path = file.path
+def lists_images(path: Path) -> bool:
+    """Return whether a JSON file that nobody named is COCO: it lists image files, or objects in them."""
+    return is_coco(path) and contains(path, rb'"(file_name|image_id)"\s*:') and contains(path, rb'"categories"')
+
+
+def is_coco(path: Path) -> bool:
+    """Return whether a file is meant as COCO. A damaged one counts, so that reading it can say what is wrong."""
+    if path.suffix.lower() != ".json":
+        return False
     try:
-        content = json.loads(read_text(path, limits.COCO_BYTES, "JSON"))
-    except (ValueError, RecursionError) as error:
-        raise RegraftError(f"{path} is not valid JSON ({error}). Export it again.") from None
+        with path.open("rb") as file:
+            start = file.read(_PEEKED_BYTES).decode("utf-8-sig", "replace").lstrip()
+    except OSError:
+        return True
+    if start.startswith("["):
+        return False
     try:
-        image_ids = {str(entry["id"]): entry["id"] for entry in content["images"]}
-        names = [entry["file_name"].replace("\\", "/") for entry in content["images"]]
-        stated_sizes = [(entry.get("width"), entry.get("height")) for entry in content["images"]]
-        categories = _categories([(entry["id"], entry["name"]) for entry in content["categories"]], path)
-        annotations = list(content.get("annotations", ()))
-    except _MALFORMED as error:
+        content, _ = json.JSONDecoder().raw_decode(start)
+    except (ValueError, RecursionError):  # damaged, or longer than the part that was read
+        return not re.search(r'"(labels|samples|items|shapes)"\s*:\s*[\[{]', start[:100_000])
+    # Datumaro's files have `categories` too, beside their `items`.
+    return isinstance(content, dict) and not _KEYS.isdisjoint(content) and "items" not in content
+
+
+def read_coco(path: Path, folder: Path) -> StatedSplit:
+    """Return what a COCO file states. `folder` holds its images. Ids are compared as text, as 7 and "7" are one."""
+    content = read_json(path)
+    try:
+        images = {str(entry["id"]): entry for entry in content["images"]}
+        names = [entry["file_name"].replace("\\", "/") for entry in images.values()]
+        classes = {str(entry["id"]): (str(entry["name"]), entry["id"]) for entry in content["categories"]}
+        annotations = list(content.get("annotations") or ())
+        owners = [(str(each["image_id"]), str(each["category_id"])) for each in annotations]
+    except MALFORMED as error:
         raise RegraftError(
             f"{path} is not a COCO annotation file ({error!r}). It needs `images`, each with an `id` and a "
-            "`file_name`, `categories`, each with an `id` and a `name`, and `annotations`."
+            "`file_name`, `categories`, each with an `id` and a `name`, and `annotations`, each with an `image_id` "
+            "and a `category_id`."
         ) from None
-    for kind, distinct in (("images", image_ids), ("categories", categories)):
+    for kind, distinct in (("images", images), ("categories", classes)):
         if len(distinct) < len(content[kind]):
             raise RegraftError(f"Two {kind} in {path} share an id. Give each its own.")
-    limits.IMAGES.check(len(names), path)
-    paths = locate_images(file, names)
-    images, sizes = _readable_images(path, paths, stated_sizes)
-    return _Parsed(
-        images=images,
-        image_ids=image_ids,
-        sizes={image: sizes[row] for row, image in enumerate(image_ids) if row in sizes},
-        categories=categories,
-        annotations=((f"annotation {number} of {path.name}", each) for number, each in enumerate(annotations, 1)),
-        skipped=[] if file.shares_images else unlisted_images(paths),
-    )
+    used = {category for _, category in owners}
+    if all(re.fullmatch(r"\d{1,9}", key) for key in (*used, *classes)):
+        check_first_number(set(map(int, used)), set(map(int, classes)), path)
+
+    has_only_crowds = all(map(_is_marked_as_crowd, annotations))
+    shapes, skipped = defaultdict(list), []
+    for number, (annotation, (image, category)) in enumerate(zip(annotations, owners, strict=True), 1):
+        place = f"annotation {number} of {path}"
+        if image in images and category in classes:
+            is_crowd = _is_marked_as_crowd(annotation) and not (has_only_crowds or _is_painted_in_cvat(annotation))
+            shapes[image].append(_shape(annotation, place, classes[category][0])._replace(is_crowd=is_crowd))
+        else:
+            skipped.append(Skipped(place, f"its {'category' if image in images else 'image'} is not listed"))
+    stated = []
+    for (key, entry), file in zip(images.items(), locate_images(names, folder, path), strict=True):
+        width, height = (number_in(entry.get(side) or 0, f"image {key} of {path}") for side in ("width", "height"))
+        stated.append(StatedImage(file, shapes[key], (width, height), entry["id"]))
+    # Roboflow lists an unused parent class, which may have the name of a real one.
+    category_ids = dict(classes[key] for key in sorted(classes, key=used.__contains__))
+    return StatedSplit("COCO", path, stated, skipped, category_ids)
 
 
-def _parse_yolo(split: YoloSplit) -> _Parsed:
-    names = class_names(split.names_file) if split.names_file else None
-    paths = list(dict.fromkeys(split.images()))
-    images, sizes = _readable_images(split.sources[0], list(map(str, paths)), [(None, None)] * len(paths))
-    annotations, skipped = yolo.read_labels(split, paths, sizes)
-    if names is None:
-        names = {each["category_id"]: str(each["category_id"]) for each in annotations.values()}
-        warn(f"The classes in {split.root} are called by their numbers. To name them, add classes.txt: a name a line.")
-    return _Parsed(
-        images=images,
-        image_ids={str(row): row + 1 for row in range(len(paths))},
-        sizes={str(row): size for row, size in sizes.items()},
-        categories=_categories(sorted(names.items()), split.names_file or split.root),
-        annotations=annotations.items(),
-        skipped=skipped,
-    )
-
-
-def _categories(ids_and_names: Sequence[tuple[Any, Any]], path: Path) -> dict[str, _Category]:
-    categories = {str(own_id): _Category(canonical(str(name)), own_id) for own_id, name in ids_and_names}
-    limits.CLASSES.check(len(categories), path)
-    for category in categories.values():
-        limits.CLASS_NAME.check(len(category.name), f"In {path}, the class name '{category.name[:30]}…'")
-    return categories
-
-
-def _readable_images(
-    origin: Path, paths: Sequence[str], stated_sizes: Sequence[tuple[Any, Any]]
-) -> tuple[ImageSet, dict[int, Size]]:
-    """Return the readable images, and their sizes by their rows in `paths`.
-
-    Some tools draw on a photo as it is stored, not as it is shown. The stated size tells which.
-    """
-    items = [FileItem(path) for path in paths]
-    ImageSet.of(origin, items, [None] * len(items)).not_empty()
-    sizes, unreadable = {}, {}
-    with progress("Checking images", len(items)) as advance:
-        for row, upright in enumerate(read_all(tuple(items), 8, DepthScale())):
-            advance(1)
-            if isinstance(upright, str):
-                unreadable[row] = upright
-                continue
-            width, height = stated_sizes[row]
-            stated = width or upright.size[0], height or upright.size[1]
-            if _is_same_size(stated, upright.size):
-                sizes[row] = upright.size
-                continue
-            items[row] = UnturnedItem(items[row].path)
-            (stored,) = read_all([items[row]], 8, DepthScale())
-            if not isinstance(stored, str) and _is_same_size(stated, stored.size):
-                sizes[row] = stored.size
-            else:
-                unreadable[row] = "it has {}×{} pixels, and the annotations state {}×{}".format(*upright.size, *stated)
-    return ImageSet.of(origin, items, [None] * len(items)).without_unreadable(unreadable), sizes
-
-
-def _is_same_size(stated: tuple[Any, Any], size: Size) -> bool:
-    return all(theirs in (ours, str(ours)) for theirs, ours in zip(stated, size, strict=True))
-
-
-def _mask_of(annotation: Mapping[str, Any], size: Size) -> masks.RLE | None:
-    if not annotation.get("segmentation") or annotation["segmentation"] == [[]]:
-        return None
-    outline = masks.checked_outline(annotation["segmentation"], *size)
-    if not outline:
-        raise ValueError("its polygon has fewer than three points")
-    return masks.as_rle(outline, *size)
-
-
-def _stated_box(annotation: Mapping[str, Any], mask: masks.RLE | None, size: Size) -> boxes.StatedBox:
-    area = annotation.get("area")
-    return boxes.StatedBox(
-        numbers=[float(number) for number in annotation.get("bbox") or ()],
-        image_size=size,
-        area=float(area) if isinstance(area, int | float) else math.nan,
-        mask_box=masks.bounding_box(mask) if mask and masks.area(mask) else None,
-    )
-
-
-def _object(annotation: Mapping[str, Any], label: str, stated: boxes.StatedBox, mask: masks.RLE | None) -> Annotation:
-    """Return the object with an upright box that is clipped to its image. Raise ValueError if nothing is left."""
-    box = boxes.upright_box(stated.numbers, boxes.rotation_of(annotation), stated.mask_box)
-    x, y, width, height = box
-    left, right = max(0, x), min(stated.image_size[0], x + width)
-    top, bottom = max(0, y), min(stated.image_size[1], y + height)
-    if not all(map(math.isfinite, box)) or min(right - left, bottom - top) < _SMALLEST_SIDE:
-        raise ValueError("its box is empty")
-    if mask and not stated.mask_box:
-        raise ValueError("its mask covers no pixel")
-    is_crowd = annotation.get("iscrowd") in (1, "1")
-    return Annotation(label=label, box=(left, top, right - left, bottom - top), mask=mask, is_crowd=is_crowd)
-
-
-def _warn_of_crowds(objects: Sequence[Annotation], path: Path) -> None:
-    """CVAT marks every mask that was painted with a brush as a crowd."""
-    crowds = sum(each.is_crowd for each in objects)
-    if crowds > len(objects) / 2:
-        warn(
-            f"{crowds:,} of the {counted(len(objects), 'object')} in {path} are marked as crowds, which are not "
-            'learnt from. If each is one object, set its "iscrowd" to 0.'
+def _shape(annotation: Mapping[str, Any], place: str, label: str) -> Shape:
+    written, area = annotation.get("bbox") or [], annotation.get("area")
+    outline = None if annotation.get("segmentation") == [[]] else annotation.get("segmentation")
+    degrees = _attributes(annotation).get("rotation") or annotation.get("rotation")
+    degrees = degrees if isinstance(degrees, int | float) else 0  # or an attribute of the user's own, such as "left"
+    if not isinstance(written, list) or (len(written) not in (0, 4, 8) and not outline):
+        found = "five numbers" if isinstance(written, list) and len(written) == 5 else "neither four nor eight numbers"
+        raise RegraftError(
+            f"The box in {place} has {found}: {quoted(written)}. Give the x and y of its top left corner, its width "
+            'and its height, and any angle in degrees as "attributes": {"rotation": 30}.'
         )
+    if outline and (degrees or len(written) != 4):
+        return Shape(place, label, outline=outline)
+    box = [number_in(number, place) for number in written]
+    area = area if isinstance(area, int | float) and abs(area) < 1e18 else math.nan
+    return Shape(place, label, box, outline=outline, degrees=number_in(degrees, place), area=area)
 
 
-def _uses_masks(objects: Sequence[Annotation], path: Path) -> bool:
-    """Return whether at least half of the objects have a mask, and warn if only some have."""
-    counts = Counter(each.mask is not None for each in objects)
-    has_masks = counts[True] >= max(1, counts[False])
-    if counts[True] and counts[False]:
-        outcome = "their boxes stand in" if has_masks else "only boxes are used"
-        warn(f"{counted(counts[False], 'object')} of {len(objects):,} in {path} have no mask, so {outcome}.")
-    return has_masks
+def _attributes(annotation: Mapping[str, Any]) -> Mapping[str, Any]:
+    attributes = annotation.get("attributes")
+    return attributes if isinstance(attributes, dict) else {}
 
 
-def _with_or_without_mask(annotation: Annotation, has_masks: bool, size: Size) -> Annotation:
-    if not has_masks:
-        return annotation._replace(mask=None)
-    return annotation._replace(mask=annotation.mask or masks.as_rle(masks.box_outline(*annotation.box), *size))
+def _is_marked_as_crowd(annotation: Mapping[str, Any]) -> bool:
+    return annotation.get("iscrowd") in (1, "1")
+
+
+def _is_painted_in_cvat(annotation: Mapping[str, Any]) -> bool:
+    """CVAT marks every mask that is painted with a brush as a crowd. It gives each object an attribute `occluded`."""
+    attributes = _attributes(annotation)
+    is_painted = isinstance(annotation.get("segmentation"), dict) and "occluded" in attributes
+    return is_painted and not attributes.get("is_crowd")

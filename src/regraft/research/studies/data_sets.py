@@ -14,7 +14,9 @@ from regraft.core.processes import one_a_machine_first
 from regraft.data.folders import split_folders
 from regraft.data.image_set import ImageSet
 from regraft.data.memory import read_memory
-from regraft.data.objects.coco_layout import CocoFile, coco_files, coco_for_scoring
+from regraft.data.objects.coco import has_objects
+from regraft.data.objects.file_per_split import SplitFile, coco_files
+from regraft.data.objects.sources import open_objects
 from regraft.data.sources import Splits, open_splits, training_split
 from regraft.research.studies.generated import write_generated
 from regraft.research.studies.selection import DataSet
@@ -66,9 +68,10 @@ class DataSets:
         files = coco_files(folder)
         if len(files) < 2 or "train" not in files:
             raise RegraftError(f"{folder} holds no COCO training split with another to score on. Name one with --on.")
-        if self.validate:
-            files = {split: file for split, file in files.items() if split != "test"}
-        return DetectionData(files["train"], coco_for_scoring(files) if len(files) > 1 else None)
+        held_out = [
+            files[name] for name in (["validation"] if self.validate else ["test", "validation"]) if name in files
+        ]
+        return DetectionData(files["train"], next((file for file in held_out if has_objects(file.path)), None))
 
     def _target_folder(self, name: str) -> Path:
         path = self._locate(name, is_source=False)
@@ -99,7 +102,7 @@ class DataSets:
 class DetectionData:
     """The COCO files to train a detector on, and to score it on."""
 
-    def __init__(self, train: CocoFile, scored: CocoFile | None) -> None:
+    def __init__(self, train: SplitFile, scored: SplitFile | None) -> None:
         self.train = train
         self.scored = scored  # without it, the detector holds some training images out
 
@@ -108,9 +111,7 @@ class DetectionData:
         return [hashlib.sha256(file.path.read_bytes()).hexdigest() for file in (self.train, self.scored) if file]
 
     def __len__(self) -> int:
-        from regraft.data.objects.coco import read_coco  # it needs an extra
-
-        return len(read_coco(self.train))
+        return len(open_objects(self.train.images, self.train.path)["train"])
 
 
 def _about(name: str) -> dict[str, Any]:

@@ -7,29 +7,36 @@ from dataclasses import replace
 import numpy as np
 
 from regraft.core.errors import RegraftError, some
+from regraft.core.progress import warn
+from regraft.core.text import counted
 from regraft.data.image_set import NORMAL_NAMES, ImageSet
-from regraft.data.mask_files import using_masks
+from regraft.data.mask_files import MASK_FILE, MASK_FOLDER, masks_of
 from regraft.data.tables.label_cells import label_text
 from regraft.tasks.labels import LabelReader
 
 DEFECT = "defect"
+_ANOMALY_NAMES = {"anomaly", "anomalies", "anomalous", "abnormal"}
 
 
 class AnomalyLabels(LabelReader):
     def suits(self, train: ImageSet) -> bool:
-        names = train.classes or [_folder_name(train)]
-        return len(names) == 1 and names[0].casefold() in NORMAL_NAMES
+        """It suits a normal class alone, and one beside a class `anomaly` that has masks, as in VisA's layout."""
+        names = {name.casefold() for name in train.classes or [_folder_name(train)]}
+        others = names.difference(NORMAL_NAMES)
+        if len(names) - len(others) != 1:
+            return False
+        return not others or (others <= _ANOMALY_NAMES and any(masks_of(train).of_images))
 
     def for_training(self, images: ImageSet) -> ImageSet:
         """Images that have no labels at all are all normal."""
-        images = using_masks(images)
+        images = _using_masks(images)
         if not (images.classes or images.unclear) and len(images):
             name = _folder_name(images) if self.suits(images) else NORMAL_NAMES[0]
             images = replace(images, labels=np.zeros(len(images), np.int64), classes=(name,))
         return images.for_classification() if len(images.classes) > 1 else images.labelled()
 
     def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
-        labelled = using_masks(images).labelled()
+        labelled = _using_masks(images).labelled()
         names = {name.casefold() for name in labelled.classes}
         usual = names & set(NORMAL_NAMES)
         if usual and not names & {name.casefold() for name in known if name != DEFECT}:
@@ -41,6 +48,19 @@ class AnomalyLabels(LabelReader):
 
     def class_counts(self, images: ImageSet) -> dict[str, int]:
         return images.label_counts()
+
+
+def _using_masks(images: ImageSet) -> ImageSet:
+    """Return the set with its masks no longer counted as skipped, and name those that match no image."""
+    masks = [skip for skip in images.skipped if skip.reason in (MASK_FOLDER, MASK_FILE)]
+    others = tuple(skip for skip in images.skipped if skip.reason not in (MASK_FOLDER, MASK_FILE))
+    images = replace(images, skipped=others, masks=(*images.masks, *(skip.file for skip in masks)))
+    if len(images.classes) > 1 and (unmatched := masks_of(images).unmatched):
+        warn(
+            f"No single image has the name of {counted(len(unmatched), 'mask')}, which cannot be scored: "
+            f"{some(unmatched, 3)}. Name each as its image is named, in a folder with the name of its class."
+        )
+    return images
 
 
 def _folder_name(images: ImageSet) -> str:

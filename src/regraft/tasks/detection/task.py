@@ -11,7 +11,7 @@ from regraft.core.errors import RegraftError, some
 from regraft.core.settings import DetectSettings
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.annotations import Annotation, SceneSet, describe_scenes
-from regraft.data.objects.sources import holds_objects, open_objects, open_objects_for_scoring
+from regraft.data.objects.sources import holds_objects, open_objects, open_objects_for_scoring, open_objects_with_ids
 from regraft.data.sources import Data, open_images
 from regraft.tasks.detection.average_precision import Detections, DetectionScores, classes_in, score
 from regraft.tasks.task import LabelledData, Task
@@ -108,9 +108,8 @@ class Detection(Task[SceneSet, Detections]):
 
     def open_images(self, data: Data) -> ImagesToSearch:
         """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
-        splits = open_objects(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
-        if len(splits) == 1:
-            (truth,) = splits.values()
+        truth = open_objects_with_ids(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
+        if truth is not None:
             return ImagesToSearch(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
         images = open_images(data)
         return ImagesToSearch(images, range(1, len(images) + 1), self.category_ids)
