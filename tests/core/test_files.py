@@ -37,13 +37,13 @@ def test_the_next_write_deletes_what_a_kill_left_but_nothing_that_is_under_way(t
             written.write_text("hal")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    (tmp_path / ".mine.partial").write_text("mine")
+    (tmp_path / ".mine.0123abcd.partial").write_text("mine")
     with atomic(tmp_path / "slow") as slow:
         slow.write_text("slow")
         assert in_another_process(killed) == KILLED
         assert list(tmp_path.rglob("killed"))
         write_bytes(tmp_path / "next", b"next")
-    assert texts(tmp_path) == {".mine.partial": "mine", "slow": "slow", "next": "next"}
+    assert texts(tmp_path) == {".mine.0123abcd.partial": "mine", "slow": "slow", "next": "next"}
 
 
 @forks
@@ -106,3 +106,13 @@ def test_a_taken_name_is_left_alone(tmp_path, monkeypatch, has_links):
         (tmp_path / name).write_text(name)
         assert moved_if_free(tmp_path / name, tmp_path / "photo") == (name == "first")
     assert (tmp_path / "photo").read_text() == "first"
+
+
+@posix
+def test_a_drive_without_locks_can_be_written(tmp_path, monkeypatch):
+    def as_on_some_network_drives(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", as_on_some_network_drives)
+    write_bytes(tmp_path / "file", b"new")
+    assert texts(tmp_path) == {"file": "new"}

@@ -11,7 +11,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from regraft.core.limits import CONFIG_BYTES, Limit
 PathLike = str | os.PathLike[str]
 HIDDEN_PREFIX = ".regraft-"
 PARTIAL = ".partial"
-_PARTIAL_NAME = re.compile(rf"\..+\.([0-9a-f]{{8}})\{PARTIAL}")
+_PARTIAL_NAME = re.compile(rf"\{HIDDEN_PREFIX}(?:files|lock)\.([0-9a-f]{{8}})\{PARTIAL}")
 _CROWDED = 1000  # names. Listing more before each write would take quadratic time, so such a folder is tidied once.
 _crowded_folders: set[Path] = set()
 _CLOSE_IT = "If a program such as Excel has it open, close it there. Otherwise"
@@ -61,15 +61,16 @@ def staging_in(folder: Path) -> Iterator[Path]:
     """Yield a new, hidden and private subfolder. It is deleted afterwards, with whatever has not been moved out."""
     folder.mkdir(parents=True, exist_ok=True)
     delete_abandoned(folder)
-    number = uuid.uuid4().hex[:8]
-    staging = folder / f"{HIDDEN_PREFIX}files.{number}{PARTIAL}"
-    with held_lock(_lock_path(folder, number), timeout=-1):
+    staging, lock = _staging_and_lock(folder, uuid.uuid4().hex[:8])
+    with ExitStack() as stack:
         try:
-            # What replaces a private file is private from the start. On Windows, files would keep that mode.
-            staging.mkdir(0o777 if os.name == "nt" else 0o700)
-            yield staging
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            stack.enter_context(held_lock(lock, timeout=-1))
+        except (OSError, NotImplementedError):  # some network drives have no locks; what a kill leaves there stays
+            lock.unlink(missing_ok=True)
+        stack.callback(shutil.rmtree, staging, ignore_errors=True)
+        # What replaces a private file is private from the start. On Windows, files would keep that mode.
+        staging.mkdir(0o777 if os.name == "nt" else 0o700)
+        yield staging
 
 
 def delete_abandoned(folder: Path) -> None:
@@ -81,16 +82,13 @@ def delete_abandoned(folder: Path) -> None:
     if len(names) > _CROWDED:
         _crowded_folders.add(folder)
     for match in filter(None, map(_PARTIAL_NAME.fullmatch, names)):
-        path, lock = folder / match[0], _lock_path(folder, match[1])
-        with suppress(OSError), held_lock(lock):  # it may be under way, or another user's
-            if path.is_dir():
-                shutil.rmtree(path)
-            elif path != lock:
-                path.unlink()
+        staging, lock = _staging_and_lock(folder, match[1])
+        with suppress(OSError, NotImplementedError), held_lock(lock):  # it may be under way, or another user's
+            shutil.rmtree(staging)
 
 
-def _lock_path(folder: Path, number: str) -> Path:
-    return folder / f"{HIDDEN_PREFIX}lock.{number}{PARTIAL}"
+def _staging_and_lock(folder: Path, number: str) -> tuple[Path, Path]:
+    return folder / f"{HIDDEN_PREFIX}files.{number}{PARTIAL}", folder / f"{HIDDEN_PREFIX}lock.{number}{PARTIAL}"
 
 
 def move_over(written: Path, path: Path) -> None:
