@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from regraft.core.errors import RegraftError, quoted
@@ -24,9 +25,11 @@ _LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[+-]?\d++(?:\.\d*+)?(?:e[+-
 _ITEM = rf"np\.\w+\(({_LITERAL})\)|u?({_LITERAL})"
 _ITEMS = rf"\s*(?:(?:{_ITEM})(?:\s*,\s*|\s+|(?=[\])}}])))*"
 _LIST = re.compile(rf"\[{_ITEMS}\]|\{{{_ITEMS}\}}|(?:c|set|(?!\([^,'\"]+\)))\({_ITEMS}\)")  # (1) is no list
+_PLAIN_LIST = re.compile(r'\["[^"\\]*"(?:, "[^"\\]*")*\]')
 _WRAPPED = re.compile(r"""(?:array|tensor|frozenset)\((.*[\]}])(?:, \w+=[^()]*)?\)|\{['"]choices['"]: ?(.*)\}""")
 
 
+@lru_cache(maxsize=100_000)
 def label_text(text: str) -> str:
     """Return the text of a label with its accents composed, and every kind of space a space."""
     return plain_spaces(canonical(text).strip("\0"))
@@ -60,6 +63,8 @@ def list_in(cell: str) -> list[Any] | None:
     >>> [list_in(cell) for cell in ('["a", "b"]', "['a' 'b']", "array([0., 2.])", "('a',)", "['a'")]
     [['a', 'b'], ['a', 'b'], [0, 2], ['a'], None]
     """
+    if _PLAIN_LIST.fullmatch(cell):  # as `tags_cell` writes most, and much quicker to read
+        return cell[2:-2].split('", "')
     if wrapped := _WRAPPED.fullmatch(cell):
         cell = wrapped[1] or wrapped[2]
     if _LIST.fullmatch(cell):

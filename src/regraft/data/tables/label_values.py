@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from regraft.core.errors import RegraftError, quoted
@@ -67,11 +66,10 @@ def column_labels(table: Table, position: int, columns: Columns) -> Labels:
         choices = [own and [str(names[i] if names and isinstance(i, int) else i) for i in own] for own in listed]
         return _chosen(choices, columns.several_labels or has_lists)
 
-    spelt = cache(cells.label_text)
     texts = [  # a list in text stays as it is written, since a model may know it as the name of a class
         cells.tags_cell(map(cells.cell_text, own))
-        if isinstance(own, list) and not (isinstance(value, str) and cells.list_in(spelt(value)) is not None)
-        else spelt(cells.cell_text(value))
+        if isinstance(own, list) and not (isinstance(value, str) and cells.list_in(cells.label_text(value)) is not None)
+        else cells.label_text(cells.cell_text(value))
         for value, own in zip(values, parsed, strict=True)
     ]
     if not lists and (columns.several_labels or cells.are_joined_tags(set(texts))):
