@@ -7,6 +7,7 @@ from pathlib import Path
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = CACHE = tempfile.mkdtemp(prefix="regraft-tests-")
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # where a test asks for more threads, they must not spin on a busy core
 
 import pytest
 import torch
