@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from helpers import TINY, unavailable, write_classes
 import regraft
 import regraft.cli  # so that messages name flags in every test, whichever ran before
 from regraft.core.allocator import collect_garbage_less_often, keep_freed_memory
-from regraft.networks.runtime import device
 
 
 def pytest_configure():
@@ -26,6 +26,8 @@ def pytest_configure():
     # Autograd counts the devices in its first pass. After an ONNX export it would find a stand-in GPU, start a thread
     # for it, and then refuse to work in the processes that tests fork.
     torch.ones(1, requires_grad=True).sum().backward()
+    if sys.platform == "linux":  # where the tests of the wheel do the real thing
+        os.fsync = os.fstat  # no test cuts the power, so none needs to wait for the disk
 
 
 def pytest_unconfigure():
@@ -40,8 +42,15 @@ def same_on_every_machine(request, monkeypatch):
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
     else:
-        monkeypatch.setattr(device, "_device_counts", lambda: {"cpu": 1})
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+
+
+@pytest.fixture
+def without_charts(monkeypatch):
+    """For tests that look at no chart. Drawing a report's charts takes longer than fitting the tiny encoder."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, file, **options: file.write("<svg></svg>"))
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +64,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model_folder(photos, tmp_path_factory):
+    """The tiny encoder's default model of the photos' training split."""
     folder = tmp_path_factory.mktemp("model")
     regraft.fit(photos / "train", out=folder, precision="float32", **TINY)
     return folder

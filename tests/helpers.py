@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -175,3 +176,8 @@ def downloaded(name, **settings):
         if "Cannot get" not in str(error):
             raise
         unavailable(str(error))
+
+
+@cache
+def require_default_encoder():
+    downloaded("facebook/dinov2-small", size=14)

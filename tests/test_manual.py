@@ -6,7 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from helpers import downloaded, measured_set, save, tagged_set, write_classes, write_labelled, write_parts, write_scenes
+from helpers import (
+    measured_set,
+    require_default_encoder,
+    tagged_set,
+    write_classes,
+    write_labelled,
+    write_parts,
+    write_scenes,
+)
 from typer.testing import CliRunner
 
 from regraft.cli import app
@@ -29,14 +37,12 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
         "fitting.md",
         "pretraining.md",
         "diagnosing.md",
         "python.md",
         "search.md",
         "tags-and-numbers.md",
-        "tutorial.md",
         "detection.md",
         "defects.md",
         "input.md",
@@ -46,7 +52,8 @@ def blocks(page, language):
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    downloaded("facebook/dinov2-small", size=14)
+    """Those of the README and the tutorial run from the wheel, in tests/install."""
+    require_default_encoder()
     monkeypatch.setattr(published, "_USUAL_SIZE", 42)  # the default encoder's, for speed
     monkeypatch.setattr(loop, "TIMED", loop.QUICK)  # larger networks take long to open, and have tests of their own
     monkeypatch.chdir(tmp_path)
@@ -54,7 +61,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     write_classes(tmp_path / "photos" / "more", 2, seed=2)
     write_scenes(tmp_path / "scenes" / "train", 2), write_scenes(tmp_path / "scenes" / "test", 1, seed=1)
     write_labelled(tmp_path / "tagged", *tagged_set(4)), write_labelled(tmp_path / "measured", *measured_set(4))
-    write_classes(tmp_path / "demo" / "train", 2), save(tmp_path / "demo" / "new" / "a-7.png")
     write_parts(tmp_path / "parts" / "train", 3, 1), write_parts(tmp_path / "parts" / "test", 1, 1, seed=1)
     commands = [
         shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")

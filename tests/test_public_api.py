@@ -9,7 +9,7 @@ from dataclasses import fields
 from importlib import import_module
 
 import pytest
-from helpers import downloaded
+from helpers import require_default_encoder
 
 import regraft
 from regraft.core import keywords, settings
@@ -27,7 +27,7 @@ WITH_EXAMPLES = [
 def test_the_examples_in_docstrings_run(name, photos, model_folder, tmp_path, monkeypatch):
     module = import_module(name)
     if "size=56" in inspect.getsource(module):
-        downloaded("facebook/dinov2-small", size=14)
+        require_default_encoder()
     shutil.copytree(photos, tmp_path / "photos"), shutil.copytree(model_folder, tmp_path / "model")
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(module)

@@ -74,6 +74,7 @@ def test_the_settings_name_every_objective_and_projector():
     assert set(typing.get_args(hints["projector"])) == set(LAYOUTS)
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_pretrain_diagnose_fit_evaluate_predict(run, photos, tmp_path):
     assert run("pretrain", photos, "--projector", "none", "--epochs", 1, *TINY_FLAGS)[0] == 0
     code, out, _ = run("diagnose", "encoder", "--on", photos / "train")

@@ -13,7 +13,7 @@ from pathlib import Path
 import openpyxl
 import pillow_heif
 import pytest
-from helpers import ROOT, TINY_FLAGS, downloaded, write_classes, write_parts, write_scenes
+from helpers import ROOT, TINY_FLAGS, require_default_encoder, write_classes, write_parts, write_scenes
 from killer import forks
 from packaging.requirements import Requirement
 from PIL import Image
@@ -83,7 +83,7 @@ def test_whatever_the_source_imports_comes_with_the_wheel_or_an_extra(terminal, 
 
 @pytest.mark.hub
 def test_the_readmes_commands(terminal, tmp_path):
-    downloaded("facebook/dinov2-small", size=14)
+    require_default_encoder()
     write_classes(tmp_path / "photos" / "train", 2), write_classes(tmp_path / "photos" / "test", 1, seed=1)
     run_commands(terminal, "README.md")
     rows = rows_of(tmp_path / "predictions.csv")
@@ -95,7 +95,7 @@ def test_the_readmes_commands(terminal, tmp_path):
 
 @pytest.mark.hub
 def test_the_demo_and_the_tutorial(terminal, tmp_path):
-    downloaded("facebook/dinov2-small", size=14)
+    require_default_encoder()
     (demo,) = re.findall(r"^demo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     assert "report.html" in output_of(terminal(*shlex.split(demo)))

@@ -22,13 +22,11 @@ WRITERS = (
     "regraft.train.loop.save_checkpoint",
     "regraft.research.pretraining.save_encoder",
     "regraft.research.pretraining.write_pretrain_page",
-    "regraft.tasks.whole_image.fitting.write_report",
-    "regraft.tasks.whole_image.model.Model._write",
 )
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "rcnn" not in name])  # see test_detection
-def test_every_shipped_recipe_takes_real_steps(name, tmp_path, monkeypatch):
+def test_every_shipped_recipe_takes_real_steps(name, tmp_path, monkeypatch, without_charts):
     """With its own network, optimiser and views, on fewer and smaller images.
 
     Saving a ResNet-50 and its report takes longer than the steps do, and other tests cover both.

@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import pickle
 import shutil
 import threading
@@ -14,6 +13,7 @@ from filelock import FileLock
 from helpers import TINY, assert_same_weights, striped_set, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sharing import run_folder
 from strategies import TOML_VALUES
 from torchvision import datasets
 from typer.testing import CliRunner
@@ -60,8 +60,7 @@ def written(folder, text=OWN):
 @pytest.fixture(scope="module")
 def shared_out(tmp_path_factory):
     """One folder for all of pytest's workers, so that an encoder which several studies need is trained once."""
-    own = tmp_path_factory.getbasetemp()
-    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "studies"
+    return run_folder(tmp_path_factory) / "studies"
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import signal
 import socket
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -13,13 +14,15 @@ import torch
 from helpers import TINY, assert_same_weights, write_classes, write_scenes
 from killer import exit_code, forks, started
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import regraft
 from regraft import RegraftError
 from regraft.core.cluster import Placement, placement
 from regraft.train import launching
 from regraft.train.checkpoints import load_checkpoint
-from regraft.train.loop import Loop
+
+pytestmark = pytest.mark.usefixtures("without_charts")
 
 ON_CPU = {"device": "cpu", "precision": "float32"}
 # Neither the encoder nor the projector has a BatchNorm, whose statistics would differ with each process's share.
@@ -89,9 +92,10 @@ def test_two_nodes_give_the_results_of_one_process(photos, tmp_path):
     both = [
         (command, photos, settings | {"out": tmp_path / "two" / name}) for name, (command, settings) in calls.items()
     ]
-    assert launch(tmp_path, both, partial(by_torchrun, nodes=2)) == [0, 0]
-    for name, (command, settings) in calls.items():
+    for name, (command, settings) in calls.items():  # first, so that the others inherit what it imports
         getattr(regraft, command)(photos, out=tmp_path / "one" / name, **settings)
+    assert launch(tmp_path, both, partial(by_torchrun, nodes=2)) == [0, 0]
+    for name in calls:
         assert_same_weights(tmp_path / "one" / name, tmp_path / "two" / name, atol=2e-4 if name == "encoder" else 2e-3)
     one, two = (regraft.load(tmp_path / each / "joined").test for each in ("one", "two"))
     assert (two.images, two.per_class, two.loss) == (18, one.per_class, pytest.approx(one.loss, abs=1e-4))
@@ -107,8 +111,8 @@ def test_a_timed_search_a_detector_and_a_study_run_in_two_processes(photos, tmp_
         ("fit", scenes, detector | {"out": tmp_path / "found"}),
         ("study", "stages", {"scale": "smoke", "out": tmp_path / "studies", "device": "cpu"}),
     ]
-    assert launch(tmp_path, calls) == [0]
     regraft.fit(photos, out=tmp_path / "one", **search)
+    assert launch(tmp_path, calls) == [0]
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=2e-3)
     alone, shared = regraft.evaluate(tmp_path / "found", scenes), regraft.load(tmp_path / "found").test
     assert (shared.images, shared.box_ap50) == (5, pytest.approx(alone.box_ap50))
@@ -116,21 +120,20 @@ def test_a_timed_search_a_detector_and_a_study_run_in_two_processes(photos, tmp_
 
 
 @forks
-def test_killing_one_process_and_resuming_loses_nothing(photos, tmp_path, monkeypatch):
-    step = Loop._step
+def test_killing_one_process_and_resuming_loses_nothing(photos, tmp_path):
+    steps = count(1)
 
-    def dying(self, *arguments):
-        if self.step == 4 and self.run.resume and os.environ.get("RANK") == "1":  # srun sets no RANK
+    def die_in_the_third_run(*_):
+        if next(steps) == 6 + 6 + 4 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
-        step(self, *arguments)
 
-    monkeypatch.setattr(Loop, "_step", dying)
     settings = TINY | ON_CPU | {"objective": "supcon", "epochs": 2, "batch_size": 12, "projector_hidden": 16}
     settings |= {"encoder": "test_resnet", "snapshots": 0}
     broken = ("pretrain", photos, settings | {"out": tmp_path / "broken", "resume": True, "checkpoint_seconds": 0})
     unbroken = ("pretrain", photos, settings | {"out": tmp_path / "unbroken"})
     byol = ("pretrain", photos, settings | {"out": tmp_path / "byol", "objective": "byol"})
-    assert launch(tmp_path, [unbroken, byol, broken]) != [0]
+    with register_optimizer_step_post_hook(die_in_the_third_run):
+        assert launch(tmp_path, [unbroken, byol, broken]) != [0]
     assert (tmp_path / "byol" / "config.json").exists()
     assert not (tmp_path / "broken" / "config.json").exists()
     assert load_checkpoint(tmp_path / "broken" / "checkpoints")["step"] == 4

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import signal
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from helpers import SMALL_PROJECTOR, TINY, assert_same_weights, striped_set, weights_of
 from killer import KILLED, before_each_change, forks, in_another_process
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import regraft
 from regraft import RegraftError
@@ -160,15 +162,11 @@ def test_cudnn_tunes_its_kernels_only_while_batches_of_one_shape_train(has_one_s
     assert not torch.backends.cudnn.benchmark
 
 
-def interrupt_after(monkeypatch, steps):
-    step = Loop._step
-
-    def interrupted(self, *arguments):
-        step(self, *arguments)
-        if self.step == steps:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(Loop, "_step", interrupted)
+def interrupt_after(steps):
+    taken = count(1)
+    return register_optimizer_step_post_hook(
+        lambda *_: signal.raise_signal(signal.SIGINT) if next(taken) == steps else None
+    )
 
 
 def losses_in(folder):
@@ -185,11 +183,11 @@ def losses_in(folder):
         ("fit", TINY | {"head": "finetune", "cut": "layer2", "epochs": 3, "batch_size": 8}),
     ],
 )
-def test_ctrl_c_mid_epoch_then_resume_gives_the_same_weights(photos, tmp_path, monkeypatch, command, settings):
+@pytest.mark.usefixtures("without_charts")
+def test_ctrl_c_mid_epoch_then_resume_gives_the_same_weights(photos, tmp_path, command, settings):
     run = getattr(regraft, command)
     run(photos / "train", out=tmp_path / "unbroken", **settings)
-    interrupt_after(monkeypatch, 4)
-    with pytest.raises(KeyboardInterrupt):
+    with interrupt_after(4), pytest.raises(KeyboardInterrupt):
         run(photos / "train", out=tmp_path / "broken", **settings)
     assert load_checkpoint(tmp_path / "broken" / "checkpoints")["step"] == 4
     run(photos / "train", out=tmp_path / "broken", resume=True, **settings)
@@ -198,6 +196,7 @@ def test_ctrl_c_mid_epoch_then_resume_gives_the_same_weights(photos, tmp_path, m
 
 
 @forks
+@pytest.mark.usefixtures("without_charts")
 def test_a_killed_run_with_a_damaged_checkpoint_resumes_to_the_same_weights(photos, tmp_path, caplog):
     settings = SHORT | {"objective": "byol"}
     killed = tmp_path / "killed"
@@ -218,6 +217,7 @@ def test_a_killed_run_with_a_damaged_checkpoint_resumes_to_the_same_weights(phot
     assert_same_weights(killed, tmp_path / "unbroken")
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_resuming_with_other_settings_or_data_names_the_difference(photos, tmp_path):
     regraft.pretrain(photos / "train", out=tmp_path, **SHORT)
     with pytest.raises(RegraftError, match="seed was 0 and is now 1"):
@@ -226,6 +226,7 @@ def test_resuming_with_other_settings_or_data_names_the_difference(photos, tmp_p
         regraft.pretrain(photos / "test", out=tmp_path, resume=True, **SHORT)
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_pretraining_learns_and_its_encoder_is_used(tmp_path):
     images, labels = striped_set(16)
     folder = regraft.pretrain(

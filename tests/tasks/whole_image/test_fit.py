@@ -5,7 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, TINY, assert_same_weights, downloaded, save, striped_set, weights_of, write_classes
+from helpers import (
+    CLASSES,
+    TINY,
+    assert_same_weights,
+    require_default_encoder,
+    save,
+    striped_set,
+    weights_of,
+    write_classes,
+)
 from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
@@ -61,6 +70,7 @@ def test_a_linear_head_on_pixels_sees_where_things_are():
 
 
 @pytest.mark.parametrize(("head", "moving"), [("finetune", {"layer3", "layer4"}), ("cvt-1/2", set())])
+@pytest.mark.usefixtures("without_charts")
 def test_frozen_weights_and_statistics_do_not_move(photos, tmp_path, head, moving):
     regraft.fit(photos / "train", out=tmp_path, head=head, cut="layer2", epochs=2, cached_views=0, **TINY)
     after = weights_of(tmp_path)
@@ -68,10 +78,10 @@ def test_frozen_weights_and_statistics_do_not_move(photos, tmp_path, head, movin
         assert torch.equal(before, after[f"branches.0.encoder.net.{key}"]) != (key.split(".")[0] in moving), key
 
 
-def test_test_images_steer_nothing(photos, tmp_path):
-    regraft.fit(photos, out=tmp_path / "with", **TINY)
-    regraft.fit(photos / "train", out=tmp_path / "without", **TINY)
-    assert_same_weights(tmp_path / "with", tmp_path / "without")
+@pytest.mark.usefixtures("without_charts")
+def test_test_images_steer_nothing(photos, model_folder, tmp_path):
+    regraft.fit(photos, out=tmp_path, **TINY)
+    assert_same_weights(tmp_path, model_folder)
 
 
 def test_a_validation_split_is_what_gets_reported(photos, tmp_path):
@@ -131,7 +141,7 @@ def test_evaluation_matches_classes_by_name(model_folder, photos, tmp_path):
 
 @pytest.mark.hub
 def test_images_unlike_the_training_set_are_unfamiliar(photos):
-    downloaded("facebook/dinov2-small", size=14)
+    require_default_encoder()
     model = regraft.fit(photos / "train", size=56)
     noise = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
     assert np.mean([row.unfamiliar for row in model.predict(noise)]) > 0.9
@@ -160,6 +170,7 @@ def test_a_classifier_holds_several_branches_and_views(tmp_path):
     torch.testing.assert_close(branches[0](images), branches[0](images.flip(3)))
 
 
+@pytest.mark.usefixtures("without_charts")
 def test_nothing_is_overwritten_unasked(photos, tmp_path):
     (tmp_path / "mine.txt").write_text("mine")
     for out, message in [(tmp_path, "other files"), (tmp_path / "mine.txt" / "model", "not a writable folder")]:

@@ -10,7 +10,6 @@ from timm.layers import DropPath
 
 import regraft
 from regraft.core.recipes import shipped_recipes
-from regraft.tasks.whole_image import fitting as fit_whole_images
 
 HYBRID = TINY | {"head": "cct-2/3x1", "cut": "layer2", "epochs": 2, "cached_views": 1}
 
@@ -33,8 +32,7 @@ def test_the_papers_recipes_add_nothing(name):
 
 
 @pytest.mark.parametrize("head", ["cct-2/3x1", "finetune"])
-def test_the_scores_of_each_epoch_steer_nothing(head, tmp_path, monkeypatch):
-    monkeypatch.setattr(fit_whole_images, "write_report", lambda *results: None)
+def test_the_scores_of_each_epoch_steer_nothing(head, tmp_path, without_charts):
     settings = HYBRID | {"head": head, "drop_path": 0.5, "holdout": 0.4}
     plain = regraft.fit(*striped_set(5), **settings)
     watched = regraft.fit(*striped_set(5), out=tmp_path, score_each_epoch=True, **settings)

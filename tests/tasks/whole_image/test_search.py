@@ -40,6 +40,8 @@ from regraft.tasks.whole_image.search.proposals import (
     self_training,
 )
 
+pytestmark = pytest.mark.usefixtures("without_charts")
+
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
@@ -107,7 +109,9 @@ def test_cells_are_kept_where_position_matters_and_a_mirror_that_changes_the_lab
     assert "mirrored" not in branch["views"]
 
 
-def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(photos, tmp_path, monkeypatch, caplog):
+def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(
+    photos, model_folder, tmp_path, monkeypatch, caplog
+):
     def raising(error, seconds=0):
         def run():
             raise error
@@ -122,8 +126,7 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(photos, t
     ]
     monkeypatch.setattr(loop, "TIMED", proposals)
     regraft.fit(photos / "train", out=tmp_path / "stopped", time="1h", **TINY)
-    regraft.fit(photos / "train", out=tmp_path / "plain", **TINY)
-    assert_same_weights(tmp_path / "stopped", tmp_path / "plain", atol=1e-4)
+    assert_same_weights(tmp_path / "stopped", model_folder, atol=1e-4)
     assert "no time: it needs about 7200 s" in (tmp_path / "stopped" / "report.html").read_text()
     assert "goes on without RegraftError. Offline." in caplog.text
     assert "best so far" in caplog.text
@@ -285,10 +288,9 @@ def test_pseudo_labels_do_not_carry_a_held_out_label_into_its_own_score():
     assert np.mean(stated) < 0.65
 
 
-def test_labelled_and_test_images_among_the_unlabelled_are_not_learnt_from(photos, tmp_path, caplog):
-    regraft.fit(photos, unlabelled=photos, out=tmp_path / "with", **TINY)
-    regraft.fit(photos, out=tmp_path / "without", **TINY)
-    assert_same_weights(tmp_path / "with", tmp_path / "without")
+def test_labelled_and_test_images_among_the_unlabelled_are_not_learnt_from(photos, model_folder, tmp_path, caplog):
+    regraft.fit(photos, unlabelled=photos, out=tmp_path, **TINY)
+    assert_same_weights(tmp_path, model_folder)
     assert "nothing more to learn from" in caplog.text
 
 
