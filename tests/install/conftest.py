@@ -62,17 +62,17 @@ def outside():
     return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def environment(tmp_path_factory):
     return made_once(tmp_path_factory, "plain-install", install)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def wheel(environment):
     return regraft_in(environment)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def starter(environment):
     words = [environment / "bin" / "python", "-P", Path(__file__).with_name("starter.py")]
     with subprocess.Popen(words, env=outside(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -203,7 +203,7 @@ def test_a_killed_run_with_a_damaged_checkpoint_resumes_to_the_same_weights(phot
 
     def run_until_step_4():
         has_saved = (killed / "checkpoints" / "step-000000004.pt").exists
-        before_each_change(killed, lambda: has_saved() and os.kill(os.getpid(), signal.SIGKILL))
+        before_each_change(killed, lambda path: has_saved() and os.kill(os.getpid(), signal.SIGKILL))
         regraft.pretrain(photos / "train", out=killed, checkpoint_seconds=0, **settings)
 
     assert in_another_process(run_until_step_4) == KILLED
