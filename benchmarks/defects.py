@@ -20,7 +20,7 @@ from regraft.core.allocator import keep_freed_memory
 from regraft.data.sources import open_images
 from regraft.features.tiled import TiledBranch
 from regraft.tasks.alarm import Alarm, operating_point
-from regraft.tasks.task import LabelledData
+from regraft.tasks.entry import LabelledData
 
 REAL = ("commutators", "bottles")
 ASKED = {"false_alarms": 0.05, "recall": 0.9}
@@ -51,9 +51,13 @@ def ranking(is_defect: np.ndarray, scores: np.ndarray) -> dict:
 
 def ours(root: Path, train: Path) -> dict:
     model = regraft.fit(train, task="anomaly")
-    evaluation = model._evaluate(model._task.read_for_scoring(LabelledData(root / "test")))
+    evaluation = model._evaluate(model.task_definition.read_for_scoring(LabelledData(root / "test")))
     kept = {name: getattr(evaluation.scores, name) for name in ("recall", "false_alarms", "peak_on_mask")}
-    return ranking(model._task.is_defect(evaluation.labelled), evaluation.outputs.scores) | kept | {"head": model.head}
+    return (
+        ranking(model.task_definition.is_defect(evaluation.labelled), evaluation.outputs.scores)
+        | kept
+        | {"head": model.head}
+    )
 
 
 @torch.no_grad()
@@ -120,8 +124,8 @@ def redrawn_classifier(files: np.ndarray, labels: np.ndarray, seed: int) -> dict
     good, bad = (random.permutation(np.flatnonzero((labels == normal) == kind)) for kind in (True, False))
     train, new = np.append(good[:20], bad[:60]), np.append(good[20:], bad[60:])
     model = regraft.fit(files[train].tolist(), labels[train], normal=str(normal), recall=0.9)
-    held_out, is_defect = model._out_of_fold, model._task.is_defect(model._out_of_fold.labelled)
-    odds = np.array([outputs["log_odds"] for _, outputs in model._each_image(open_images(files[new].tolist()))])
+    held_out, is_defect = model.held_out, model.task_definition.is_defect(model.held_out.labelled)
+    odds = np.array([outputs["log_odds"] for _, outputs in model.each_image(open_images(files[new].tolist()))])
     return promises(held_out.outputs["log_odds"], is_defect, odds, labels[new] != normal)
 
 

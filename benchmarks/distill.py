@@ -97,7 +97,7 @@ def student_run(name, folder, kind, limit):
     figures |= {"stated": student.validation.accuracy, "interval": student.validation.interval}
     models = {"student": student}
     if kind == "default":
-        models["direct"] = regraft.fit(folder / "train", encoder=DEFAULT_STUDENT, size=student._network.size)
+        models["direct"] = regraft.fit(folder / "train", encoder=DEFAULT_STUDENT, size=student.network.size)
         models["teacher"] = regraft.load(teacher)
     return figures | {arm: regraft.evaluate(model, folder / "test").accuracy for arm, model in models.items()}
 
@@ -149,7 +149,7 @@ def in_runtimes(model, path, files):
     import onnxruntime
     import openvino
 
-    size, expected = (model._network.size,) * 2, model.probabilities(files)
+    size, expected = (model.network.size,) * 2, model.probabilities(files)
     by_pillow = [np.asarray(Image.open(file).convert("RGB").resize(size, Image.Resampling.BICUBIC)) for file in files]
     by_opencv = [cv2.resize(cv2.imread(str(file))[..., ::-1], size, interpolation=cv2.INTER_AREA) for file in files]
     session, net = onnxruntime.InferenceSession(path), cv2.dnn.readNetFromONNX(str(path))
@@ -186,7 +186,7 @@ def exports(data, options):
     sizes, photographs = {}, sorted((data / "tasks" / TIMED_SET).glob("test/*/*"))
     for name, files in ((f"{TIMED_SET} student", photographs), (f"{TIMED_SET} default", photographs[::7])):
         model = regraft.load(models[name][0])
-        sizes |= dict.fromkeys(sorted(RUNS.glob(f"{name} *.onnx")), model._network.size)
+        sizes |= dict.fromkeys(sorted(RUNS.glob(f"{name} *.onnx")), model.network.size)
         figures[name]["runtimes"] = kept(f"{name} runtimes", in_runtimes, model, RUNS / f"{name} portable.onnx", files)
     return figures | {"milliseconds": kept("milliseconds", milliseconds, sizes)}
 

@@ -134,7 +134,7 @@ def test_tags_and_numbers(labelled, tmp_path, monkeypatch):
     data, test = labelled(40), labelled(20, seed=1)
     teacher = regraft.fit(*data, **TINY)
     monkeypatch.setattr(
-        type(teacher._task),
+        type(teacher.task_definition),
         "agreement",
         lambda self, first, second: np.arange(len(first["value" if "value" in first else "present"])) > 1,
     )
@@ -227,7 +227,7 @@ def test_without_time_left_it_uses_the_fewest_images_that_will_do(
     ],
 )
 def test_the_best_student_that_meets_the_latency_is_chosen(teacher, monkeypatch, pinned, chosen):
-    monkeypatch.setattr(teacher._network, "size", 224)
+    monkeypatch.setattr(teacher.network, "size", 224)
     monkeypatch.setattr(distill_plan.StudentChoice, "opened", lambda choice, settings: choice)
     monkeypatch.setattr(
         distill_plan,

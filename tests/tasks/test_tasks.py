@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
+from regraft.tasks.entry import LabelledData
 from regraft.tasks.registry import TASKS, WHOLE_IMAGE_TASKS, task_named
-from regraft.tasks.task import LabelledData
 
 
 @dataclass
@@ -69,7 +69,7 @@ def test_a_task_reads_its_data_and_is_stored_whole(fitted):
     assert len(task.strata(train)) == len(train)
     config = json.loads((root / "model" / "config.json").read_text())
     assert config["kind"] == kind.model_kind == TASKS[model.task].model_kind
-    assert kind.from_json(config).to_json() == model._task.to_json()
+    assert kind.from_json(config).to_json() == model.task_definition.to_json()
 
 
 def test_a_loaded_model_answers_and_scores_as_the_fitted_one(fitted, tmp_path):

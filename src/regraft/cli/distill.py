@@ -53,21 +53,22 @@ def distill(
     preflight.check_inputs(data, labels, test, unlabelled, model=model, device=device)
 
     from regraft.data.tables.columns import Columns
-    from regraft.pipeline.distill import distill_since
-    from regraft.tasks.task import LabelledData
+    from regraft.pipeline.distill import run_distill
+    from regraft.pipeline.reading import Request
+    from regraft.tasks.entry import LabelledData
 
-    student, comparison = distill_since(
-        started,
-        model,
-        LabelledData(data, labels, Columns(image_column, label_column, group_column)),
-        settings,
-        out=out,
+    request = Request(
+        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
+        settings=settings,
+        recipe=recipe,
         test=test,
         unlabelled=unlabelled,
-        recipe=recipe,
+        out=out,
         resume=resume,
         overwrite=overwrite,
+        started=started,
     )
+    student, comparison = run_distill(model, request)
     assert comparison is not None
     report, scores = str(Path(out, "report.html")), {"validation": student.validation, "test": student.test}
     if json:

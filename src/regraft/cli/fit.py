@@ -55,7 +55,10 @@ def fit(
     With no flags it takes seconds. With --time it searches for the most accurate model that the time allows.
     """
     started = monotonic()
+    from regraft.data.tables.columns import Columns
     from regraft.pipeline import preflight
+    from regraft.pipeline.reading import Request, pinned_for_fit
+    from regraft.tasks.entry import LabelledData
 
     settings = {
         "time": time,
@@ -72,26 +75,25 @@ def fit(
         "seed": seed,
         "device": device,
     }
-    preflight.check_fit_settings(data, labels, task, recipe, settings)
+    request = Request(
+        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
+        settings=settings,
+        recipe=recipe,
+        task=task,
+        test=test,
+        unlabelled=unlabelled,
+        out=out,
+        resume=resume,
+        overwrite=overwrite,
+        started=started,
+    )
+    pinned_for_fit(request)
     preflight.check_out(out, resume, overwrite)
     preflight.check_inputs(data, labels, test, unlabelled, device=device)
 
-    from regraft.data.tables.columns import Columns
-    from regraft.pipeline.fit import fit_since
-    from regraft.tasks.task import LabelledData
+    from regraft.pipeline.fit import run_fit
 
-    model = fit_since(
-        started,
-        LabelledData(data, labels, Columns(image_column, label_column, group_column)),
-        settings,
-        task=task,
-        out=out,
-        test=test,
-        unlabelled=unlabelled,
-        recipe=recipe,
-        resume=resume,
-        overwrite=overwrite,
-    )
+    model = run_fit(request)
     report, scores = str(Path(out, "report.html")), {"validation": model.validation, "test": model.test}
     if json:
         facts = {"model": out, "report": report, "task": model.task, "classes": model.classes}

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from regraft.data.copies.duplicates import duplicate_groups, with_stated_groups
+from regraft.data.copies.duplicates import joint_groups
 from regraft.data.store import PixelStore
 
 _MOST_IMAGES_TO_STRATIFY = 2000
@@ -59,21 +59,14 @@ class Folds:
         return hold_out(self.strata, self.groups, share, seed)
 
 
-def make_folds(store: PixelStore, strata: np.ndarray, identical_only: bool = False) -> Folds:
-    """Return the folds of some images. They follow from the pixels and the stated groups, never from an encoder.
-
-    With `identical_only`, images that merely look alike are not taken for copies.
-    """
-    if identical_only:
-        return Folds(
-            strata, with_stated_groups(store, np.unique(store.digests, axis=0, return_inverse=True)[1].ravel())
-        )
+def make_folds(store: PixelStore, strata: np.ndarray) -> Folds:
+    """Return the folds of some images. They follow from the pixels and the stated groups, never from an encoder."""
     return Folds(strata, groups_of(store))
 
 
-def groups_of(store: PixelStore) -> np.ndarray:
+def groups_of(store: PixelStore, identical_only: bool = False) -> np.ndarray:
     """Return a number for each image, which copies of one photo and the images of one stated group share."""
-    return with_stated_groups(store, duplicate_groups(store))
+    return joint_groups(store, identical_only=identical_only)[0]
 
 
 def hold_out(strata: np.ndarray, groups: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

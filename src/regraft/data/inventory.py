@@ -24,7 +24,7 @@ _FEW = 5  # images of a class
 # For each kind of copy: the problem, after "N sets", and its cure.
 _COPIES = {
     "duplicates": ("of copies.", "Nothing is needed: fit holds each set out together."),
-    "overlap": ("of copies across splits, which makes the scores too high.", "Keep each in one split."),
+    "overlap": ("of copies across splits. Those of training images are not scored.", "Keep each in one split."),
     "conflict": ("of copies with different labels.", "Keep the right copy of each."),
 }
 
@@ -53,6 +53,7 @@ class Contents:
 class Survey(NamedTuple):
     """What decoding every image of a split has shown."""
 
+    images: ImageSet
     store: PixelStore  # of the readable images
     contents: Contents
     unreadable: dict[int, str]  # the reason, by row
@@ -97,19 +98,20 @@ def survey(images: ImageSet, scale: DepthScale | None = None) -> Survey:
         classes={name: counts[name] for name in images.classes},
         sizes={"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]} if sizes else {},
     )
-    return Survey(store, contents, unreadable)
+    return Survey(images, store, contents, unreadable)
 
 
-def faults_of_files(split: str, images: ImageSet, unreadable: Mapping[int, str]) -> Iterator[Finding]:
-    """Yield the files of a split that are unreadable, skipped or without a label."""
-    damaged = tuple(f"{images.items[row].name} ({reason})" for row, reason in unreadable.items())
+def faults_of_files(split: str, images: ImageSet, found: Survey) -> Iterator[Finding]:
+    """Yield the files of a split that are unreadable, skipped or without a label. `images` are all that it lists."""
+    loose = tuple(images.items[row].name for row in np.flatnonzero(images.labels == UNLABELLED).tolist())
+    damaged = tuple(f"{found.images.items[row].name} ({reason})" for row, reason in found.unreadable.items())
     if damaged:
         problem = f"{counted(len(damaged), 'image')} cannot be read."
         yield Finding("unreadable", split, problem, "Replace or remove them.", damaged)
-    skipped = tuple(f"{file} ({reason})" for file, reason in images.skipped)
+    named = set(loose)
+    skipped = tuple(f"{file} ({reason})" for file, reason in found.images.skipped if file not in named)
     if skipped:
         yield Finding("skipped", split, f"{len(skipped):,} skipped.", "Mend those that you meant to use.", skipped)
-    loose = tuple(images.items[row].name for row in np.flatnonzero(images.labels == UNLABELLED).tolist())
     if loose and images.classes:
         problem = f"{counted(len(loose), 'image')} without a label."
         yield Finding("unlabelled", split, problem, "Label them, or pass them as --unlabelled.", loose)
@@ -144,7 +146,7 @@ def faults_of_groups(splits: Mapping[str, ImageSet]) -> Iterator[Finding]:
     for split in ("validation", "test"):
         shared = tuple(sorted(groups.get("train", set()) & groups.get(split, set())))
         if shared:
-            problem = f"{counted(len(shared), 'group')} in both splits, which makes the scores too high."
+            problem = f"{counted(len(shared), 'group')} in both splits. Their {split} images are not scored."
             yield Finding("overlap", f"train and {split}", problem, "Keep each in one split.", shared)
 
 

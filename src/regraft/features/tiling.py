@@ -67,7 +67,7 @@ class Tiling:
         `encode` turns (tiles, 3, side, side) into (tiles, channels, tile, tile).
         """
         side, stride = self.tile * self.stride, self.stride
-        down, across = (_spans(length // stride, self.tile) for length in frames.shape[2:])
+        down, across = (_spans(int(length) // stride, self.tile) for length in frames.shape[2:])
         tiles = [
             frames.narrow(2, top * stride, side).narrow(3, left * stride, side)
             for (top, _), (left, _) in product(down, across)

@@ -1,11 +1,12 @@
 """The two files that make a folder a model or an encoder: `config.json` and `model.safetensors`."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -26,6 +27,13 @@ def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Ma
     with written_together(folder) as staging:
         write_bytes(staging / WEIGHTS, content)
         write_json(staging / CONFIG, stored)
+
+
+def checksum_of(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 def folder_for_model(folder: PathLike, overwrite: bool) -> Path:

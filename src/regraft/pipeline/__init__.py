@@ -1,1 +1,1 @@
-"""One function a command. Each composes the layers below, then writes its report."""
+"""One function for each command. None of them names a task: what differs between tasks comes from the registry."""

@@ -1,20 +1,23 @@
 """`check`: what is in the data and what is wrong with it, before any training."""
 
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
-from regraft.core.errors import RegraftError, look_up
+from regraft.core.errors import RegraftError
+from regraft.core.files import PathLike
+from regraft.core.keywords import FitKeywords
 from regraft.core.progress import collected_warnings
 from regraft.data import inventory
-from regraft.data.inventory import Contents, Finding
-from regraft.data.objects.sources import holds_objects, open_objects
-from regraft.data.sources import Data, Splits, describe, open_splits, training_split
+from regraft.data.image_set import ImageSet
+from regraft.data.images.depth import DepthScale
+from regraft.data.inventory import Contents, Finding, Survey
+from regraft.data.sources import Data, training_split
+from regraft.data.store import PixelStore
 from regraft.data.tables.columns import Columns
-from regraft.tasks.labels import LabelReader
-from regraft.tasks.registry import LABEL_READERS, TASKS, image_task_name
-
-_SCORED_SPLITS = ("validation", "test")
+from regraft.pipeline.reading import SCORED_SPLITS, Labels, Request, pinned_for_fit, read_images, read_labels
+from regraft.tasks.entry import LabelledData
+from regraft.tasks.registry import tasks_for
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,20 @@ def check(
     image_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
+    test: Data = None,
+    unlabelled: Data = None,
+    groups: Iterable[object] | None = None,
+    recipe: PathLike | None = None,
+    **settings: Unpack[FitKeywords],
 ) -> Checked:
     """Say how the data is read, count and measure its images, and list its faults, each with a cure. It needs no model.
 
+    It is the first half of `fit`, and gives the same verdict.
+
     Args:
-        data: A folder, a table, Parquet files, COCO annotations, a DataFrame or images in memory, as for `fit`.
-        labels: A table for a folder, or a label for each image in memory.
-        task: What the labels are, as for `fit`.
-        image_column: The table's column of images, where that is unclear.
-        label_column: The table's column of labels, where that is unclear.
-        group_column: The table's column of patients, parts or scenes.
+        data, labels, task, test, unlabelled, groups: The data and what its labels are, as for `fit`.
+        image_column, label_column, group_column: A table's columns, as for `fit`.
+        recipe, **settings: The settings that `fit` would be given, such as `normal` and `recall`.
 
     Returns:
         What was understood, the contents of each split, the faults, and in `error` why `fit` would stop, if it would.
@@ -58,69 +65,60 @@ def check(
     >>> check(photos, ["cat", "dog"] * 5).splits["train"].classes
     {'cat': 5, 'dog': 5}
     """
-    if task is not None:
-        look_up("task", task, TASKS)
-    files = holds_objects(data, labels)
-    with collected_warnings() as warnings:
-        reader = None  # a detector's images have no labels of their own
-        if files:
-            splits, objects = _read_objects(data, labels)
-        elif task == "detection":
-            raise RegraftError("--task detection needs annotated objects, and this data has none. Leave --task out.")
-        else:
-            columns = LABEL_READERS[image_task_name(task, None, LABEL_READERS)].columns(
-                Columns(image_column, label_column, group_column)
-            )
-            splits, objects = open_splits(data, labels, columns), {}
-            reader = LABEL_READERS[image_task_name(task, splits.get("train"), LABEL_READERS)]
+    request = Request(
+        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
+        settings=settings,
+        recipe=recipe,
+        task=task,
+        test=test,
+        unlabelled=unlabelled,
+        groups=groups,
+    )
+    pinned, surveys, error = pinned_for_fit(request), dict[str, Survey](), None
 
-        surveys: dict[str, inventory.Survey] = {}
-        contents, findings = {}, list[Finding]()
-        for name, images in splits.items():
-            surveys[name] = inventory.survey(images, surveys["train"].store.scale if "train" in surveys else None)
-            own = surveys[name].contents
-            if reader:
-                contents[name] = replace(own, classes=reader.class_counts(surveys[name].store.images))
-            else:
-                contents[name] = replace(own, unlabelled=0, classes=objects[name])
-            findings += inventory.faults_of_files(name, images, surveys[name].unreadable)
-            if name in _SCORED_SPLITS and not (files or images.classes):
-                cure = "To score it, label its images as the training images are."
-                findings.append(Finding("unscored", name, "No image has a label, so it is not scored.", cure))
-        findings += inventory.copies({name: own.store for name, own in surveys.items()})
-        findings += inventory.faults_of_groups(splits)
-        findings += inventory.faults_of_classes(contents)
-        error = _why_fit_would_stop(splits, surveys, reader)
+    def decode(name: str, scale: DepthScale | None, images: ImageSet) -> PixelStore:
+        surveys[name] = inventory.survey(images, scale)
+        return replace(surveys[name].store, images=images.without_unreadable(surveys[name].unreadable))
+
+    with collected_warnings() as warnings:
+        read = read_labels(request, tasks_for(request.source, task))
+        entry = read.entry
+        try:
+            chosen = entry.settings(pinned)
+            train = entry.for_training(training_split(read.splits), chosen)
+            read_images(request, read, train, entry.classes(train, chosen), chosen, decode)
+        except RegraftError as refusal:
+            error = str(refusal)
+        contents, findings = _inventory(read, surveys)
     return Checked(
         splits=contents,
         findings=findings + [Finding("warning", "data", warning, "") for warning in warnings],
         error=error,
-        understood=describe(splits, with_labels=not files).partition("\n")[0],
-        unused=tuple(dict.fromkeys(name for images in splits.values() for name in images.unused)),
+        understood=f"{read.understood.splitlines()[0]} The task is {entry.name}.",
+        unused=tuple(dict.fromkeys(name for own in surveys.values() for name in own.images.unused)),
     )
 
 
-def _why_fit_would_stop(splits: Splits, surveys: dict[str, inventory.Survey], reader: LabelReader | None) -> str | None:
-    try:
-        train = training_split(splits)
-        if reader:
-            known = list(reader.class_counts(reader.for_training(train)))
-            for name in _SCORED_SPLITS:
-                if name in splits and splits[name].classes:
-                    reader.for_scoring(splits[name], known)
-        for name, images in splits.items():
-            if len(images):
-                images.without_unreadable(surveys[name].unreadable)
-    except RegraftError as error:
-        return str(error)
-    return None
-
-
-def _read_objects(data: Data, labels: Any) -> tuple[Splits, dict[str, dict[str, int]]]:
-    """Return the images of each split of a detector's data, and how many objects of each class they show."""
-    splits, objects = {}, {}
-    for name, annotated in open_objects(data, labels).items():
-        counts = Counter(target.label for scene in annotated.scenes for target in scene.targets)
-        objects[name] = dict(sorted(counts.items()))
-        splits[name] = replace(annotated.images, layout=f"objects to detect ({annotated.layout})")
-    return splits, objects
+def _inventory(read: Labels, surveys: dict[str, Survey]) -> tuple[dict[str, Contents], list[Finding]]:
+    """Return what each split holds and what is wrong with it. Splits that `fit` would not get to are added."""
+    entry, contents, findings = read.entry, {}, list[Finding]()
+    splits = {name: entry.images(own) for name, own in read.splits.items()}
+    for name, images in (splits | {"unlabelled": read.unlabelled} if read.unlabelled else splits).items():
+        if name not in surveys:
+            surveys[name] = inventory.survey(images, surveys["train"].store.scale if "train" in surveys else None)
+        survey, labelled = surveys[name], read.splits.get(name)
+        has_labels = labelled is not None and entry.has_labels(labelled)
+        passed_over = len(images) - len(survey.images)  # for want of a label
+        contents[name] = replace(
+            survey.contents,
+            images=survey.contents.images + passed_over,
+            unlabelled=passed_over + (0 if has_labels and not images.classes else survey.contents.unlabelled),
+            classes=entry.class_counts(labelled) if has_labels else survey.contents.classes,
+        )
+        findings += inventory.faults_of_files(name, images, survey)
+        if name in SCORED_SPLITS and not has_labels:
+            cure = "To score it, label its images as the training images are."
+            findings.append(Finding("unscored", name, "No image has a label, so it is not scored.", cure))
+    findings += inventory.copies({name: surveys[name].store for name in contents})
+    findings += inventory.faults_of_groups(splits)
+    return contents, findings + list(inventory.faults_of_classes(contents) if entry.needs_every_class else ())

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from regraft.core.keywords import ClassWeight
 from regraft.data.sources import Data
 from regraft.pipeline.fit import fit
-from regraft.tasks.fitted_model import unreadable_error
+from regraft.tasks.fitted_model import readable_outputs
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -110,8 +110,8 @@ class Regressor(RegressorMixin, BaseEstimator):
     def predict(self, X: Data) -> np.ndarray:
         check_is_fitted(self)
         rows = self.model_.predict(_images(X))
-        if unreadable := next((row for row in rows if row.error), None):
-            raise unreadable_error(unreadable.file, str(unreadable.error))
+        for row in rows:
+            readable_outputs(row.file, row.error or {})
         return np.array([row.value for row in rows])
 
 

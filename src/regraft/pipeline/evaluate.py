@@ -1,16 +1,22 @@
 """`evaluate`: a model's scores on labelled images."""
 
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike
+from regraft.core.progress import warn
 from regraft.data.sources import Data
+from regraft.data.store import build_store
 from regraft.data.tables.columns import Columns
 from regraft.pipeline.load import ModelOrFolder, opened
+from regraft.pipeline.reading import furthest_split, read_for_scoring, without_learnt
+from regraft.tasks.entry import LabelledData, Split
 from regraft.tasks.fitted_model import FittedModel, ScoresT
-from regraft.tasks.task import LabelledData, TaskScores
-from regraft.tasks.whole_image.classification import Scores
+from regraft.tasks.task import TaskScores
 from regraft.train.launching import launch
+
+if TYPE_CHECKING:
+    from regraft.tasks import types
 
 
 @overload
@@ -34,7 +40,7 @@ def evaluate(
     label_column: str | None = None,
     group_column: str | None = None,
     device: str = "auto",
-) -> Scores: ...
+) -> "types.Scores": ...
 def evaluate(
     model: ModelOrFolder,
     data: Data,
@@ -49,7 +55,8 @@ def evaluate(
 
     Args:
         model: A model, or its folder.
-        data, labels: Labelled images in any form that `fit` takes. Of several splits, the test split is scored.
+        data, labels: Labelled images in any form that `fit` takes. Of several splits, the test split is scored,
+            without the images that the training split holds a copy of.
         image_column, label_column: A table's columns, where their names leave it unclear.
         group_column: A table's column of patients or parts. The images of each count as one in the interval.
         device: Where to run a model that is given as a folder.
@@ -67,9 +74,19 @@ def evaluate(
     (1.0, 18)
     """
     fitted = model if isinstance(model, FittedModel) else opened(model, str(launch(device).device))
-    task, source = fitted._task, LabelledData(data, labels, Columns(image_column, label_column, group_column))
-    if not task.can_read(source):
-        raise RegraftError(
-            f"The model is a {task.model_kind}, and cannot be scored on this data. Give it {task.labels_needed}."
-        )
-    return fitted._evaluate(task.scorable(task.read_for_scoring(source))).scores
+    entry = fitted.task_definition.entry
+    splits = read_for_scoring(entry, LabelledData(data, labels, Columns(image_column, label_column, group_column)))
+    name = furthest_split(entry, splits)
+
+    def decoded(labelled: Any) -> Split[Any]:
+        labelled = entry.for_scoring(labelled, fitted.classes)
+        return entry.decoded(labelled, lambda images: build_store(images, fitted.side, fitted.scale))
+
+    scored: Split[Any] | None = decoded(splits[name])
+    if scored and name != "train" and "train" in splits and entry.has_labels(splits["train"]):
+        scored, left_out = without_learnt(entry, decoded(splits["train"]), scored, fitted.classes, name)
+        for sentence in left_out:
+            warn(sentence)
+    if not scored:
+        raise RegraftError(f"No {name} image is new to the model. Score it on images that it has not learnt from.")
+    return fitted.evaluation(scored).scores

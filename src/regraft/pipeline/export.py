@@ -1,8 +1,9 @@
 """`export`: a model as ONNX, or an encoder for timm."""
 
 import os
+import re
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from regraft.core.errors import RegraftError
 from regraft.core.extras import require_extra
@@ -13,14 +14,16 @@ from regraft.core.progress import say
 from regraft.core.settings import EncoderSettings
 from regraft.data.image_set import ImageSet
 from regraft.data.sources import Data, open_images
+from regraft.data.store import build_store
 from regraft.data.tables.columns import Columns
 from regraft.networks.encoders.opening import open_encoder
 from regraft.pipeline.exporting.to_timm import is_timms_own, write_timm_folder
 from regraft.pipeline.load import ModelOrFolder, opened
-from regraft.tasks.anomaly.model import AnomalyModel
-from regraft.tasks.task import LabelledData
-from regraft.tasks.whole_image.model import Model
-from regraft.tasks.whole_image.task import ImageTask
+from regraft.pipeline.reading import furthest_split, read_for_scoring
+from regraft.tasks.entry import Ability, LabelledData, Split
+from regraft.tasks.fitted_model import FittedModel
+
+_FILE_TYPE = re.compile(r"\.([a-z]{2,12}|h5|hdf5|pt2)", re.IGNORECASE)  # but not the end of a name like encoder.v2
 
 
 def export(
@@ -42,7 +45,7 @@ def export(
         out: A file that ends in .onnx, or else a new folder for timm.
         portable: Write a file for OpenCV, OpenVINO and other runtimes too: for one image of a fixed size, with only
             numbers for outputs. A second file, with .json added to its name, gives that size and the classes.
-        int8: Round the weights to 8 bits, for about a quarter of the size. This needs `images`.
+        int8: Round the weights to 8 bits, for about a quarter of the size. This needs 100 `images`.
         images, labels: Images to compare the file with the model on, best labelled and new to the model, in any form
             that `evaluate` or `predict` takes.
         image_column, label_column: A table's columns, where their names leave it unclear.
@@ -61,6 +64,12 @@ def export(
     """
     path = Path(out).expanduser()
     if path.suffix.lower() != ".onnx":
+        if _FILE_TYPE.fullmatch(path.suffix) and not (path.is_dir() or os.fspath(out).endswith(("/", os.sep))):
+            raise RegraftError(
+                f"regraft cannot write {path.suffix} files. Export with --portable to a name that ends in .onnx: ONNX "
+                "Runtime runs that on Android and iOS, and onnx2tf converts it to TensorFlow Lite. For a timm folder "
+                f"of that name, write {path}/ with the slash."
+            )
         if portable or int8 or images is not None:
             raise RegraftError("--portable, --int8 and --images are for ONNX. Name an --out that ends in .onnx.")
         return _export_encoder(model, path)
@@ -74,32 +83,26 @@ def export(
     if portable:
         new_file(description_path(path), [".json"], overwrite)
     fitted = opened(model, "cpu")
-    if not fitted._task.exports_to_onnx:
-        raise RegraftError(f"A {fitted._task.model_kind} cannot be exported to ONNX. For its encoder, name a folder.")
-    if isinstance(fitted, AnomalyModel):
-        from regraft.tasks.anomaly.exporting import write_anomaly_onnx
-
-        write_anomaly_onnx(
-            fitted, path, portable=portable, int8=int8, images=None if images is None else open_images(images)
-        )
-        return path
-    fitted = cast(Model[Any, Any], fitted)
+    fitted.task_definition.entry.require(Ability.EXPORT)
     source = LabelledData(images, labels, Columns(image_column, label_column))
-    compared = None if images is None else _images_to_compare_on(fitted._task, source)
+    compared = None if images is None else _images_to_compare_on(fitted, source)
     write_onnx(fitted, path, portable=portable, int8=int8, images=compared)
     return path
 
 
-def _images_to_compare_on(task: ImageTask, source: LabelledData) -> ImageSet:
+def _images_to_compare_on(model: FittedModel[Any, Any], source: LabelledData) -> Split[Any]:
     """Return the images with their labels, or if they have none that the model could be scored by, without."""
+    entry = model.task_definition.entry
     try:
-        return task.scorable(task.read_for_scoring(source))
+        splits = read_for_scoring(entry, source)
+        labelled = entry.for_scoring(splits[furthest_split(entry, splits)], model.classes)
     except RegraftError as error:
         if source.labels is not None or source.columns.label is not None:
             raise
         images = open_images(source.data)
         say(f"The --images are taken to have no labels. ({error})")
-        return ImageSet.of(images.origin, images.items, [None] * len(images), images.skipped)
+        labelled = ImageSet.of(images.origin, images.items, [None] * len(images), images.skipped)
+    return entry.decoded(labelled, lambda images: build_store(images, model.side, model.scale))
 
 
 def _export_encoder(model: ModelOrFolder, path: Path) -> Path:

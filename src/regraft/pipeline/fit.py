@@ -1,33 +1,34 @@
 """`fit`: labelled images in, a model and its report out."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from regraft.core.budget import Budget, seconds_in
+from regraft.core.csv_output import save_table
 from regraft.core.files import PathLike
 from regraft.core.keywords import ClassWeight, FitArguments, FitKeywords
-from regraft.core.progress import collected_warnings
-from regraft.core.recipes import pinned_settings
-from regraft.core.settings import DetectSettings, FitSettings
-from regraft.data.sources import Data
+from regraft.core.processes import on_first_process
+from regraft.core.progress import collected_warnings, say, warn
+from regraft.core.run_folder import REPORT
+from regraft.core.unused_settings import warn_of_unused_settings
+from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.sources import Data, training_split
+from regraft.data.store import build_store
 from regraft.data.tables.columns import Columns
-from regraft.pipeline.fit_data import read_splits
-from regraft.pipeline.fit_request import FitRequest
-from regraft.pipeline.preflight import check_names
-from regraft.tasks.anomaly.fitting import fit_anomalies
-from regraft.tasks.anomaly.model import AnomalyModel
+from regraft.pipeline.reading import Images, Request, pinned_for_fit, read_images, read_labels
+from regraft.pipeline.running import score_and_save, started_job, training_data
+from regraft.report.page import left_out, write_page
+from regraft.tasks.entry import Ability, LabelledData, TaskEntry
 from regraft.tasks.fitted_model import FittedModel
-from regraft.tasks.registry import TASKS, task_for
-from regraft.tasks.task import LabelledData
-from regraft.tasks.whole_image.fitting import fit_whole_images
-from regraft.tasks.whole_image.model import Model
-from regraft.tasks.whole_image.multilabel import TagPrediction, TagScores
-from regraft.tasks.whole_image.regression import NumberPrediction, NumberScores
-from regraft.train.launching import launch
+from regraft.tasks.learner import Fitted, Learner
+from regraft.tasks.registry import tasks_for
+from regraft.tasks.task import Evaluation
 
 if TYPE_CHECKING:
-    from regraft.tasks.detection.model import Detector
+    from regraft.tasks import types
+
+_HAND_PICKED_SHARE = 0.5  # of the images: if fewer have a label, somebody has chosen them
 
 
 @overload
@@ -37,23 +38,23 @@ def fit(
     *,
     task: Literal["classification"] | None = None,
     **keywords: Unpack[FitArguments],
-) -> Model: ...
+) -> "types.Model": ...
 @overload
 def fit(
     data: Data, labels: object = None, *, task: Literal["multilabel"], **keywords: Unpack[FitArguments]
-) -> Model[TagPrediction, TagScores]: ...
+) -> "types.Tagger": ...
 @overload
 def fit(
     data: Data, labels: object = None, *, task: Literal["regression"], **keywords: Unpack[FitArguments]
-) -> Model[NumberPrediction, NumberScores]: ...
+) -> "types.Regressor": ...
 @overload
 def fit(
     data: Data, labels: object = None, *, task: Literal["anomaly"], **keywords: Unpack[FitArguments]
-) -> AnomalyModel: ...
+) -> "types.AnomalyModel": ...
 @overload
 def fit(
     data: Data, labels: object = None, *, task: Literal["detection"], **keywords: Unpack[FitArguments]
-) -> "Detector": ...
+) -> "types.Detector": ...
 @overload
 def fit(data: Data, labels: object = None, *, task: str, **keywords: Unpack[FitArguments]) -> FittedModel[Any, Any]: ...
 def fit(
@@ -109,59 +110,88 @@ def fit(
     >>> model.test.accuracy
     1.0
     """
-    source = LabelledData(data, labels, Columns(image_column, label_column, group_column))
-    return fit_since(
-        time.monotonic(),
-        source,
-        settings,
+    request = Request(
+        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
+        settings=settings,
+        recipe=recipe,
         task=task,
-        out=out,
         test=test,
         unlabelled=unlabelled,
         groups=groups,
         class_weight=class_weight,
-        recipe=recipe,
+        out=out,
         resume=resume,
         overwrite=overwrite,
     )
+    return run_fit(request)
 
 
-def fit_since(
-    started: float,
-    source: LabelledData,
-    settings: Mapping[str, Any],
-    *,
-    task: str | None,
-    recipe: PathLike | None,
-    **request: Any,
-) -> FittedModel[Any, Any]:
-    """Fit with a time limit that counts from `started`. On the command line, importing torch is part of the wait."""
-    task_type = task_for(source, task)
-    pinned = pinned_settings("fit", task_type.settings_type, recipe, settings)
-    budget = Budget(started + seconds_in(pinned["time"])) if "time" in pinned else None
-    workflow = _WORKFLOWS[task_type.settings_type]
-    return workflow(FitRequest(task=task, source=source, pinned=pinned, budget=budget, recipe=recipe, **request))
+def run_fit(request: Request) -> FittedModel[Any, Any]:
+    pinned, candidates = pinned_for_fit(request), tasks_for(request.source, request.task)
+    with (
+        started_job(request, pinned, candidates[0].settings_type.from_layers(pinned)) as job,
+        collected_warnings() as warnings,
+    ):
+        labels = read_labels(request, candidates)
+        entry = labels.entry
+        say(f"{labels.understood}\nThe task is {entry.name}.")
+        train = entry.for_training(training_split(labels.splits), entry.settings(pinned))
+        if Ability.SUGGEST in entry.abilities and len(labels.splits) == 1:
+            _warn_if_hand_picked(labels.splits["train"])
+
+        learner_type = entry.imported("learner")
+        settings = entry.settings({**learner_type.defaults(pinned), **pinned})
+        warn_of_unused_settings(settings, pinned)
+        task = entry.imported("task").of(train, settings, request.class_weight)
+        learner: Learner[Any] = learner_type(replace(job, settings=settings), task, train)
+
+        images = read_images(
+            request, labels, train, task.classes, settings, lambda _, scale, own: build_store(own, learner.side, scale)
+        )
+        most_unlabelled = _most_unlabelled(entry, learner, images) if labels.unlabelled else 0
+        data = training_data(task, images, labels.unlabelled, most_unlabelled, settings.seed)
+        if job.run:
+            inputs = data.fingerprints() | learner.fingerprints(data)
+            job.run.begin("fit", settings, **inputs, encoder=learner.encoder.fingerprint(), task=entry.name)
+
+        fitted = learner.fit(data)
+        scored = {name: split for name, split in images.scored.items() if name != "test" or not fitted.was_interrupted}
+        evaluation = score_and_save(job, fitted.model, fitted.held_out, scored)
+        if run := job.run:
+            on_first_process(lambda: _write_report(run.path, entry, images, fitted, evaluation, warnings))
+    return fitted.model
 
 
-def _fit_images(request: FitRequest) -> FittedModel[Any, Any]:
-    """Fit a task that has a label for each image. Which one it is may show only once the labels are read."""
-    settings = FitSettings.from_layers(request.pinned)
-    check_names(settings)
-    fabric = launch(settings.device, settings.precision)
-    with request.claim_out(settings.encoder) as run, collected_warnings() as warnings:
-        task_type, splits = read_splits(request)
-        workflow = fit_anomalies if TASKS[task_type.name].reads_patches else fit_whole_images
-        return workflow(request, task_type, splits, fabric=fabric, run=run, warnings=warnings)
+def _most_unlabelled(entry: TaskEntry[Any], learner: Learner[Any], images: Images) -> int:
+    if refusal := entry.refusal(Ability.UNLABELLED):
+        warn(refusal)
+        return 0
+    return learner.most_unlabelled(len(images.train))
 
 
-def _fit_detector(request: FitRequest) -> "Detector":
-    from regraft.tasks.detection.fitting import fit_detector  # it needs an extra
+def _warn_if_hand_picked(train: ImageSet) -> None:
+    without_label = int((train.labels == UNLABELLED).sum()) + train.without_row
+    labelled = int((train.labels != UNLABELLED).sum())
+    if labelled < _HAND_PICKED_SHARE * (labelled + without_label):
+        warn(
+            f"Only {labelled:,} of the {labelled + without_label:,} images have a label. If they are typical or easy "
+            "ones, such as `regraft suggest` picks, the model does worse on the rest than the figures say. To check, "
+            "label a few that `regraft suggest --random` picks, and run `regraft evaluate` on those."
+        )
 
-    return fit_detector(request)
 
-
-# Tasks that take the same settings are fitted in the same way.
-_WORKFLOWS: dict[type, Callable[[FitRequest], FittedModel[Any, Any]]] = {
-    FitSettings: _fit_images,
-    DetectSettings: _fit_detector,
-}
+def _write_report(
+    folder: Path,
+    entry: TaskEntry[Any],
+    images: Images,
+    fitted: Fitted,
+    evaluation: Evaluation[Any] | None,
+    warnings: list[str],
+) -> None:
+    report = fitted.report(evaluation)
+    for name, table in report.tables.items():
+        save_table(folder / name, table.header, table.rows)
+    listed = [entry.images(split.labelled) for split in (images.train, *images.scored.values())]
+    sections = [*report.sections, *left_out([skip for own in listed for skip in own.skipped])]
+    caveats = evaluation.scores.caveats() if evaluation else []
+    write_page(folder / REPORT, f"regraft fit: {listed[0].origin}", report.answer, sections, [*caveats, *warnings])

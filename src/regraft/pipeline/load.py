@@ -6,33 +6,32 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike
+from regraft.core.model_config import read_config
+from regraft.data.images.depth import DepthScale
+from regraft.networks.encoders.weights import SkippingInitialisation
+from regraft.networks.model_files import damage_named, read_weights
 from regraft.networks.runtime.inference import Inference
-from regraft.tasks.anomaly.model import AnomalyModel
+from regraft.networks.runtime.seeds import seeded
+from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.fitted_model import FittedModel
-from regraft.tasks.loading import read_model
-from regraft.tasks.registry import task_named
-from regraft.tasks.whole_image.model import Model
-from regraft.tasks.whole_image.multilabel import TagPrediction, TagScores
-from regraft.tasks.whole_image.regression import NumberPrediction, NumberScores
+from regraft.tasks.registry import task_named, task_of_model
 
 if TYPE_CHECKING:
-    from regraft.tasks.detection.model import Detector
+    from regraft.tasks import types
 
 ModelOrFolder = FittedModel[Any, Any] | PathLike
 
 
 @overload
-def load(folder: PathLike, *, task: Literal["classification"] | None = None, device: str = "auto") -> Model: ...
+def load(folder: PathLike, *, task: Literal["classification"] | None = None, device: str = "auto") -> "types.Model": ...
 @overload
-def load(folder: PathLike, *, task: Literal["multilabel"], device: str = "auto") -> Model[TagPrediction, TagScores]: ...
+def load(folder: PathLike, *, task: Literal["multilabel"], device: str = "auto") -> "types.Tagger": ...
 @overload
-def load(
-    folder: PathLike, *, task: Literal["regression"], device: str = "auto"
-) -> Model[NumberPrediction, NumberScores]: ...
+def load(folder: PathLike, *, task: Literal["regression"], device: str = "auto") -> "types.Regressor": ...
 @overload
-def load(folder: PathLike, *, task: Literal["anomaly"], device: str = "auto") -> AnomalyModel: ...
+def load(folder: PathLike, *, task: Literal["anomaly"], device: str = "auto") -> "types.AnomalyModel": ...
 @overload
-def load(folder: PathLike, *, task: Literal["detection"], device: str = "auto") -> "Detector": ...
+def load(folder: PathLike, *, task: Literal["detection"], device: str = "auto") -> "types.Detector": ...
 def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> FittedModel[Any, Any]:
     """Open a model that `fit` wrote. No code in the folder is run, and nothing is downloaded.
 
@@ -51,7 +50,21 @@ def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> 
     >>> regraft.load("model").classes
     ('across', 'checks', 'down')
     """
-    model = read_model(Path(folder).expanduser(), Inference.on(device))
+    path, inference = Path(folder).expanduser(), Inference.on(device)
+    config = read_config(path)
+    if config.get("kind") == "encoder":
+        raise RegraftError(f"{path} holds an encoder, which has no head. Fit one: regraft fit DATA --encoder {path}")
+    with damage_named(path), seeded(0), SkippingInitialisation():  # the caller's generator must not move
+        entry = task_of_model(config["kind"])
+        definition, scale = (
+            entry.imported("task").from_json(config),
+            DepthScale.from_json(config["preprocessing"]["depth"]),
+        )
+        model = entry.imported("model").from_contents(definition, config, read_weights(path), scale, inference)
+        model.validation = config["validation"] and definition.scores_type.from_json(config["validation"])
+        model.test = config["test"] and definition.scores_type.from_json(config["test"])
+        model.operating_point = OperatingPoint(**point) if (point := config.get("operating_point")) else None
+    model.name = f"The model in {path}"
     if task is not None and task_named(task).name != model.task:
         raise RegraftError(f"{folder} holds a model for {model.task}, not {task}. Name another folder.")
     return model

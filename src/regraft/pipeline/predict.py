@@ -1,16 +1,20 @@
 """`predict`: a row for each image, or for each object that a detector finds."""
 
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from pathlib import Path
-from typing import Any, Literal, TextIO, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TextIO, TypedDict, Unpack, overload
 
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike, atomic, new_file
-from regraft.data.sources import Data
+from regraft.data.sources import Data, open_images
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.pipeline.sorting import Sorter
+from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel, RowT
-from regraft.tasks.whole_image.classification import Prediction
+
+if TYPE_CHECKING:
+    from regraft.tasks import types
 
 
 class _Keywords(TypedDict, total=False):
@@ -36,7 +40,7 @@ def predict(
     *,
     probabilities: Literal[False] = False,
     **keywords: Unpack[_Keywords],
-) -> list[Prediction]: ...
+) -> list["types.Prediction"]: ...
 @overload
 def predict(
     model: ModelOrFolder, images: Data, *, probabilities: Literal[True], **keywords: Unpack[_Keywords]
@@ -111,17 +115,27 @@ class PredictionStream:
         device: str,
     ) -> None:
         fitted = opened(model, device)
-        self._task = fitted._task
+        task = self._task = fitted.task_definition
+        for ability, asked in {
+            Ability.PROBABILITIES: probabilities,
+            Ability.DRAW: draw,
+            Ability.SORT: sort_into,
+        }.items():
+            if asked:
+                task.entry.require(ability)
         folder = None if draw is None else _empty_folder(draw)
-        sorter = None if sort_into is None else Sorter(sort_into, images, self._task)
+        sorter = None if sort_into is None else Sorter(sort_into, images, task)
         if sorter:
             images = sorter.images
-        rows: Iterator[Any] = (fitted._records if probabilities else fitted._rows)(images, folder)
+        if probabilities:
+            rows: Iterator[Any] = starmap(task.record, fitted.each_image(open_images(images), folder))
+        else:
+            rows = fitted.rows(images, folder)
         self.rows = sorter.copying(rows) if sorter else rows
-        self._path = None if out is None else new_file(out, self._task.row_formats, overwrite)
+        self._path = None if out is None else new_file(out, self._task.entry.row_formats, overwrite)
 
     def print(self, stream: TextIO, as_json: bool) -> None:
-        self._task.write_rows(self.rows, stream, self._task.row_formats[-1 if as_json else 0])
+        self._task.write_rows(self.rows, stream, self._task.entry.row_formats[-1 if as_json else 0])
 
     def save(self, rows: Iterable[Any]) -> None:
         assert self._path is not None

@@ -11,11 +11,9 @@ from regraft.core.files import new_file
 from regraft.core.model_config import read_config
 from regraft.core.recipes import pinned_settings
 from regraft.core.run_folder import check_claimable
-from regraft.core.settings import DetectSettings, FitSettings, Settings, TrainSettings
-from regraft.data.objects.sources import holds_objects
+from regraft.core.settings import Settings, TrainSettings
 from regraft.data.sources import existing_path
 from regraft.networks.augment.presets import preset_named
-from regraft.networks.head_names import ANOMALY_HEADS, head_family
 from regraft.tasks.registry import TASKS
 
 
@@ -41,23 +39,10 @@ def lone_path(paths: Iterable[str]) -> str | None:
 
 
 def check_settings(command: str, kind: type[Settings], recipe: str | None, flags: Mapping[str, Any]) -> None:
-    check_names(kind.from_layers(pinned_settings(command, kind, recipe, flags)))
-
-
-def check_fit_settings(
-    data: str, labels: str | None, task: str | None, recipe: str | None, flags: Mapping[str, Any]
-) -> None:
-    check_inputs(task=task)
-    is_detector = task == "detection" or (task is None and holds_objects(data, labels))
-    check_settings("fit", DetectSettings if is_detector else FitSettings, recipe, flags)
-
-
-def check_names(settings: Settings) -> None:
-    """Stop if the settings name a head or an augmentation that there is not."""
-    if isinstance(settings, TrainSettings) and not isinstance(settings, DetectSettings):
+    """Stop if a setting is wrong, or names an augmentation that there is not."""
+    settings = kind.from_layers(pinned_settings(command, kind, recipe, flags))
+    if isinstance(settings, TrainSettings):
         preset_named(settings.augment)
-    if isinstance(settings, FitSettings) and settings.head not in ANOMALY_HEADS:
-        head_family(settings.head)
 
 
 def check_new_file(out: str | None, suffixes: Collection[str], overwrite: bool) -> None:

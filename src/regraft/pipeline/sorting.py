@@ -32,8 +32,6 @@ class Sorter:
     """Copies images into a folder. It changes no file that is there, and sorting again adds only what is new."""
 
     def __init__(self, folder: PathLike, images: Data, task: Task[Any, Any]) -> None:
-        if type(task).answers is Task.answers:  # it refuses every row, and should do so before any work
-            task.answers(None)
         self.images = open_images(images)  # listed once, so that the rows are sure to be in this order
         self._folder = Path(folder).expanduser()
         self._task = task

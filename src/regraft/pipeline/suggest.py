@@ -22,7 +22,7 @@ from regraft.networks.encoders.opening import open_encoder
 from regraft.networks.runtime.inference import Inference
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.report.contact_sheet import write_contact_sheet
-from regraft.tasks.fitted_model import FittedModel
+from regraft.tasks.entry import Ability
 from regraft.tasks.whole_image.out_of_distribution import joint_embedding
 
 _MOST_COMPARED = 5000
@@ -68,7 +68,9 @@ def suggest(
     settings = FitSettings.from_layers({"seed": seed, "device": device})
     table = None if out is None else new_file(out, [".csv"], overwrite)
     sheet = table and new_file(table.with_suffix(".html"), [".html"], overwrite)
-    fitted = None if model is None else opened(model, settings.device)
+    fitted: Any = None if model is None else opened(model, settings.device)
+    if fitted:
+        fitted.task_definition.entry.require(Ability.SUGGEST)
 
     with collected_warnings() as warnings:
         found = open_images(images)
@@ -78,7 +80,7 @@ def suggest(
         if random:
             store, picks = _at_random(found, count, fitted, settings.seed)
         elif fitted:
-            store, embeddings, known = fitted._embeddings(found)
+            store, embeddings, known = fitted.embeddings(found)
             picks = representatives(embeddings, count, known)
         else:
             store, picks = _representatives(found, count, settings)
@@ -109,13 +111,11 @@ def _representatives(images: ImageSet, count: int, settings: FitSettings) -> tup
     return store, representatives(joint_embedding(tensors(features)), count)
 
 
-def _at_random(
-    images: ImageSet, count: int, model: FittedModel[Any, Any] | None, seed: int
-) -> tuple[PixelStore, list[int]]:
+def _at_random(images: ImageSet, count: int, model: Any, seed: int) -> tuple[PixelStore, list[int]]:
     if model is None:
         store = build_store(images, _THUMBNAIL_SIDE)
         rows = np.arange(len(store))
     else:
-        store, embeddings, known = model._embeddings(images)
+        store, embeddings, known = model.embeddings(images)
         rows = np.flatnonzero(~is_known(embeddings, known))
     return store, np.random.default_rng(seed).permutation(rows)[:count].tolist()

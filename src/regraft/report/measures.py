@@ -1,4 +1,4 @@
-"""What each measure is called on a page, and how to read it."""
+"""What each measure and network is called on a page, and how to read it."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,16 @@ MEASURES = {
     "threshold": ("Threshold t", "Past it, a higher φ on the seen classes harms the target. As rough as ψ(0)."),
 }
 
+_NETWORK_NAMES = {
+    "facebook/dinov2-small": "DINOv2-S",
+    "facebook/dinov2-base": "DINOv2-B",
+    "facebook/dinov2-large": "DINOv2-L",
+    "google/siglip-base-patch16-224": "SigLIP-B",
+    "mobilenetv3_large_100.ra_in1k": "MobileNetV3-L",
+    "resnet18.a1_in1k": "ResNet-18",
+    "resnet50.a1_in1k": "ResNet-50",
+}
+
 
 def curves(histories: Sequence[tuple[str, str | None, Sequence[dict[str, float]]]]) -> list[Figure]:
     """A chart over the epochs for each measure that the runs recorded. A run is a name, a colour and its rows."""
@@ -41,3 +51,7 @@ def curves(histories: Sequence[tuple[str, str | None, Sequence[dict[str, float]]
         if lines:
             figures.append(line_chart(title, lines, "epoch", reading, percent=key.endswith("accuracy")))
     return figures
+
+
+def network_name(origin: str) -> str:
+    return _NETWORK_NAMES.get(origin, origin)

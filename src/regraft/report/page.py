@@ -1,7 +1,7 @@
 """The one page that every report is: an answer, then sections of evidence. It needs no other file, and no script."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -39,6 +39,15 @@ class Section:
     terms: Sequence[tuple[str, str]] = ()
     command: str = ""
     in_pairs: bool = False  # pictures that are large, two to a row
+
+
+@dataclass(frozen=True)
+class Report:
+    """A task's part of a run's report."""
+
+    answer: str  # one sentence on how good the model is
+    sections: Sequence[Section]
+    tables: Mapping[str, Table] = field(default_factory=dict)  # CSV files that go beside the page, by name
 
 
 def left_out(skipped: Sequence[Sequence[str]]) -> list[Section]:

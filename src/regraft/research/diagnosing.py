@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from regraft.core.errors import RegraftError
+from regraft.core.errors import RegraftError, look_up
 from regraft.core.files import PathLike, write_json
 from regraft.core.keywords import DiagnoseKeywords
 from regraft.core.processes import on_first_process
 from regraft.core.progress import collected_warnings, say
 from regraft.core.run_folder import DIAGNOSIS, REPORT, claimed_run
-from regraft.core.settings import DiagnoseSettings
+from regraft.core.settings import DiagnoseSettings, FitSettings
 from regraft.data.sources import Data, open_splits, training_split
 from regraft.data.tables.columns import Columns
 from regraft.research.diagnosis.channels import Channels
@@ -22,9 +22,12 @@ from regraft.research.diagnosis.page import write_diagnose_page
 from regraft.research.diagnosis.profile import feature_maps
 from regraft.research.diagnosis.results import Diagnosis, Pictures, StageResult
 from regraft.research.encoder_folders import newest_encoder
-from regraft.tasks.registry import read_image_task
-from regraft.tasks.task import LabelledData
+from regraft.tasks.entry import LabelledData, TaskEntry
+from regraft.tasks.registry import read_with_task
+from regraft.tasks.whole_image.entry import ENTRIES
 from regraft.train.launching import launch
+
+_TASKS: dict[str, TaskEntry[Any]] = {entry.name: entry for entry in ENTRIES}
 
 
 def diagnose(
@@ -80,10 +83,12 @@ def diagnose(
         collected_warnings() as warnings,
     ):
         columns = Columns(image_column, label_column)
-        task_type, splits = read_image_task(LabelledData(on, labels, replace(columns, group=group_column)), task)
-        say(task_type.describe(splits))
-        posed, train = task_type.for_training(training_split(splits))
-        test = posed.scorable(splits["test"]) if "test" in splits and splits["test"].classes else None
+        among = [look_up("task of whole images called", task, _TASKS)] if task else list(_TASKS.values())
+        entry, splits = read_with_task(LabelledData(on, labels, replace(columns, group=group_column)), among)
+        say(entry.describe(splits))
+        train = entry.for_training(training_split(splits), FitSettings())
+        posed = entry.imported("task").of(train, FitSettings())
+        test = entry.for_scoring(splits["test"], posed.classes) if "test" in splits and splits["test"].classes else None
         seen_images = None if seen is None else training_split(open_splits(seen, None, columns)).for_classification()
         examiner = Examiner(posed, train, test, seen_images, chosen, fabric)
         opened = [examiner.open(newest_encoder(name)) for name in names]  # all first: a bad one stops the run at once

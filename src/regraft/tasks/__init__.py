@@ -1,1 +1,1 @@
-"""Tasks hold all that depends on the kind of label. `task.py` is their interface, and `table.py` lists them."""
+"""A folder for each kind of answer, and what the pipeline asks of them. `registry.py` lists the folders."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from regraft.core.errors import RegraftError, some, unknown
+from regraft.core.settings import FitSettings
 from regraft.core.text import counted
 from regraft.data.image_set import NORMAL_NAMES
 from regraft.data.tables.label_cells import label_text
@@ -67,6 +69,14 @@ class Alarm:
     recall: float | None = None
     false_alarms: float | None = None
 
+    @classmethod
+    def asked(cls, classes: Sequence[str], settings: FitSettings) -> Self | None:
+        """Return the threshold that the settings ask for among these classes, if they ask for one."""
+        if not (settings.recall or settings.false_alarms):
+            return None
+        normal = normal_class(classes, settings.normal)
+        return cls(normal=normal, recall=settings.recall, false_alarms=settings.false_alarms)
+
     def threshold(self, scores: np.ndarray, is_defect: np.ndarray, groups: np.ndarray) -> float:
         """Return the threshold that gives what was asked, from scores of images that their model did not learn from."""
         is_used = is_defect if self.recall else ~is_defect
@@ -75,6 +85,12 @@ class Alarm:
             return threshold_with_share_below(scores[is_used], 1 - self.recall, count) - margin
         assert self.false_alarms is not None
         return margin - threshold_with_share_below(-scores[is_used], self.false_alarms, count)
+
+    def lacks_held_out_images(self) -> RegraftError:
+        return RegraftError(
+            f"A threshold is set on held-out images of '{self.normal}' and of another class, and there are none. "
+            "Give each at least two distinct images, and keep holdout above 0."
+        )
 
     def shortfalls(self, point: OperatingPoint) -> list[str]:
         """Return a sentence if the held-out images are too few to show what was asked."""

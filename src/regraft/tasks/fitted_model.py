@@ -4,106 +4,163 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError, some
 from regraft.core.files import PathLike
 from regraft.core.notebook import html_paragraphs, html_table
-from regraft.core.progress import warn
+from regraft.core.processes import gather_objects, process_count, rank
+from regraft.core.progress import progress, warn
 from regraft.core.text import counted
+from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
-from regraft.data.sources import Data
+from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore
+from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.model_files import folder_for_model, write_folder
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.alarm import OperatingPoint
-from regraft.tasks.task import Evaluation, Task, TaskScores
+from regraft.tasks.entry import Split
+from regraft.tasks.task import Evaluation, Outputs, Task, TaskScores
 
 RowT = TypeVar("RowT")
 ScoresT = TypeVar("ScoresT", bound=TaskScores)
+THUMBNAIL_SIDE = 128  # at which copies are told apart, by a model that does not read squares
 
 
 class FittedModel(ABC, Generic[RowT, ScoresT]):
-    """The members with an underscore are for regraft's own commands."""
+    """A network with its task. docs/python.md lists the members that are public; the rest serve the pipeline."""
 
-    def __init__(self, task: Task[Any, Any], head: str, cut: str, scale: DepthScale, inference: Inference) -> None:
-        self.task: str = task.name
+    extra_outputs: ClassVar[tuple[str, ...]] = ()  # that an export gives beside its task's
+    export_tolerance: ClassVar[float] = 1e-3  # of its first output; relative, where that is above 1
+
+    def __init__(
+        self, task: Any, network: nn.Module, *, head: str, cut: str, scale: DepthScale, inference: Inference
+    ) -> None:
+        self.task: str = task.entry.name
         self.classes: tuple[str, ...] = task.classes
         self.head: str = head
         self.cut: str = cut
         self.validation: ScoresT | None = None
         self.test: ScoresT | None = None
         self.operating_point: OperatingPoint | None = None
-        self._name = "The model"  # in messages
-        self._task = task
-        self._scale = scale
-        self._inference = inference
+        self.task_definition: Task[Any] = task
+        self.network: Any = network.eval()
+        self.scale = scale
+        self.inference = inference
+        self.name = "The model"  # in messages
+
+    def __repr__(self) -> str:
+        return f"<regraft {self.task_definition.entry.model_kind}: cut at {self.cut}, head {self.head}>"
 
     def _repr_html_(self) -> str:
         """Return the model as a notebook shows it: what it is, and the best evidence of how good it is."""
         split, scores = ("test", self.test) if self.test else ("held-out", self.validation)
-        what = f"A regraft {self._task.model_kind} with a {self.head} head, cut at {self.cut}."
+        what = f"A regraft {self.task_definition.entry.model_kind} with a {self.head} head, cut at {self.cut}."
         if scores is None:
             return html_paragraphs([what, "No image was held out, so its accuracy is unknown."])
         return html_paragraphs([what, *scores.summary(split), *scores.caveats()]) + html_table(*scores.table())
 
     def predict(self, images: Data) -> list[RowT]:
         """Return the rows that `regraft.predict` gives for some images, in order."""
-        return list(self._rows(images))
+        return list(self.rows(images))
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder that `regraft.load` opens on any machine, offline. `overwrite` replaces only a model."""
-        self._write(folder_for_model(folder, overwrite))
+        self.write(folder_for_model(folder, overwrite))
 
     @abstractmethod
-    def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
+    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
+        """Yield each image's outputs, or the reason why it cannot be read. `draw` gets a picture of each answer."""
+
+    def each_image(self, images: ImageSet, draw: Path | None = None) -> Iterator[tuple[str, Outputs | str]]:
+        """Yield each image's name with what `run` gives for it. Stop at the end if none could be read."""
+        images.warn_of_skipped()
+        failures = []
+        with progress("Predicting", len(images)) as advance:
+            for item, outputs in zip(images.items, self.run(images, draw), strict=True):
+                if isinstance(outputs, str):
+                    failures.append(f"{item.name} ({outputs})")
+                yield item.name, outputs
+                advance(1)
+        if len(failures) == len(images):
+            raise RegraftError(f"No image can be read, starting with {failures[0]}. Check the files.")
+        if failures:
+            warn(f"{counted(len(failures), 'image')} cannot be read: {some(failures, 3)}.")
+
+    def rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
         """Return an iterator that yields rows as they are ready. A bad path is refused before the first."""
+        task = self.task_definition
+        return (
+            task.row_type(name, error=outputs) if isinstance(outputs, str) else task.row(name, outputs)
+            for name, outputs in self.each_image(open_images(images), draw)
+        )
 
-    def _records(self, images: Data, draw: Path | None = None) -> Iterator[dict[str, Any]]:
-        """Return an iterator of the rows as dictionaries, with a probability for each class."""
-        raise RegraftError(f"A {self._task.model_kind} gives scores, and no probabilities. Leave --probabilities out.")
+    def outputs(self, store: PixelStore) -> Outputs:
+        """Return the outputs that the metrics need, for every image. The processes of a run share the work."""
+        own, results = store.images.subset(np.arange(rank(), len(store), process_count())), []
+        with progress("Predicting", len(own)) as advance:
+            for outputs in self.run(own):
+                results.append(outputs)
+                advance(1)
+        parts = gather_objects(results)
+        by_image = [parts[row % len(parts)][row // len(parts)] for row in range(len(store))]
+        readable = [readable_outputs(item.name, each) for item, each in zip(store.images.items, by_image, strict=True)]
+        columns = {name: [each[name] for each in readable] for name in self.task_definition.output_names}
+        return {name: np.array(column) if np.isscalar(column[0]) else column for name, column in columns.items()}
+
+    def evaluation(self, split: Split[Any]) -> Evaluation[Any]:
+        outputs = self.outputs(split.store)
+        scores = self.task_definition.metrics(split.labelled, outputs, groups_of(split.store))
+        return Evaluation(split.labelled, outputs, scores)
+
+    @property
+    def side(self) -> int:
+        """The side of the squares that `outputs` should be given."""
+        return THUMBNAIL_SIDE
+
+    @property
+    def frame(self) -> tuple[int, int]:
+        """The width and height of the images that the network takes. Distilling and exporting ask for it."""
+        raise NotImplementedError
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [module for module in self.network.modules() if isinstance(module, Encoder)]
+
+    def export_facts(self) -> dict[str, Any]:
+        """Return what a program must know of this kind of model to use its portable file."""
+        return {}
+
+    def damaged(self) -> RegraftError:
+        return RegraftError(
+            f"{self.name} gives answers that are not numbers, so it is damaged. Restore it from a copy."
+        )
 
     @abstractmethod
-    def _evaluate(self, labelled: Any) -> Evaluation[Any, Any]:
-        """Score the model on a split that its task has read. The processes of a run share the work."""
-
-    def _embeddings(self, images: ImageSet) -> tuple[PixelStore, Tensor, Tensor]:
-        """Return the readable images, a vector for each to compare them by, and those of some training images."""
-        raise RegraftError(f"`suggest` cannot take a {self._task.model_kind} into account. Leave --model out.")
-
-    @abstractmethod
-    def _contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        """Return the network's part of config.json, and the weights under their stored names."""
+    def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        """Return the network's part of the config, and the weights under their stored names."""
 
     @classmethod
     @abstractmethod
-    def _from_contents(
-        cls, task: Any, config: dict[str, Any], weights: Mapping[str, Tensor], inference: Inference
+    def from_contents(
+        cls, task: Any, config: dict[str, Any], weights: Mapping[str, Tensor], scale: DepthScale, inference: Inference
     ) -> Self: ...
 
-    def _damaged(self) -> RegraftError:
-        return RegraftError(
-            f"{self._name} gives answers that are not numbers, so it is damaged. Restore it from a copy."
-        )
-
-    def _write(self, folder: Path) -> None:
-        network, weights = self._contents()
+    def write(self, folder: Path) -> None:
+        task, (network, weights) = self.task_definition, self.contents()
+        preprocessing = network.get("preprocessing", {}) | {"frame": "whole", "depth": asdict(self.scale)}
         scores = {"validation": self.validation, "test": self.test, "operating_point": self.operating_point}
-        config = self._task.to_json() | {"cut": self.cut} | network | {k: v and asdict(v) for k, v in scores.items()}
-        write_folder(folder, self._task.model_kind, config, weights)
+        config = task.to_json() | {"cut": self.cut} | network | {"preprocessing": preprocessing}
+        write_folder(folder, task.entry.model_kind, config | {k: v and asdict(v) for k, v in scores.items()}, weights)
 
 
-def unreadable_error(name: str, reason: str) -> RegraftError:
-    """Return the error for a result that cannot do without an image's row."""
-    return RegraftError(f"An array needs a row for every image, and {name} cannot be read ({reason}). Remove it.")
-
-
-def report_unreadable(failures: list[str], total: int) -> None:
-    """Warn of the images that `predict` could not read, or stop if it could read none."""
-    if len(failures) == total:
-        raise RegraftError(f"No image can be read, starting with {failures[0]}. Check the files.")
-    if failures:
-        warn(f"{counted(len(failures), 'image')} cannot be read: {some(failures, 3)}.")
+def readable_outputs(name: str, outputs: Outputs | str) -> Outputs:
+    """Return an image's outputs, or stop if it could not be read: the caller cannot do without its row."""
+    if isinstance(outputs, str):
+        raise RegraftError(f"An array needs a row for every image, and {name} cannot be read ({outputs}). Remove it.")
+    return outputs

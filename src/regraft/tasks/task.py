@@ -1,33 +1,22 @@
-"""What the rest of regraft may ask of a task. Nothing outside this package knows what a label is."""
+"""What the pipeline asks of a task once its labels are read: metrics, rows, and its part of a stored model."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, astuple, dataclass
 from itertools import chain
-from typing import Any, ClassVar, Generic, Self, TextIO, TypeVar
+from typing import Any, ClassVar, Generic, Self, TextIO
 
 import numpy as np
 
 from regraft.core.csv_output import Cell, write_table
-from regraft.core.errors import RegraftError
+from regraft.core.keywords import ClassWeight
 from regraft.core.notebook import html_paragraphs, html_table
-from regraft.core.settings import DetectSettings, FitSettings
-from regraft.data.sources import Data
-from regraft.data.tables.columns import Columns
+from regraft.core.text import significant
+from regraft.tasks.alarm import Alarm
+from regraft.tasks.entry import Labelled, TaskEntry
 
-Labelled = TypeVar("Labelled")  # some images with their labels
-Outputs = TypeVar("Outputs")  # what a model gives for some images
-
-
-@dataclass(frozen=True, eq=False)
-class LabelledData:
-    """Images and their labels as the user named them, before anything is read."""
-
-    data: Data
-    labels: Any = None
-    columns: Columns = field(default_factory=Columns)
-    unlabelled_too: bool = False  # whether images without a label are put to use, and so are not reported as skipped
+Outputs = dict[str, Any]  # what a model gives, by name: for one image, or for several with a row for each
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,15 @@ class TaskScores(ABC):
         """Return the main figures as lines of text. `split` goes before their names."""
         lines = [f"{split} {name}: {text}".lstrip() for name, text in self.figures()]
         return [line[0].upper() + line[1:] for line in lines]
+
+    def main_figure(self) -> tuple[str, str]:
+        """Return the name of the most telling figure, and its text without an interval."""
+        name, text = self.figures()[0]
+        return name, text.partition(" (")[0]
+
+    def loss_against(self, reference: Self) -> float | None:
+        """Return how far the main figure is behind another model's, as a share, or None if there is no main figure."""
+        return None
 
     def caveats(self) -> list[str]:
         """Return a sentence for each way in which the summary would mislead."""
@@ -64,7 +62,7 @@ class TaskScores(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation(Generic[Labelled, Outputs]):
+class Evaluation(Generic[Labelled]):
     """A model's outputs on labelled images, and their metrics."""
 
     labelled: Labelled
@@ -72,47 +70,21 @@ class Evaluation(Generic[Labelled, Outputs]):
     scores: TaskScores
 
 
-class Task(ABC, Generic[Labelled, Outputs]):
+class Task(ABC, Generic[Labelled]):
     """A kind of question about images. An instance knows the classes of one model."""
 
-    name: ClassVar[str]  # as --task spells it
-    model_kind: ClassVar[str]  # as a model's config.json spells it
-    labels_needed: ClassVar[str]  # what to ask the user for
-    settings_type: ClassVar[type[FitSettings] | type[DetectSettings]]
-    scores_type: ClassVar[type[TaskScores]]
-    exports_to_onnx: ClassVar[bool] = False
-    row_formats: ClassVar[tuple[str, ...]]  # suffixes that `predict` writes: the usual one first, the JSON one last
-
+    entry: ClassVar[TaskEntry[Any]]
+    row_type: ClassVar[type]  # of `predict`: a dataclass that starts with `file`, and has an `error`
+    scores_type: type[TaskScores]
     classes: tuple[str, ...]
+    output_names: tuple[str, ...] = ()  # that the metrics need
+    label_from: str | None = None  # the output whose highest column is the answer, if there is one
+    alarm: Alarm | None = None
 
     @classmethod
     @abstractmethod
-    def can_read(cls, source: LabelledData) -> bool:
-        """Return whether the data is laid out as this task needs. No image is read."""
-
-    @classmethod
-    @abstractmethod
-    def read(cls, source: LabelledData) -> dict[str, Labelled]:
-        """Return each split that the data has, by `train`, `validation`, `test` and `unlabelled`."""
-
-    @classmethod
-    @abstractmethod
-    def read_for_scoring(cls, source: LabelledData) -> Labelled:
-        """Return the split that is furthest from training."""
-
-    @classmethod
-    @abstractmethod
-    def describe(cls, splits: dict[str, Labelled]) -> str:
-        """Return a line or two on how the data was understood."""
-
-    @classmethod
-    @abstractmethod
-    def for_training(cls, train: Labelled) -> tuple[Self, Labelled]:
-        """Return the task that these labels pose and the images that can be learnt from, or say what is missing."""
-
-    @abstractmethod
-    def scorable(self, labelled: Labelled) -> Labelled:
-        """Return the images that a model of this task can be scored on, or say why there are none."""
+    def of(cls, train: Labelled, settings: Any, class_weight: ClassWeight | None = None) -> Self:
+        """Return the task that some training labels pose. Its entry has checked them."""
 
     @abstractmethod
     def strata(self, labelled: Labelled) -> np.ndarray:
@@ -122,29 +94,59 @@ class Task(ABC, Generic[Labelled, Outputs]):
     def metrics(self, labelled: Labelled, outputs: Outputs, groups: np.ndarray) -> TaskScores:
         """Score a model's outputs. The images of one group count as one in an interval."""
 
+    def row(self, file: str, outputs: Outputs) -> Any:
+        """Return the row of `predict` for one image."""
+        raise NotImplementedError
+
+    def record(self, file: str, outputs: Outputs | str) -> dict[str, Any]:
+        """Return an image's row as a dictionary, with each class's probability. Text says why it has no outputs."""
+        if isinstance(outputs, str):
+            return asdict(self.row_type(file, error=outputs)) | {f"p_{name}": None for name in self.classes}
+        probabilities = {f"p_{name}": float(outputs["probabilities"][place]) for place, name in enumerate(self.classes)}
+        return asdict(self.row(file, outputs)) | probabilities
+
     def answers(self, row: Any) -> list[str]:
         """Return the classes that a row of `predict` gives its image: none, one or several."""
-        raise RegraftError(f"A {self.model_kind} gives no classes to sort images by. Leave --sort-into out.")
+        return [] if row.label is None else [row.label]
 
-    @abstractmethod
+    def answer_text(self, outputs: Outputs) -> str:
+        """Return one image's answer for a caption."""
+        _, answer, *_ = astuple(self.row("", outputs | {"unfamiliar": False}))
+        return significant(answer) if isinstance(answer, float) else str(self.cell(answer) or "none")
+
+    def label_value(self, cell: str) -> Any:
+        """Return a label as a row of `predict` would hold it."""
+        return cell
+
+    def label_text(self, cell: str) -> str:
+        """Return a label as the user would write it."""
+        return str(self.cell(self.label_value(cell)))
+
+    def cell(self, value: Any) -> Cell:
+        """Return one field of a row as a CSV file holds it."""
+        return value
+
     def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
-        """Write the rows of `predict` in one of the `row_formats`."""
+        """Write the rows of `predict`, of which there is at least one, in one of the entry's `row_formats`."""
+        records = (row if isinstance(row, dict) else asdict(row) for row in rows)
+        if suffix == ".jsonl":
+            out.writelines(json.dumps(record) + "\n" for record in records)
+            return
+        first = next(records)
+        write_table(list(first), (list(map(self.cell, record.values())) for record in chain([first], records)), out)
 
-    @abstractmethod
+    def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
+        """Return, for each image, whether two models give the same answer. Distilling and exporting ask for it."""
+        raise NotImplementedError
+
     def to_json(self) -> dict[str, Any]:
-        """Return the task's part of a model's config.json."""
+        """Return the task's part of a model's config."""
+        return {"classes": self.classes} | ({"alarm": asdict(self.alarm)} if self.alarm else {})
 
     @classmethod
     @abstractmethod
     def from_json(cls, config: dict[str, Any]) -> Self: ...
 
 
-def write_records(
-    records: Iterator[dict[str, Any]], out: TextIO, suffix: str, cell: Callable[[Any], Cell] = lambda value: value
-) -> None:
-    """Write a row for each image, of which there is at least one, as JSON Lines or CSV."""
-    if suffix == ".jsonl":
-        out.writelines(json.dumps(record) + "\n" for record in records)
-        return
-    first = next(records)
-    write_table(list(first), (list(map(cell, record.values())) for record in chain([first], records)), out)
+def outputs_of_row(outputs: Outputs, row: int) -> Outputs:
+    return {name: values[row] for name, values in outputs.items()}

@@ -217,7 +217,7 @@ def test_parts_that_are_nearly_identical_are_still_told_apart(caplog):
 def test_images_beyond_the_bound_only_set_the_threshold(monkeypatch, caplog):
     monkeypatch.setattr(anomaly, "_QUICK_PIXELS", 1)
     model = regraft.fit(inspected_set(60, 0)[0], task="anomaly", **TINY)
-    assert (len(model._network.head.memory), model.operating_point.normal_images) == (40 * 3 * 5, 45)
+    assert (len(model.network.head.memory), model.operating_point.normal_images) == (40 * 3 * 5, 45)
     assert "Only 45 of the 60 images" in caplog.text
 
 

@@ -163,7 +163,7 @@ def test_a_classifier_holds_several_branches_and_views(tmp_path):
     task = Classification(CLASSES)
     first = Network(branches, head, task.new_calibration(), OutOfDistributionDetector(torch.randn(2, head.width)))
     Model(task, first, head="joined", cut="pooled", scale=DepthScale(), inference=Inference.on("cpu")).save(tmp_path)
-    second = regraft.load(tmp_path)._network
+    second = regraft.load(tmp_path).network
     images = torch.rand(2, 3, 32, 32)
     assert head.width == 32 + 256 + 64
     torch.testing.assert_close(first(images), second(images))

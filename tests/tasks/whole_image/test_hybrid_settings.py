@@ -18,7 +18,7 @@ HYBRID = TINY | {"head": "cct-2/3x1", "cut": "layer2", "epochs": 2, "cached_view
     ("recipe", "drop_path", "is_standardised"), [(None, 0.1, True), ("hybrid-cct", 0, False)], ids=["default", "paper"]
 )
 def test_stochastic_depth_and_the_standardised_input_are_settings(recipe, drop_path, is_standardised):
-    head = regraft.fit(*striped_set(2), recipe=recipe, **HYBRID)._network.head
+    head = regraft.fit(*striped_set(2), recipe=recipe, **HYBRID).network.head
     rates = [module.drop_prob for module in head.modules() if isinstance(module, DropPath)]
     assert rates == pytest.approx([0, drop_path])
     maps = torch.rand(2, 64, 8, 8)

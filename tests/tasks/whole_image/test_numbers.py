@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import regraft
 from regraft import RegraftError
-from regraft.tasks.task import LabelledData
+from regraft.tasks.entry import LabelledData
 from regraft.tasks.whole_image.regression import ConformalInterval, Encoding, Regression
 
 

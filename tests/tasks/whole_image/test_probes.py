@@ -16,7 +16,8 @@ from regraft.features import ridge as ridge_module
 from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.research.diagnosis.linear_evaluation import PROTOCOLS
 from regraft.tasks.statistics.intervals import wilson_interval
-from regraft.tasks.whole_image.classification import Classification, TemperatureScaling
+from regraft.tasks.whole_image.class_calibration import TemperatureScaling
+from regraft.tasks.whole_image.classification import Classification
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import kernel_weights
 from regraft.train.launching import launch

@@ -12,7 +12,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 import regraft
 from regraft import RegraftError
 from regraft.networks.pooling import pool
-from regraft.tasks.task import LabelledData
+from regraft.tasks.entry import LabelledData
 from regraft.tasks.whole_image.multilabel import Multilabel, TagCalibration
 from regraft.tasks.whole_image.thresholds import best_f1
 

@@ -10,7 +10,6 @@ import scipy
 
 from regraft.core.errors import some
 from regraft.core.progress import warn
-from regraft.core.text import counted
 from regraft.data.copies.near_duplicates import near_duplicate_leaders
 from regraft.data.copies.signatures import Signatures
 from regraft.data.store import PixelStore
@@ -82,11 +81,20 @@ def stated_groups(store: PixelStore) -> list[str]:
     return [getattr(item, "group", "") for item in store.images.items]
 
 
-def with_stated_groups(store: PixelStore, groups: np.ndarray) -> np.ndarray:
-    """Return the groups, merged wherever the table's group column gives two images the same patient or part."""
+def joint_groups(*stores: PixelStore, identical_only: bool = False) -> list[np.ndarray]:
+    """Return a number for each image of each store, which copies of one photo and images of one stated group share.
+
+    With `identical_only`, images that merely look alike are not taken for copies.
+    """
+    if identical_only:
+        groups = np.unique(np.concatenate([store.digests for store in stores]), axis=0, return_inverse=True)[1].ravel()
+    else:
+        groups = duplicate_groups(*stores)
     first_of_group: dict[str, int] = {}
-    firsts = [first_of_group.setdefault(name, row) if name else row for row, name in enumerate(stated_groups(store))]
-    return linked(groups, np.arange(len(store)), np.array(firsts))
+    names = (name for store in stores for name in stated_groups(store))
+    firsts = [first_of_group.setdefault(name, row) if name else row for row, name in enumerate(names)]
+    groups = linked(groups, np.arange(len(groups)), np.array(firsts))
+    return np.split(groups, np.cumsum([len(store) for store in stores[:-1]], dtype=int))
 
 
 def warn_of_conflicts(store: PixelStore, groups: np.ndarray) -> None:
@@ -100,23 +108,3 @@ def warn_of_conflicts(store: PixelStore, groups: np.ndarray) -> None:
             f"Images that look like copies of one picture have different labels: {some(names, 6)}. "
             "Where they are copies, keep the one with the right label."
         )
-
-
-def warn_of_overlap(train: PixelStore, other: PixelStore, split: str) -> None:
-    """Warn if the split shares a photo, or a stated patient or part, with the training images."""
-    train_groups, other_groups = np.split(duplicate_groups(train, other), [len(train)])
-    shared = np.flatnonzero(np.isin(other_groups, train_groups)).tolist()
-    if shared:
-
-        def beside_its_copy(row: int) -> str:
-            copy = train.images.items[int(np.argmax(train_groups == other_groups[row]))]
-            return f"{other.images.items[row].name} looks like {copy.name}"
-
-        examples = ", ".join(map(beside_its_copy, shared[:3]))
-        warn(
-            f"The training images hold copies of {counted(len(shared), f'{split} image')}, perhaps resized or edited, "
-            f"so the {split} score may be too high: {examples}{', and so on' if len(shared) > 3 else ''}. "
-            "Remove them from one side."
-        )
-    if both := sorted(set(stated_groups(train)) & set(stated_groups(other)) - {""}):
-        warn(f"The groups {some(both)} have both training and {split} images, which flatters the {split} score.")

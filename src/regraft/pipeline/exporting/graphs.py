@@ -3,9 +3,8 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from regraft.core.errors import RegraftError
 from regraft.networks.augment.views import as_images
 from regraft.pipeline.exporting.portable import PortableNetwork
-from regraft.tasks.whole_image.model import Model, Network
+from regraft.tasks.fitted_model import FittedModel
 
 INPUT = "images"
 _OPSET = 18  # the first whose Resize can antialias
@@ -28,35 +27,34 @@ _MOST_FOLDED = 2**26  # values of one constant
 class _FromPixels(nn.Module):
     """The network with the resizing that the image reader does for `predict`."""
 
-    def __init__(self, network: Network, names: Sequence[str]) -> None:
+    def __init__(self, model: FittedModel[Any, Any]) -> None:
         super().__init__()
-        self.network = deepcopy(network).cpu()
-        self.names = names
+        self.network, self.frame, self.names = model.network, model.frame, output_names(model)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        images = F.interpolate(as_images(pixels), (self.network.size,) * 2, mode="bicubic", antialias=True)
+        images = F.interpolate(as_images(pixels), self.frame[::-1], mode="bicubic", antialias=True)
         outputs = self.network(images.clamp(0, 1))
         return tuple(outputs[name] for name in self.names)
 
 
-def output_names(model: Model[Any, Any]) -> list[str]:
-    return [*model._task.output_names, "unfamiliar"]
+def output_names(model: FittedModel[Any, Any]) -> list[str]:
+    return [*model.task_definition.output_names, *model.extra_outputs]
 
 
-def flexible_graph(model: Model[Any, Any]) -> onnx.ModelProto:
+def flexible_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
     """Return a graph that takes any number of uint8 images of any size, and also names the likeliest class."""
-    size, free = model._network.size, torch.export.Dim.DYNAMIC
-    example = torch.zeros(2, size + 3, size + 5, 3, dtype=torch.uint8)
-    graph = _traced(_FromPixels(model._network, output_names(model)), model, example, ({0: free, 1: free, 2: free},))
-    if model._task.likeliest_of:
-        _add_label(graph, model._task.likeliest_of, model.classes)
+    (width, height), free = model.frame, torch.export.Dim.DYNAMIC
+    example = torch.zeros(2, height + 3, width + 5, 3, dtype=torch.uint8)
+    graph = _traced(_FromPixels(model), model, example, ({0: free, 1: free, 2: free},))
+    if label_from := model.task_definition.label_from:
+        _add_label(graph, label_from, model.classes)
     return graph
 
 
-def portable_graph(model: Model[Any, Any]) -> onnx.ModelProto:
-    """Return a graph that takes one image of the model's size, as (1, 3, size, size) floats from 0 to 1."""
-    size = model._network.size
-    return _traced(PortableNetwork(model._network, output_names(model)), model, torch.zeros(1, 3, size, size), None)
+def portable_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
+    """Return a graph that takes one image of the model's size, as (1, 3, height, width) floats from 0 to 1."""
+    network = PortableNetwork(model.network, output_names(model))
+    return _traced(network, model, torch.zeros(1, 3, *model.frame[::-1]), None)
 
 
 @contextmanager
@@ -75,19 +73,13 @@ def quiet_exporter() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _traced(module: nn.Module, model: Model[Any, Any], example: Tensor, dynamic_shapes: Any) -> onnx.ModelProto:
-    graph = traced(module, output_names(model), example, dynamic_shapes)
-    graph.metadata_props.add(key="classes", value=json.dumps(model.classes))
-    return graph
-
-
-def traced(module: nn.Module, names: Sequence[str], example: Tensor, dynamic_shapes: Any) -> onnx.ModelProto:
+def _traced(module: nn.Module, model: FittedModel[Any, Any], example: Tensor, dynamic_shapes: Any) -> onnx.ModelProto:
     with quiet_exporter():
         program = torch.onnx.export(
             module.eval(),
             (example,),
             input_names=[INPUT],
-            output_names=list(names),
+            output_names=output_names(model),
             opset_version=_OPSET,
             dynamic_shapes=dynamic_shapes,
             verbose=False,
@@ -99,6 +91,8 @@ def traced(module: nn.Module, names: Sequence[str], example: Tensor, dynamic_sha
     graph = program.model_proto
     for node in graph.graph.node:  # they hold stack traces, with the paths of this machine
         del node.metadata_props[:]
+    for key, value in ({"classes": model.classes} | model.export_facts()).items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
     return graph
 
 

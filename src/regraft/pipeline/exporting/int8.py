@@ -16,6 +16,12 @@ _LEAST_INPUTS = 32  # of a channel. With fewer, as in a depthwise convolution, r
 _KEPT_EXACT = "inverse_kernel"  # the out-of-distribution detector takes small differences of its large values
 _HIGHEST = 127
 _HIGHEST_IN_PRODUCTS = 63  # processors without VNNI add two products in 16 bits, which 8-bit weights could overflow
+_CONSTANTS = {
+    "int8/last_axis": np.array([-1]),
+    "int8/least": np.array(1e-12, np.float32),
+    "int8/step": np.array(1 / _HIGHEST, np.float32),
+    "int8/zero": np.array(128, np.uint8),
+}
 
 
 def has_token_products(graph: onnx.ModelProto) -> bool:
@@ -28,7 +34,8 @@ def has_token_products(graph: onnx.ModelProto) -> bool:
 def quantised(original: onnx.ModelProto, *, products: bool) -> onnx.ModelProto:
     """Return the graph with 8-bit weights, and a scale for each output channel.
 
-    With `products`, a transformer's linear layers also round their input to 8 bits, by its range in each call.
+    With `products`, a transformer's linear layers also round their input to 8 bits, each token by its own range.
+    So an image's answer does not depend on the others in its batch.
     """
     model = deepcopy(original)
     graph, tokens = model.graph, _token_tensors(original)
@@ -55,6 +62,8 @@ def quantised(original: onnx.ModelProto, *, products: bool) -> onnx.ModelProto:
             done.add(name)
         nodes += _integer_product(node, name) if is_product else [_with_weight(node, name)]
 
+    if products:
+        graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in _CONSTANTS.items())
     used = {name for node in nodes for name in node.input}
     for unused in [each for each in graph.initializer if each.name not in used]:
         graph.initializer.remove(unused)
@@ -105,13 +114,18 @@ def _with_weight(node: onnx.NodeProto, weight: str) -> onnx.NodeProto:
 
 
 def _integer_product(node: onnx.NodeProto, weight: str) -> list[onnx.NodeProto]:
-    """Return the pattern that ONNX Runtime fuses into one kernel."""
-    name = node.output[0]
-    inputs, scale, zero = f"{name}/input", f"{name}/input_scale", f"{name}/input_zero"
+    """Return nodes that scale each token to at most 1, multiply it in 8 bits, and scale the result back."""
+    tokens, name = node.input[0], node.output[0]
     return [
-        helper.make_node("DynamicQuantizeLinear", [node.input[0]], [inputs, scale, zero]),
-        helper.make_node("MatMulInteger", [inputs, f"{weight}/integers", zero], [f"{name}/sums"]),
+        helper.make_node("Abs", [tokens], [f"{name}/sizes"]),
+        helper.make_node("ReduceMax", [f"{name}/sizes", "int8/last_axis"], [f"{name}/largest"]),
+        helper.make_node("Add", [f"{name}/largest", "int8/least"], [f"{name}/range"]),
+        helper.make_node("Div", [tokens, f"{name}/range"], [f"{name}/unit"]),
+        helper.make_node("QuantizeLinear", [f"{name}/unit", "int8/step", "int8/zero"], [f"{name}/input"]),
+        # ONNX Runtime fuses these four into one kernel.
+        helper.make_node("MatMulInteger", [f"{name}/input", f"{weight}/integers", "int8/zero"], [f"{name}/sums"]),
         helper.make_node("Cast", [f"{name}/sums"], [f"{name}/floats"], to=onnx.TensorProto.FLOAT),
-        helper.make_node("Mul", [scale, f"{weight}/scales"], [f"{name}/both_scales"]),
-        helper.make_node("Mul", [f"{name}/floats", f"{name}/both_scales"], [name]),
+        helper.make_node("Mul", ["int8/step", f"{weight}/scales"], [f"{name}/both_scales"]),
+        helper.make_node("Mul", [f"{name}/floats", f"{name}/both_scales"], [f"{name}/scaled"]),
+        helper.make_node("Mul", [f"{name}/scaled", f"{name}/range"], [name]),
     ]

@@ -13,14 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from regraft.features.branch import Branch
 from regraft.networks.encoders.encoder import Encoder
-from regraft.tasks.anomaly.model import AnomalyNetwork
-from regraft.tasks.whole_image.model import Network
 
 
 class PortableNetwork(nn.Module):
-    """From (1, 3, size, size) floats between 0 and 1 to the named outputs, all as floats."""
+    """From (1, 3, height, width) floats between 0 and 1 to the named outputs, all as floats."""
 
-    def __init__(self, network: Network | AnomalyNetwork, names: Sequence[str]) -> None:
+    def __init__(self, network: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         self.network = deepcopy(network).cpu()
         self.names = names

@@ -2,50 +2,38 @@
 
 import io
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
 
-from regraft.core.progress import progress
-from regraft.data.store import PixelStore
 from regraft.networks.runtime.timing import median_seconds
-from regraft.pipeline.exporting.graphs import INPUT, quiet_exporter
+from regraft.pipeline.exporting.graphs import INPUT, output_names, quiet_exporter
 from regraft.pipeline.exporting.portable import PortableNetwork
-from regraft.tasks.anomaly.model import AnomalyNetwork
-from regraft.tasks.whole_image.model import Network
-from regraft.tasks.whole_image.task import ImageOutputs
+from regraft.tasks.fitted_model import FittedModel
 
 
 class Session:
     """A graph of either form, which is given images as a pixel store holds them. 0 `threads` stands for all."""
 
-    def __init__(self, content: bytes, threads: int = 0) -> None:
+    def __init__(self, content: bytes | Path, threads: int = 0) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         self._is_portable = self._session.get_inputs()[0].type == "tensor(float)"
 
     def run(self, pixels: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
-        """Return the named outputs for (images, side, side, 3) uint8 pixels."""
+        """Return the named outputs for (images, height, width, 3) uint8 pixels."""
         if not self._is_portable:
             return self._session.run(names, self._inputs(pixels))
         by_image = [self._session.run(names, self._inputs(image[None])) for image in pixels]
         return [np.concatenate(output) for output in zip(*by_image, strict=True)]
 
-    def outputs(self, store: PixelStore, names: Sequence[str]) -> ImageOutputs:
-        """Return the named outputs for every image, each run by itself."""
-        by_image = []
-        with progress("Checking the file", len(store)) as advance:
-            for row in range(len(store)):
-                by_image.append(self.run(store.take(np.array([row])), names))
-                advance(1)
-        return dict(zip(names, map(np.concatenate, zip(*by_image, strict=True)), strict=True))
-
-    def seconds(self, height: int, width: int | None = None) -> float:
-        """Return the time for one image that already has the model's size."""
-        inputs = self._inputs(np.random.default_rng(0).integers(0, 256, (1, height, width or height, 3), np.uint8))
+    def seconds(self, frame: tuple[int, int]) -> float:
+        """Return the time for one image that already has the model's width and height."""
+        inputs = self._inputs(np.random.default_rng(0).integers(0, 256, (1, *frame[::-1], 3), np.uint8))
         return median_seconds(lambda: self._session.run(None, inputs))
 
     def _inputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
@@ -54,10 +42,13 @@ class Session:
         return {INPUT: pixels}
 
 
-def onnx_seconds(network: Network | AnomalyNetwork, names: Sequence[str], height: int, width: int) -> float:
-    """Return the time that the network's portable file would take for one image, on one core."""
-    portable, example = PortableNetwork(network, names).eval(), torch.zeros(1, 3, height, width)
+def onnx_seconds(model: FittedModel[Any, Any]) -> float:
+    """Return the time that the model's portable file would take for one image, on one core."""
+    portable, example = (
+        PortableNetwork(model.network, output_names(model)).eval(),
+        torch.zeros(1, 3, *model.frame[::-1]),
+    )
     content: Any = io.BytesIO()
     with quiet_exporter():  # the tracing exporter covers fewer networks than the usual one, but is much quicker
         torch.onnx.export(portable, (example,), content, input_names=[INPUT], dynamo=False)
-    return Session(content.getvalue(), threads=1).seconds(height, width)
+    return Session(content.getvalue(), threads=1).seconds(model.frame)

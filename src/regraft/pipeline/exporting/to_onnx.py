@@ -1,41 +1,36 @@
-"""A model as one ONNX file, which is written only if it answers as the model does. It needs the extra `export`."""
+"""A model as an ONNX file, which is written only if it answers as the model does. It needs the extra `export`."""
 
+import glob
+import uuid
 from collections.abc import Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 from PIL import Image
 
 from regraft.core.errors import RegraftError
-from regraft.core.files import write_bytes, write_json
-from regraft.core.progress import say, warn
+from regraft.core.files import move_over, staging_in, write_bytes, write_with_description, writing_errors_named
+from regraft.core.progress import progress, say
 from regraft.core.text import counted, significant
 from regraft.data.folds import groups_of
-from regraft.data.image_set import ImageSet
+from regraft.data.images.reader import Decoded, read_all
 from regraft.data.sources import open_images
-from regraft.data.store import PixelStore
 from regraft.networks.runtime.inference import Inference
 from regraft.networks.runtime.timing import milliseconds
 from regraft.pipeline.exporting.graphs import INPUT, flexible_graph, output_names, portable_graph
 from regraft.pipeline.exporting.int8 import has_token_products, quantised
 from regraft.pipeline.exporting.running import Session
-from regraft.tasks.whole_image.model import Model
-from regraft.tasks.whole_image.task import ImageOutputs, ImageTask
+from regraft.tasks.entry import Split
+from regraft.tasks.fitted_model import FittedModel, readable_outputs
+from regraft.tasks.task import Outputs
 
-DESCRIPTION_FORMAT = 1
-_TOLERANCE = 1e-3
-MOST_LOSS = 0.01  # a point of accuracy, or a hundredth of an error
-_ENOUGH_IMAGES = 100  # to show a loss of one point
-
-
-class _Comparison(NamedTuple):
-    """How a file does beside the model, on the user's images."""
-
-    loss: float
-    figures: str
+MOST_WEIGHT_BYTES = 2_000_000_000  # in the file itself, which its format limits to 2 GiB
+_DESCRIPTION_FORMAT = 1
+_MOST_LOSS = 0.01  # a point of accuracy, or a hundredth of an error
+_LEAST_IMAGES = 100  # that can show a loss of one point
 
 
 def description_path(path: Path) -> Path:
@@ -43,99 +38,114 @@ def description_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def write_onnx(model: Model[Any, Any], path: Path, *, portable: bool, int8: bool, images: ImageSet | None) -> None:
+def write_onnx(
+    model: FittedModel[Any, Any], path: Path, *, portable: bool, int8: bool, images: Split[Any] | None
+) -> None:
     """Write the file. `images`, with or without labels, are those to compare it with the model on."""
-    model = _in_float32(model)
-    store = None if images is None else model._store_of(images)
+    if int8 and images and (count := len(np.unique(groups_of(images.store)))) < _LEAST_IMAGES:
+        raise RegraftError(
+            f"{counted(count, 'distinct image')} cannot show whether 8 bits lose a point. Add {_LEAST_IMAGES - count} "
+            "to --images, which need no labels, or leave --int8 out."
+        )
+    model = copy(model)
+    model.network, model.inference = deepcopy(model.network).cpu(), Inference.on("cpu", "float32")
     graph = portable_graph(model) if portable else flexible_graph(model)
-    content = graph.SerializeToString()
-    _check_on_blotches(content, model, path)
-    if store is not None:
-        if int8 and len(store) < _ENOUGH_IMAGES:
-            warn(f"{counted(len(store), 'image')} cannot show a loss of one point. Use {_ENOUGH_IMAGES} or more.")
-        content = _first_that_agrees(_quantised_files(graph, portable) if int8 else iter([content]), model, store, path)
-    seconds = Session(content, threads=1).seconds(model._network.size)
-    if portable:
-        write_json(description_path(path), _description(model))
-    write_bytes(path, content)
-    say(f"The file has {significant(len(content) / 1e6)} MB. An image takes {milliseconds(seconds)} on one core.")
+    with writing_errors_named(path), staging_in(path.parent) as staging:
+        file = _saved(graph, staging, path.name)
+        _check_on_blotches(Session(file), model, path)
+        if images:
+            files = (_saved(each, staging, path.name) for each in _quantised(graph, portable)) if int8 else iter([file])
+            file = _first_that_agrees(files, model, images, path)
+        seconds = Session(file, threads=1).seconds(model.frame)
+        megabytes = sum(each.stat().st_size for each in file.parent.iterdir()) / 1e6
+        _publish(file, path, _description(model) if portable else None)
+    say(f"The file has {significant(megabytes)} MB. An image takes {milliseconds(seconds)} on one core.")
 
 
-def _in_float32(model: Model[Any, Any]) -> Model[Any, Any]:
-    network, inference = deepcopy(model._network).cpu(), Inference.on("cpu", "float32")
-    return Model(model._task, network, head=model.head, cut=model.cut, scale=model._scale, inference=inference)
+def _saved(graph: onnx.ModelProto, staging: Path, name: str) -> Path:
+    """Write the graph to a new subfolder, and its weights beside it if they are too large to go in."""
+    number = uuid.uuid4().hex[:8]
+    (staging / number).mkdir()
+    if sum(len(weight.raw_data) for weight in graph.graph.initializer) <= MOST_WEIGHT_BYTES:
+        onnx.save_model(graph, staging / number / name, "protobuf")
+    else:  # under a new name each time, so that a file can never be paired with another's weights
+        beside = {"save_as_external_data": True, "location": f"{name}.{number}.data"}
+        onnx.save_model(deepcopy(graph), staging / number / name, "protobuf", **beside)  # type: ignore[arg-type]
+    return staging / number / name
 
 
-def _check_on_blotches(content: bytes, model: Model[Any, Any], path: Path) -> None:
+def _publish(file: Path, path: Path, description: dict[str, Any] | None) -> None:
+    pattern = f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"
+    replaced = list(path.parent.glob(pattern)) if path.exists() else []
+    for weights in file.parent.glob(pattern):
+        move_over(weights, path.with_name(weights.name))
+        say(f"The weights are too large for one ONNX file. Keep {weights.name} beside it.")
+    if description:
+        write_with_description(path, file.read_bytes(), description_path(path), description)
+    else:
+        write_bytes(path, file.read_bytes())
+    for weights in replaced:
+        weights.unlink()
+
+
+def _check_on_blotches(session: Session, model: FittedModel[Any, Any], path: Path) -> None:
     """Compare the file with `predict` on blotches from coarse to fine, in two batch sizes other than the traced one."""
-    size, random = model._network.size, np.random.default_rng(0)
+    random, name = np.random.default_rng(0), model.task_definition.output_names[0]
     blotches = (Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)) for n in (2, 4, 8, 32))
-    images = np.stack([np.asarray(each.resize((size, size))) for each in blotches])
-    name = model._task.output_names[0]
-    ours = np.stack(
-        [outputs[name] for _, outputs in model._each_image(open_images(images)) if isinstance(outputs, dict)]
-    )
-    session = Session(content)
+    images = np.stack([np.asarray(each.resize(model.frame)) for each in blotches])
+    ours = np.stack([readable_outputs(*each)[name] for each in model.each_image(open_images(images))])
     theirs = np.concatenate([session.run(batch, [name])[0] for batch in (images[:1], images[1:])])
     gap = np.abs(theirs - ours).max() / max(1, np.abs(ours).max())
-    if not gap <= _TOLERANCE:
+    if not gap <= model.export_tolerance:
         raise RegraftError(
             f"{path} was not written, as its answers differ from those of `predict` by {gap:.4f}. "
             "Upgrade onnxscript and onnxruntime."
         )
 
 
-def _quantised_files(graph: onnx.ModelProto, portable: bool) -> Iterator[bytes]:
-    """Yield the faster file first, and then the more exact one."""
+def _quantised(graph: onnx.ModelProto, portable: bool) -> Iterator[onnx.ModelProto]:
+    """Yield the faster graph first, and then the more exact one."""
     if not portable and has_token_products(graph):
-        yield quantised(graph, products=True).SerializeToString()
+        yield quantised(graph, products=True)
         say("Multiplying in 8 bits loses too much, so only the weights are rounded.")
-    yield quantised(graph, products=False).SerializeToString()
+    yield quantised(graph, products=False)
 
 
-def _first_that_agrees(files: Iterator[bytes], model: Model[Any, Any], store: PixelStore, path: Path) -> bytes:
-    names = model._task.output_names
-    ours = model._outputs_of_store(store, names)
-    for content in files:
-        outputs = Session(content).outputs(store, names)
-        theirs = {name: values.astype(ours[name].dtype) for name, values in outputs.items()}
-        comparison = _compared(model._task, store, ours, theirs)
-        if round(comparison.loss, 6) <= MOST_LOSS:
-            say(comparison.figures)
-            return content
-    advice = "" if store.images.classes else ", or give labelled --images: without labels, every change is a loss"
-    raise RegraftError(
-        f"{path} was not written, as it loses more than one point. {comparison.figures} Leave --int8 out{advice}."
-    )
+def _first_that_agrees(files: Iterator[Path], model: FittedModel[Any, Any], images: Split[Any], path: Path) -> Path:
+    task, ours = model.task_definition, model.outputs(images.store)
+    has_labels, groups = task.entry.has_labels(images.labelled), groups_of(images.store)
+    for file in files:
+        outputs = _outputs_of_file(Session(file), model, images)
+        theirs = {name: values.astype(np.asarray(ours[name][0]).dtype) for name, values in outputs.items()}
+        changed = int((~task.agreement(ours, theirs)).sum())
+        loss = changed / len(images)
+        figures = f"The file changes the model's answer for {changed:,} of {counted(len(images), 'image')}."
+        if has_labels:
+            before, after = (task.metrics(images.labelled, each, groups) for each in (ours, theirs))
+            if (measured := after.loss_against(before)) is not None:
+                (metric, value), reference = after.main_figure(), before.main_figure()[1]
+                loss, figures = measured, f"{figures} Its {metric} is {value}, and the model's {reference}."
+        if round(loss, 6) <= _MOST_LOSS:
+            say(figures)
+            return file
+    advice = "" if has_labels else ", or give labelled --images: without labels, every change is a loss"
+    raise RegraftError(f"{path} was not written, as it loses more than one point. {figures} Leave --int8 out{advice}.")
 
 
-def _compared(task: ImageTask, store: PixelStore, ours: ImageOutputs, theirs: ImageOutputs) -> _Comparison:
-    changed = int((~task.agreement(ours, theirs)).sum())
-    figures = f"The file changes the model's answer for {changed:,} of {counted(len(store), 'image')}."
-    if not store.images.classes:
-        return _Comparison(changed / len(store), figures)
-    groups, metric = groups_of(store), task.metric_of_interval["interval"]
-    before, after = (getattr(task.metrics(store.images, each, groups), metric) for each in (ours, theirs))
-    loss = before - after if task.metric_is_share else (after - before) / max(before, 1e-12)
-    figures += f" Its {task.metric_name} is {task.metric_text(after)}, and the model's {task.metric_text(before)}."
-    return _Comparison(loss, figures)
+def _outputs_of_file(session: Session, model: FittedModel[Any, Any], images: Split[Any]) -> Outputs:
+    names, items, by_image = model.task_definition.output_names, images.store.images.items, []
+    with progress("Checking the file", len(items)) as advance:
+        for frame in read_all(items, max(model.frame), model.scale, keep_aspect=lambda _: model.frame):
+            if not isinstance(frame, Decoded):
+                raise RegraftError(f"An image in {images.store.images.origin} changed during the run. Restore it.")
+            by_image.append(session.run(frame.pixels[None], names))
+            advance(1)
+    return dict(zip(names, map(np.concatenate, zip(*by_image, strict=True)), strict=True))
 
 
-def _description(model: Model[Any, Any]) -> dict[str, Any]:
+def _description(model: FittedModel[Any, Any]) -> dict[str, Any]:
     """Return what a program must know to use the portable file."""
-    size = model._network.size
-    return {
-        "format": DESCRIPTION_FORMAT,
-        "task": model.task,
-        "size": size,
-        "input": {
-            "name": INPUT,
-            "shape": [1, 3, size, size],
-            "type": "float32",
-            "colours": "RGB, from 0 to 1",
-            "resizing": "the whole upright image, squeezed to the square with an antialiased bicubic filter",
-        },
-        "outputs": output_names(model),
-        "classes": model.classes,
-        "label_from": model._task.likeliest_of,  # the output whose highest column is the answer, if there is one
-    }
+    taken = {"name": INPUT, "shape": [1, 3, *model.frame[::-1]], "type": "float32", "colours": "RGB, from 0 to 1"}
+    taken["resizing"] = "the whole upright image, resized to that shape with an antialiased bicubic filter"
+    facts = {"format": _DESCRIPTION_FORMAT, "task": model.task, "classes": model.classes}
+    return facts | {"input": taken, "outputs": output_names(model)} | model.export_facts()

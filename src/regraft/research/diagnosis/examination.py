@@ -46,7 +46,7 @@ class Examiner:
         settings: DiagnoseSettings,
         fabric: Fabric,
     ) -> None:
-        if settings.protocol in PROTOCOLS and not task.likeliest_of:
+        if settings.protocol in PROTOCOLS and not task.is_single_label:
             raise RegraftError(
                 f"The protocol {settings.protocol} is for classes. For {task.name}, leave --protocol out."
             )

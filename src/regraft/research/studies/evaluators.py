@@ -92,7 +92,7 @@ def _fit(trial: Trial, device: str) -> Result:
         "loss": scores.loss,
         "training_accuracy": training_scores.accuracy,
         "training_loss": training_scores.loss,
-        "parameters": sum(weight.numel() for weight in model._network.head.parameters()),
+        "parameters": sum(weight.numel() for weight in model.network.head.parameters()),
     }
     result: Result = {"rows": [row]}
     if trial.settings.evaluation.get("score_each_epoch"):

@@ -20,7 +20,6 @@ from regraft.tasks.patch_bags import Background, Bags, MatchedFilters, Sample
 from regraft.tasks.statistics.ranking import auroc
 from regraft.tasks.whole_image.learners.probe import standardising_head
 
-LEAST_DEFECTS = 3  # for a head that learns from them
 _FOLDS = 10
 # With ten defects the AUROCs often tie or differ by chance. So a rival must undo this share of the misranked pairs,
 # and at least so many of all pairs.

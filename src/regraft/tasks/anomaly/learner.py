@@ -2,12 +2,13 @@
 
 1. Choose the resolution, and as many images as the time allows (`_plan`).
 2. Read every frame in tiles, and keep its patches (`_bags`).
-3. Fit each head that the labels allow, and keep the best by its out-of-fold scores (`anomaly_heads.py`).
+3. Fit each head that the labels allow, and keep the best by its out-of-fold scores (`heads.py`).
 4. Set the threshold on those scores, and on those of images that there was no room to learn from (`_finished`).
 """
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,20 +27,22 @@ from regraft.features.extraction import FeatureExtractor
 from regraft.features.tiled import TiledBranch
 from regraft.features.tiling import Tiling
 from regraft.networks.encoders.encoder import Encoder
-from regraft.networks.encoders.opening import resized_encoder
+from regraft.networks.encoders.opening import open_encoder, resized_encoder
 from regraft.networks.encoders.weights import load_weights
 from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.alarm import operating_point
-from regraft.tasks.anomaly.heads import LEAST_DEFECTS, Scorer, best_scorer, fit_scorers
+from regraft.tasks.anomaly.entry import LEAST_DEFECTS
+from regraft.tasks.anomaly.heads import Scorer, best_scorer, fit_scorers
 from regraft.tasks.anomaly.model import AnomalyModel, AnomalyNetwork
-from regraft.tasks.anomaly.task import Anomaly, AnomalyOutputs
+from regraft.tasks.anomaly.report import anomaly_report
+from regraft.tasks.anomaly.task import Anomaly
+from regraft.tasks.fitted_model import THUMBNAIL_SIDE
+from regraft.tasks.learner import OPERATIONS_A_SECOND, REPORT_SECONDS, Attempt, Fitted, Job, Learner, TrainingData
 from regraft.tasks.patch_bags import MEMORY_SIZE, Bags
 from regraft.tasks.statistics.tolerance import scores_needed
 from regraft.tasks.task import Evaluation
-from regraft.tasks.whole_image.learners.context import Attempt, Job
-from regraft.tasks.whole_image.learners.costs import OPERATIONS_A_SECOND, REPORT_SECONDS
 
 _USUAL_SIZE = 448
 _LEAST_SIZE = 224
@@ -51,6 +54,7 @@ _IMAGES_BEFORE_DETAIL = 40  # the resolution falls before fewer than these are u
 _LEAST_IMAGES = 10
 _COST_IN_TILES = 1.7  # of a pixel, over that at 224 px, as tiles overlap and attention outgrows their area
 _HEAD_SECONDS = 10.0
+_MOST_FIRST_SIZE = 224  # at which the encoder is opened to be measured. It is opened again for the tiles.
 _ROOM_TO_GAIN = 0.99  # the AUROC below which a finer resolution is tried
 _DESCRIPTIONS = {
     "memory": "comparing each patch with normal ones",
@@ -72,13 +76,35 @@ class AnomalyContext(Job[FitSettings]):
 
 class AnomalyResult(NamedTuple):
     model: AnomalyModel
-    out_of_fold: Evaluation[ImageSet, AnomalyOutputs]
+    out_of_fold: Evaluation[ImageSet]
     attempts: list[Attempt]
 
 
 class _Plan(NamedTuple):
     size: int  # the side of a square with a frame's area
     rows: np.ndarray  # the images to learn from
+
+
+class AnomalyLearner(Learner[ImageSet]):
+    side = THUMBNAIL_SIDE
+
+    def __init__(self, job: Job[FitSettings], task: Anomaly, train: ImageSet) -> None:
+        self.job, self.task, settings = job, task, job.settings
+        # A transformer takes only whole patches, so a size that is asked for is the frame's, and not the encoder's.
+        first_size = settings.size if settings.scratch and (settings.size or 0) <= _MOST_FIRST_SIZE else None
+        self.encoder = open_encoder(replace(settings, size=first_size), lambda: typical_side(train))
+
+    def fit(self, data: TrainingData[ImageSet]) -> Fitted:
+        context = AnomalyContext(
+            **vars(self.job),
+            task=self.task,
+            train=data.train.store,
+            folds=data.folds,
+            encoder=self.encoder,
+            images_to_score=data.images_to_score,
+        )
+        model, held_out, attempts = fit_anomaly_model(context)
+        return Fitted(model=model, held_out=held_out, report=partial(anomaly_report, model, attempts))
 
 
 def fit_anomaly_model(context: AnomalyContext) -> AnomalyResult:
@@ -151,8 +177,6 @@ def _heads(context: AnomalyContext, plan: _Plan) -> tuple[str, ...]:
     is_defect = context.task.is_defect(context.train.images)[plan.rows]
     has_defects = len(np.unique(context.folds.groups[plan.rows][is_defect])) >= LEAST_DEFECTS
     head = context.pinned.get("head")
-    if head not in (None, "memory") and not has_defects:
-        raise RegraftError(f"The head {head} needs at least {LEAST_DEFECTS} defects. Add some, or leave --head out.")
     return (head,) if head else ANOMALY_HEADS if has_defects else ("memory",)
 
 
@@ -209,8 +233,8 @@ def _finished(
     model = AnomalyModel(task, network, head=best.name, scale=train.scale, inference=context.inference)
 
     if len(extra := _extra_rows(context, plan, branch)):
-        outputs = model._outputs(train.images.subset(extra))
-        rows, scores, maps = np.append(rows, extra), np.append(scores, outputs.scores), maps + outputs.maps
+        outputs = model.outputs(train.subset(extra))
+        rows, scores, maps = np.append(rows, extra), np.append(scores, outputs["score"]), maps + outputs["map"]
     if len(rows) < len(train):
         warn(f"Only {len(rows):,} of the {len(train):,} images were used. A longer --time uses more of them.")
     if context.was_shown is not None:  # those would look more normal to it than new ones
@@ -224,11 +248,8 @@ def _finished(
         {"file": item.name, "truth": truth, "label": task.classes[score > threshold], "score": score}
         for item, truth, score in zip(images.items, images.class_names(), scores.tolist(), strict=True)
     ]
-    outputs = AnomalyOutputs(scores, maps, threshold)
+    outputs = {"score": scores, "map": maps, "defect": scores > threshold}
     metrics = task.held_out_metrics(images, outputs, groups, model.operating_point)
-    model.validation = metrics
-    for text in task.alarm.shortfalls(model.operating_point):
-        warn(text)
     return model, Evaluation(images, outputs, metrics)
 
 

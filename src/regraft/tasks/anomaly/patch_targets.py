@@ -19,6 +19,7 @@ from regraft.core.progress import progress
 from regraft.data.image_set import ImageSet
 from regraft.networks.augment.views import as_images, pinned, sent
 from regraft.tasks.anomaly.model import AnomalyModel
+from regraft.tasks.distillation import Counts
 from regraft.train.distillation import principal_components
 
 MOST_FRAMES = 300
@@ -36,13 +37,17 @@ class PatchTargets:
     frames: list[np.ndarray]
     features: list[Tensor]
     stride: int
+    counts: Counts
 
 
-def patch_targets(teacher: AnomalyModel, images: ImageSet, budget: Budget | None) -> PatchTargets:
-    """Show the teacher the images in turn, until the budget or the room for their patches is used up."""
-    branch, frames, patches = teacher._network.branch, [], list[Tensor]()
+def patch_targets(teacher: AnomalyModel, images: ImageSet, labelled: int, budget: Budget | None) -> PatchTargets:
+    """Show the teacher the images in turn, until the budget or the room for their patches is used up.
+
+    The first `labelled` of them are training images.
+    """
+    branch, frames, patches = teacher.network.branch, [], list[Tensor]()
     with progress("Showing the teacher images", len(images)) as advance:
-        for result in branch.each_frame(images, teacher._scale, teacher._inference, branch, branch):
+        for result in branch.each_frame(images, teacher.scale, teacher.inference, branch, branch):
             if not isinstance(result, str):
                 frames.append(result[0].pixels)
                 patches.append(result[1][0].half().cpu())
@@ -53,7 +58,8 @@ def patch_targets(teacher: AnomalyModel, images: ImageSet, budget: Budget | None
     stride = branch.tiling.stride
     components = principal_components(torch.cat(patches).float(), _COMPONENTS).split([len(own) for own in patches])
     features = [own.unflatten(0, (len(frame) // stride, -1)) for frame, own in zip(frames, components, strict=True)]
-    return PatchTargets(frames, features, stride)
+    labelled = min(labelled, len(frames))
+    return PatchTargets(frames, features, stride, Counts(labelled, len(frames) - labelled, 0))
 
 
 class PatchCrops:

@@ -1,7 +1,7 @@
 """The report of `fit` for anomalies: what the model catches, at what cost, and where it sees the faults."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,69 +9,47 @@ from PIL import Image
 
 from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
-from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, read_all
 from regraft.report.figures import picture
-from regraft.report.page import Section, Table, left_out, write_page
-from regraft.tasks.alarm import OperatingPoint
+from regraft.report.measures import network_name
+from regraft.report.page import Report, Section, Table
 from regraft.tasks.alarm_report import threshold_section
-from regraft.tasks.anomaly.task import AnomalyOutputs, AnomalyScores
+from regraft.tasks.anomaly.model import AnomalyModel
+from regraft.tasks.anomaly.task import AnomalyScores
 from regraft.tasks.heat_maps import anomaly_heat, highlighted
-from regraft.tasks.whole_image.learners.context import Attempt
-from regraft.tasks.whole_image.report.page import NETWORK_NAMES
+from regraft.tasks.learner import Attempt
+from regraft.tasks.task import Evaluation
 
 _SHOWN_PICTURES = 12
 _PICTURE_SIDE = 384
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class AnomalyResults:
-    train: ImageSet
-    scale: DepthScale
-    network: str  # the encoder's name
-    stages: Sequence[str]
-    point: OperatingPoint
-    attempts: Sequence[Attempt]
-    validation: AnomalyScores | None
-    test: AnomalyScores | None
-    # The rest are of the test images if there are any, and else of the held-out ones.
-    images: ImageSet
-    is_defect: np.ndarray
-    outputs: AnomalyOutputs
-
-
-def write_anomaly_page(path: Path, results: AnomalyResults, warnings: Sequence[str]) -> None:
-    scores, kind = results.test or results.validation, "test" if results.test else "held-out"
-    assert scores is not None
-    values, is_defect = results.outputs.scores, results.is_defect
-    is_flagged, worst_first = values > results.outputs.threshold, np.argsort(-values, kind="stable")
+def anomaly_report(model: AnomalyModel, attempts: Sequence[Attempt], evaluation: Evaluation[ImageSet] | None) -> Report:
+    scores, kind = model.test or model.validation, "test" if model.test else "held-out"
+    assert scores and evaluation and model.operating_point
+    values, is_flagged = evaluation.outputs["score"], evaluation.outputs["defect"]
+    is_defect, highest_first = model.task_definition.is_defect(evaluation.labelled), np.argsort(-values, kind="stable")
+    heat_maps = partial(_heat_maps, model, evaluation)
     header, rows = scores.table()
     sections = [
-        threshold_section(results.point, values, is_defect, kind),
-        *_heat_maps(
-            results, "Missed defects", worst_first[::-1], is_defect & ~is_flagged, "The lowest score comes first."
-        ),
-        *_heat_maps(
-            results,
+        threshold_section(model.operating_point, values, is_defect, kind),
+        *heat_maps("Missed defects", highest_first[::-1], is_defect & ~is_flagged, "The lowest score comes first."),
+        *heat_maps(
             "False alarms",
-            worst_first,
+            highest_first,
             ~is_defect & is_flagged,
             "Check whether they really are normal. If so, add more images like them.",
         ),
-        *_heat_maps(
-            results,
+        *heat_maps(
             "Caught defects",
-            worst_first[::-1],
+            highest_first[::-1],
             is_defect & is_flagged,
             "The closest calls come first. If the orange misses the fault, the model was right for a wrong reason.",
         ),
         Section("Classes", f"The {kind} images, by your labels.", table=Table([name.title() for name in header], rows)),
-        _the_model(results),
-        *left_out(results.train.skipped),
+        _the_model(model, attempts),
     ]
-    write_page(
-        path, f"regraft fit: {results.train.origin}", _opening(scores, kind), sections, [*scores.caveats(), *warnings]
-    )
+    return Report(_opening(scores, kind), sections)
 
 
 def _opening(scores: AnomalyScores, kind: str) -> str:
@@ -87,32 +65,37 @@ def _opening(scores: AnomalyScores, kind: str) -> str:
     return f"This model {', and '.join(claims)}."
 
 
-def _heat_maps(results: AnomalyResults, title: str, order: np.ndarray, among: np.ndarray, advice: str) -> list[Section]:
-    rows, outputs = order[among[order]][:_SHOWN_PICTURES], results.outputs
-    items = results.images.subset(rows).items
+def _heat_maps(
+    model: AnomalyModel, evaluation: Evaluation[ImageSet], title: str, order: np.ndarray, among: np.ndarray, advice: str
+) -> list[Section]:
+    rows, outputs = order[among[order]][:_SHOWN_PICTURES], evaluation.outputs
+    items = evaluation.labelled.subset(rows).items
     pictures = []
-    for row, item, image in zip(rows, items, read_all(items, _PICTURE_SIDE, results.scale, True), strict=True):
+    for row, item, image in zip(rows, items, read_all(items, _PICTURE_SIDE, model.scale, True), strict=True):
         if isinstance(image, Decoded):
-            drawn = highlighted(Image.fromarray(image.pixels), anomaly_heat(outputs.maps[row], outputs.threshold))
-            caption = (f"score {outputs.scores[row]:.1f}", Path(item.name).name)
+            drawn = highlighted(
+                Image.fromarray(image.pixels), anomaly_heat(outputs["map"][row], float(model.network.threshold))
+            )
+            caption = (f"score {outputs['score'][row]:.1f}", Path(item.name).name)
             pictures.append(picture(np.asarray(drawn), *caption, aspect=drawn.width / drawn.height, side=_PICTURE_SIDE))
     reading = f"{int(among.sum()):,} in all. Orange marks what the model finds unusual. {advice}"
     return [Section(title, reading, pictures=pictures)] if len(rows) else []
 
 
-def _the_model(results: AnomalyResults) -> Section:
-    network = NETWORK_NAMES.get(results.network, results.network)
+def _the_model(model: AnomalyModel, attempts: Sequence[Attempt]) -> Section:
+    branch = model.network.branch.branch
+    network = network_name(branch.encoder.spec.origin)
     terms = [
         (
             "What it is",
-            f"A score for each small patch, from the layers {', '.join(results.stages)} of {network}.",
+            f"A score for each small patch, from the layers {', '.join(branch.stages)} of {network}.",
         ),
-        ("Threshold", f"{results.point.threshold:.2f}, where a typical normal image scores 0."),
+        ("Threshold", f"{float(model.network.threshold):.2f}, where a typical normal image scores 0."),
     ]
-    for name, scores in (("Held-out images", results.validation), ("Test images", results.test)):
+    for name, scores in (("Held-out images", model.validation), ("Test images", model.test)):
         if scores and scores.figures():
             terms.append((name, "; ".join(f"{figure} {text}" for figure, text in scores.figures())))
-    rows = [(each.name[0].upper() + each.name[1:], each.outcome, percent(each.score)) for each in results.attempts]
+    rows = [(each.name[0].upper() + each.name[1:], each.outcome, percent(each.score)) for each in attempts]
     reading = (
         "AUROC is the chance that a defect scores higher than a normal image. A few defects cannot tell close results "
         "apart, so the first way is kept unless another is clearly better. run.json lists every setting."

@@ -1,26 +1,24 @@
 """Anomaly detection: an image is normal, or has a defect of any kind, seen before or not."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Self, TextIO
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from regraft.core.errors import RegraftError, some
-from regraft.core.progress import warn
+from regraft.core.keywords import ClassWeight
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
-from regraft.data.objects.sources import holds_objects
-from regraft.data.sources import describe, open_for_scoring, open_splits
 from regraft.tasks.alarm import Alarm, OperatingPoint, normal_class
-from regraft.tasks.anomaly.labels import DEFECT, AnomalyLabels
+from regraft.tasks.anomaly.entry import ANOMALY, is_defect
+from regraft.tasks.anomaly.labels import DEFECT
 from regraft.tasks.anomaly.localisation import localisation
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
 from regraft.tasks.statistics.ranking import auroc, auroc_interval
-from regraft.tasks.task import LabelledData, Task, TaskScores, write_records
+from regraft.tasks.task import Outputs, Task, TaskScores
 
-USUAL_FALSE_ALARMS = 0.05
+_USUAL_FALSE_ALARMS = 0.05
 _POOR_AUROC = 0.85
 _USELESS_AUROC = 0.7
 
@@ -36,12 +34,6 @@ class AnomalyPrediction:
     label: str | None = None
     score: float | None = None
     error: str | None = None
-
-
-class AnomalyOutputs(NamedTuple):
-    scores: np.ndarray
-    maps: list[np.ndarray]  # the scores of each image's patches, as (rows, columns)
-    threshold: float
 
 
 @dataclass(frozen=True)
@@ -107,66 +99,33 @@ class AnomalyScores(TaskScores):
         ]
 
 
-class Anomaly(Task[ImageSet, AnomalyOutputs]):
-    name = "anomaly"
-    model_kind = "defect finder"
-    labels_needed = "normal images, and any defects, as class folders or a label table"
-    settings_type = FitSettings
+class Anomaly(Task[ImageSet]):
+    """Its outputs are each image's `score`, the `map` of its patches' scores, and whether it is a `defect`."""
+
+    entry = ANOMALY
+    row_type = AnomalyPrediction
     scores_type = AnomalyScores
-    exports_to_onnx = True
-    row_formats = (".csv", ".jsonl")
-    labels = AnomalyLabels()
+    output_names = ("score", "map", "defect")
+    alarm: Alarm
 
     def __init__(self, alarm: Alarm) -> None:
         self.alarm = alarm
         self.classes = (alarm.normal, DEFECT)
 
     @classmethod
-    def can_read(cls, source: LabelledData) -> bool:
-        return not holds_objects(source.data, source.labels)
-
-    @classmethod
-    def read(cls, source: LabelledData) -> dict[str, ImageSet]:
-        return open_splits(source.data, source.labels, source.columns)
-
-    @classmethod
-    def read_for_scoring(cls, source: LabelledData) -> ImageSet:
-        return open_for_scoring(source.data, source.labels, source.columns)
-
-    @classmethod
-    def describe(cls, splits: dict[str, ImageSet]) -> str:
-        return describe(splits)
-
-    @classmethod
-    def for_training(cls, train: ImageSet, settings: FitSettings | None = None) -> tuple[Self, ImageSet]:
-        settings, images = settings or FitSettings(), cls.labels.for_training(train)
-        if settings.normal and not train.classes:
-            images = images.relabelled([settings.normal])
-        normal = normal_class(images.classes, settings.normal)
-        if normal.casefold() == DEFECT:
-            raise RegraftError(f"The normal class is called '{normal}', as the others are. Add a class of good images.")
-        if settings.recall and len(images.classes) < 2:
-            raise RegraftError(
-                f"--recall needs examples of defects, and {train.origin} has none. Add some, or give --false-alarms."
-            )
-        false_alarms = None if settings.recall else settings.false_alarms or USUAL_FALSE_ALARMS
-        return cls(Alarm(normal=normal, recall=settings.recall, false_alarms=false_alarms)), images
-
-    def scorable(self, labelled: ImageSet) -> ImageSet:
-        images = self.labels.for_scoring(labelled, self.classes)
-        if len(images.classes) > 1 and self.is_defect(images).all():
-            warn(f"{images.origin} has no class '{self.alarm.normal}', so {some(images.classes)} all count as defects.")
-        return images
+    def of(cls, train: ImageSet, settings: FitSettings, class_weight: ClassWeight | None = None) -> Self:
+        normal = normal_class(train.classes, settings.normal)
+        return cls(Alarm.asked(train.classes, settings) or Alarm(normal=normal, false_alarms=_USUAL_FALSE_ALARMS))
 
     def is_defect(self, images: ImageSet) -> np.ndarray:
-        return np.array([name.casefold() != self.alarm.normal.casefold() for name in images.classes])[images.labels]
+        return is_defect(images, self.alarm.normal)
 
     def strata(self, labelled: ImageSet) -> np.ndarray:
         return self.is_defect(labelled).astype(np.int64)
 
-    def metrics(self, labelled: ImageSet, outputs: AnomalyOutputs, groups: np.ndarray) -> AnomalyScores:
-        is_defect, is_flagged = self.is_defect(labelled), outputs.scores > outputs.threshold
-        area = auroc(outputs.scores, is_defect)
+    def metrics(self, labelled: ImageSet, outputs: Outputs, groups: np.ndarray) -> AnomalyScores:
+        is_defect, is_flagged = self.is_defect(labelled), outputs["defect"]
+        area = auroc(outputs["score"], is_defect)
         recall, recall_interval = _share(is_flagged, is_defect, groups)
         false_alarms, false_alarms_interval = _share(is_flagged, ~is_defect, groups)
         defects = np.flatnonzero(is_defect)
@@ -184,11 +143,11 @@ class Anomaly(Task[ImageSet, AnomalyOutputs]):
                 name: {"images": len(own), "flagged": int(own.sum())} for name, own in by_label.items() if len(own)
             },
             skipped=tuple(skip._asdict() for skip in labelled.skipped),
-            **localisation(labelled.subset(defects), [outputs.maps[row] for row in defects])._asdict(),
+            **localisation(labelled.subset(defects), [outputs["map"][row] for row in defects])._asdict(),
         )
 
     def held_out_metrics(
-        self, labelled: ImageSet, outputs: AnomalyOutputs, groups: np.ndarray, point: OperatingPoint
+        self, labelled: ImageSet, outputs: Outputs, groups: np.ndarray, point: OperatingPoint
     ) -> AnomalyScores:
         """Return the metrics of the images that set the threshold. Counting would flatter it, so they are estimates."""
         return replace(
@@ -199,24 +158,11 @@ class Anomaly(Task[ImageSet, AnomalyOutputs]):
             false_alarms_interval=None,
         )
 
-    def agreement(self, first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> np.ndarray:
-        """Return, for each image, whether two models decide alike."""
+    def row(self, file: str, outputs: Outputs) -> AnomalyPrediction:
+        return AnomalyPrediction(file, self.classes[int(outputs["defect"])], float(outputs["score"]))
+
+    def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
         return first["defect"] == second["defect"]
-
-    def label_text(self, cell: str) -> str:
-        return cell
-
-    def answer_text(self, outputs: dict[str, Any]) -> str:
-        return self.classes[int(outputs["defect"])]
-
-    def answers(self, row: AnomalyPrediction) -> list[str]:
-        return [] if row.label is None else [row.label]
-
-    def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
-        write_records(map(asdict, rows), out, suffix)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"classes": self.classes, "alarm": asdict(self.alarm)}
 
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> Self:

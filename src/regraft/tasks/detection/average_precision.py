@@ -13,9 +13,10 @@ from pycocotools.cocoeval import COCOeval
 
 from regraft.core.errors import some
 from regraft.core.progress import say, warn
-from regraft.core.text import counted, natural_order, percent
+from regraft.core.text import counted, percent
 from regraft.data.objects.annotations import Annotation, SceneSet
 from regraft.tasks.detection.design import USUAL_DETECTIONS
+from regraft.tasks.detection.entry import classes_in
 from regraft.tasks.task import TaskScores
 
 Detections = Sequence[Sequence[Annotation]]  # the objects that were found in each image
@@ -58,11 +59,6 @@ class DetectionScores(TaskScores):
             (name, own["objects"], *(percent(own[figure]) for figure in figures))
             for name, own in [("all classes", overall), *self.per_class.items()]
         ]
-
-
-def classes_in(scenes: SceneSet) -> tuple[str, ...]:
-    """Return the classes that have at least one object to learn."""
-    return tuple(sorted({each.label for scene in scenes.scenes for each in scene.targets}, key=natural_order))
 
 
 def score(truth: SceneSet, found: Detections, known: Sequence[str], has_masks: bool) -> DetectionScores:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from regraft.core.errors import RegraftError, look_up
+from regraft.core.errors import RegraftError
 from regraft.core.settings import DetectSettings
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import UnreadableError, read_image
@@ -17,24 +17,11 @@ from regraft.data.objects import masks
 from regraft.data.objects.annotations import Annotation, SceneSet
 from regraft.networks.augment.views import as_images, pinned, sent
 from regraft.tasks.detection.design import DetectorDesign
+from regraft.tasks.detection.entry import AUGMENTATIONS
 from regraft.train.objective import Objective
 
 _BOX_UNITS_A_PIXEL = 4096  # boxes are passed as integers, because mixed precision would round floats
 _SMALLEST_BOX_SIDE = 0.01  # in pixels: torchvision refuses a box without width or height
-_ZOOMS = (5 / 6, 1.0, 7 / 6)  # with only a few image sizes, the device can reuse the kernels that it has tuned
-
-
-class Augmentation(NamedTuple):
-    flip_chance: float
-    zooms: tuple[float, ...]  # one is drawn for each batch
-
-
-AUGMENTATIONS = {
-    "none": Augmentation(flip_chance=0, zooms=(1,)),
-    "flip": Augmentation(flip_chance=0.5, zooms=(1,)),
-    "scale": Augmentation(flip_chance=0, zooms=_ZOOMS),
-    "flip-scale": Augmentation(flip_chance=0.5, zooms=_ZOOMS),
-}
 
 
 class _Example(NamedTuple):
@@ -65,7 +52,7 @@ class SceneBatches:
         self.seed = settings.seed
         self.short_sides = settings.training_short_sides or (design.short_side,)
         self.device = device
-        self.augmentation = look_up("augmentation for a detector", settings.augment, AUGMENTATIONS)
+        self.augmentation = AUGMENTATIONS[settings.augment]
         self.class_numbers = {name: number for number, name in enumerate(classes, start=1)}
         self.labels = np.zeros(len(train), np.int64)  # the loop expects them, and the loss does not read them
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -33,10 +32,6 @@ class DetectorDesign:
     regions: int  # how many regions per image the box head trains on
     detections: int  # the most objects that it reports in one image
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "DetectorDesign":
-        return cls(**stored)
-
     def long_side(self, size: tuple[int, int]) -> int:
         """Return the length that the longer side of an image of that size is resized to."""
         return max(1, min(self.size, round(self.short_side * max(size) / min(size))))
@@ -44,8 +39,6 @@ class DetectorDesign:
 
 def design_for(train: SceneSet, encoder: Encoder, settings: DetectSettings, device: str) -> DetectorDesign:
     """Return a design that suits the training set's objects and the device, where the settings leave it open."""
-    if settings.head == "mask-rcnn" and not train.has_masks:
-        raise RegraftError(f"{train.images.origin} holds no masks for mask-rcnn to learn. Leave --head out.")
     largest = 640 if device == "cpu" else 1333
     size = settings.size or int(np.clip(np.median([max(scene.size) for scene in train.scenes]), 64, largest))
     stages = pyramid_stages(encoder)

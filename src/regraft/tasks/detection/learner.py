@@ -1,11 +1,15 @@
 """How a detector is fitted: an R-CNN on a feature pyramid over an encoder's stages, shaped to suit the data."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from regraft.core.settings import DetectSettings, EncoderSettings
+from regraft.core import cache
+from regraft.core.progress import say
+from regraft.core.settings import DetectSettings
+from regraft.core.text import counted
 from regraft.data.images.depth import DepthScale
 from regraft.data.objects.annotations import SceneSet
 from regraft.networks.encoders.encoder import PIXELS
@@ -13,63 +17,76 @@ from regraft.networks.encoders.opening import open_encoder
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.detection.batches import DetectionLoss, SceneBatches
 from regraft.tasks.detection.design import design_for
+from regraft.tasks.detection.entry import classes_in
 from regraft.tasks.detection.model import Detector
 from regraft.tasks.detection.network import build_detector, freeze
+from regraft.tasks.detection.report import detector_report
 from regraft.tasks.detection.task import Detection
-from regraft.tasks.whole_image.learners.context import Job
-from regraft.tasks.whole_image.learners.costs import MARGIN, REPORT_SECONDS
-from regraft.train.loop import History, Loop
+from regraft.tasks.entry import Split
+from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData
 
 _BATCH_NORM_IMAGES = 16  # a process's batch needs this many for usable BatchNorm statistics
 _TIMED_IMAGES = 4
+_LEAST_TO_HOLD_OUT = 20
+_THUMBNAIL_SIDE = 32
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class DetectorContext(Job[DetectSettings]):
-    """All that the detector's learner may use. Validation and test images are not here, so they steer nothing."""
+class DetectorLearner(Learner[SceneSet]):
+    side = _THUMBNAIL_SIDE  # they only tell copies apart. A detector decodes its images as it goes.
 
-    task: Detection
-    train: SceneSet
-    scale: DepthScale
-    images_to_score: int  # the number of validation and test images, for the time estimate
+    def __init__(self, job: Job[DetectSettings], task: Detection, train: SceneSet) -> None:
+        self.job = job
+        # A detector's `size` is the longer side of its images, and says nothing of the encoder.
+        self.encoder = open_encoder(replace(job.settings, size=None))
 
+    def fingerprints(self, data: TrainingData[SceneSet]) -> dict[str, str]:
+        scenes = data.train.labelled.scenes
+        return {"objects": cache.fingerprint([[tuple(each) for each in scene.annotations] for scene in scenes])}
 
-def untrained_detector(context: DetectorContext) -> Detector:
-    """Return a detector that suits the training set, with new heads and with the stages up to the cut frozen."""
-    settings, fabric = context.settings, context.fabric
-    # A detector's `size` is the longer side of its images, and says nothing of the encoder.
-    encoder = open_encoder(
-        EncoderSettings(
-            encoder=settings.encoder, scratch=settings.scratch, stem_stride=settings.stem_stride, seed=settings.seed
+    def fit(self, data: TrainingData[SceneSet]) -> Fitted:
+        job, (train, held_out) = self.job, self._divided(data)
+        detector = self._untrained(train.labelled, train.store.scale)
+        say(f"Fitting {detector.head} to {counted(len(train), 'image')} on {job.settings.encoder}.")
+        images_to_score = data.images_to_score + len(held_out or ())
+        budget = job.budget and job.budget.less(_seconds_to_score(detector, train.labelled, images_to_score))
+        batches = SceneBatches(
+            train.labelled, detector.classes, detector.design, detector.scale, job.settings, job.fabric.device
         )
-    )
-    design = design_for(context.train, encoder, settings, fabric.device.type)
-    cut = settings.cut or (PIXELS if settings.scratch else design.stages[0])
-    freezes_batch_norm = settings.freeze_batch_norm
-    if freezes_batch_norm is None:
-        freezes_batch_norm = settings.batch_size // fabric.world_size < _BATCH_NORM_IMAGES
-    # An encoder with random weights has no statistics worth keeping.
-    freeze(encoder, cut, design.stages[-1], freezes_batch_norm and not settings.scratch)
-    with seeded(settings.seed, 1):
-        network = build_detector(encoder, design, len(context.task.classes), settings.training_proposals)
-    task = Detection(context.task.category_ids, has_masks=design.head == "mask-rcnn")
-    return Detector(task, network, design=design, cut=cut, scale=context.scale, inference=context.inference)
+        history = job.loop(DetectionLoss(detector.network.train()), batches, job.settings, budget).train()
+        return Fitted(
+            model=detector,
+            held_out=detector.evaluation(held_out) if held_out else None,
+            report=partial(detector_report, detector, train.labelled, history),
+        )
+
+    def _divided(self, data: TrainingData[SceneSet]) -> tuple[Split[SceneSet], Split[SceneSet] | None]:
+        """Return the images to train on, and those that stand in for a missing validation split."""
+        settings = self.job.settings
+        if not data.has_validation_split and settings.holdout and len(data.train) >= _LEAST_TO_HOLD_OUT:
+            train, held_out = map(data.train.subset, data.folds.split(settings.holdout, settings.seed))
+            if set(classes_in(held_out.labelled)) & set(classes_in(train.labelled)):
+                return train, held_out
+        return data.train, None
+
+    def _untrained(self, train: SceneSet, scale: DepthScale) -> Detector:
+        """Return a detector that suits the training set, with new heads and with the stages up to the cut frozen."""
+        settings, fabric, encoder = self.job.settings, self.job.fabric, self.encoder
+        design = design_for(train, encoder, settings, fabric.device.type)
+        cut = settings.cut or (PIXELS if settings.scratch else design.stages[0])
+        freezes_batch_norm = settings.freeze_batch_norm
+        if freezes_batch_norm is None:
+            freezes_batch_norm = settings.batch_size // fabric.world_size < _BATCH_NORM_IMAGES
+        # An encoder with random weights has no statistics worth keeping.
+        freeze(encoder, cut, design.stages[-1], freezes_batch_norm and not settings.scratch)
+        task = Detection(Detection.of(train, settings).category_ids, has_masks=design.head == "mask-rcnn")
+        with seeded(settings.seed, 1):
+            network = build_detector(encoder, design, len(task.classes), settings.training_proposals)
+        return Detector(task, network, design=design, cut=cut, scale=scale, inference=self.job.inference)
 
 
-def train_detector(context: DetectorContext, detector: Detector) -> History:
-    """Train the detector in place, and return a row of figures for each epoch."""
-    settings, fabric = context.settings, context.fabric
-    budget = context.budget and context.budget.less(_seconds_to_score(context, detector))
-    batches = SceneBatches(context.train, detector.classes, detector._design, context.scale, settings, fabric.device)
-    is_pinned = "batch_size" in context.pinned
-    objective = DetectionLoss(detector._network)
-    return Loop(objective, batches, settings, fabric, context.run, pinned_batch=is_pinned, budget=budget).train()
-
-
-def _seconds_to_score(context: DetectorContext, detector: Detector) -> float:
-    """Return the time that the validation and test images will take, from the pace on a few training images."""
-    sample = context.train.images.subset(np.arange(min(_TIMED_IMAGES, len(context.train), context.images_to_score)))
+def _seconds_to_score(detector: Detector, train: SceneSet, images: int) -> float:
+    """Return the time that scoring so many images will take, from the pace on a few training images."""
+    sample = train.images.subset(np.arange(min(_TIMED_IMAGES, len(train), images)))
     started = time.monotonic()
-    for _ in detector._detect(sample):
-        pass
-    return REPORT_SECONDS + MARGIN * context.images_to_score * (time.monotonic() - started) / max(1, len(sample))
+    list(detector.run(sample))
+    return REPORT_SECONDS + MARGIN * images * (time.monotonic() - started) / max(1, len(sample))

@@ -3,38 +3,31 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from regraft.core.processes import gather_objects, process_count, rank
-from regraft.core.progress import progress
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, read_all
 from regraft.data.objects import masks
-from regraft.data.objects.annotations import Annotation, SceneSet
+from regraft.data.objects.annotations import Annotation
 from regraft.data.sources import Data
 from regraft.networks.augment.views import as_images
 from regraft.networks.encoders.encoder import Encoder, EncoderSpec
 from regraft.networks.runtime.inference import Inference
-from regraft.tasks.detection.average_precision import Detections, DetectionScores
+from regraft.tasks.detection.average_precision import DetectionScores
 from regraft.tasks.detection.design import DetectorDesign
+from regraft.tasks.detection.drawing import drawn
 from regraft.tasks.detection.network import build_detector
-from regraft.tasks.detection.task import DetectedObject, Detection, ImagesToSearch
-from regraft.tasks.drawing import drawn, save_drawing
-from regraft.tasks.fitted_model import FittedModel, report_unreadable
-from regraft.tasks.task import Evaluation
+from regraft.tasks.detection.task import DetectedObject, Detection
+from regraft.tasks.drawing import save_drawing
+from regraft.tasks.fitted_model import FittedModel
 
 _BACKBONE = "backbone."  # left off in the folder, so that the encoder's weights have the names of an encoder folder's
-
-
-class _Result(NamedTuple):
-    image: Decoded
-    objects: list[Annotation]
 
 
 class Detector(FittedModel[DetectedObject, DetectionScores]):
@@ -43,7 +36,7 @@ class Detector(FittedModel[DetectedObject, DetectionScores]):
     It has the members of a `regraft.Model`. Its `predict` gives a dictionary in COCO's results format for each object.
     """
 
-    _task: Detection
+    task_definition: Detection
 
     def __init__(
         self,
@@ -55,67 +48,50 @@ class Detector(FittedModel[DetectedObject, DetectionScores]):
         scale: DepthScale,
         inference: Inference,
     ) -> None:
-        super().__init__(task, design.head, cut, scale, inference)
-        self._network: Any = network
-        self._design = design
+        super().__init__(task, network, head=design.head, cut=cut, scale=scale, inference=inference)
+        self.design = design
 
-    def __repr__(self) -> str:
-        return f"<regraft detector: {len(self.classes)} classes, head {self.head}>"
+    def rows(self, images: Data, draw: Path | None = None) -> Iterator[DetectedObject]:
+        listed = self.task_definition.open_images(images)
+        return (
+            found
+            for row, (_, outputs) in enumerate(self.each_image(listed.images, draw))
+            if not isinstance(outputs, str)
+            for found in listed.rows(row, outputs["objects"])
+        )
 
-    def _rows(self, images: Data, draw: Path | None = None) -> Iterator[DetectedObject]:
-        return self._rows_of(self._task.open_images(images), draw)
-
-    def _rows_of(self, listed: ImagesToSearch, draw: Path | None) -> Iterator[DetectedObject]:
-        failures = []
-        for row, (item, result) in enumerate(zip(listed.images.items, self._detect(listed.images), strict=True)):
-            if isinstance(result, str):
-                failures.append(f"{item.name} ({result})")
-                continue
-            if draw:
-                save_drawing(drawn(result.image, result.objects, self.classes), draw, item.name)
-            yield from listed.rows(row, result.objects)
-        report_unreadable(failures, len(listed.images))
-
-    def _detect(self, images: ImageSet) -> Iterator[_Result | str]:
-        """Yield what is found in each image, or the reason why it cannot be read."""
-
-        def compute(image: Decoded | str) -> _Result | str:
+    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
+        def compute(image: Decoded | str) -> tuple[Decoded, list[Annotation]] | str:
             if isinstance(image, str):
                 return image
             resized = Image.fromarray(image.pixels)
-            resized.thumbnail((self._design.long_side(image.size),) * 2)
-            batch = as_images(torch.from_numpy(np.array(resized)[None]).to(self._inference.device))
-            (found,) = self._network(list(batch))
-            return _Result(image, _in_original_pixels(found, resized.size, image.size, self.classes))
+            resized.thumbnail((self.design.long_side(image.size),) * 2)
+            batch = as_images(torch.from_numpy(np.array(resized)[None]).to(self.inference.device))
+            (found,) = self.network(list(batch))
+            return image, _in_original_pixels(found, resized.size, image.size, self.classes)
 
-        decoded = read_all(images.items, self._design.size, self._scale, keep_aspect=True)
-        with progress("Detecting", len(images)) as advance:
-            for result in self._inference.run(self._network, compute, decoded):
-                yield result
-                advance(1)
+        decoded = read_all(images.items, self.design.size, self.scale, keep_aspect=True)
+        for item, result in zip(images.items, self.inference.run(self.network, compute, decoded), strict=True):
+            if draw and not isinstance(result, str):
+                save_drawing(drawn(*result, self.classes), draw, item.name)
+            yield result if isinstance(result, str) else {"objects": result[1]}
 
-    def _evaluate(self, labelled: SceneSet) -> Evaluation[SceneSet, Detections]:
-        own_images = labelled.images.subset(np.arange(rank(), len(labelled), process_count()))
-        parts = gather_objects([[] if isinstance(each, str) else each.objects for each in self._detect(own_images)])
-        found = [parts[row % len(parts)][row // len(parts)] for row in range(len(labelled))]
-        return Evaluation(labelled, found, self._task.metrics(labelled, found, np.arange(len(labelled))))
-
-    def _contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        config = {
-            "encoder": asdict(self._network.backbone.encoder.spec),
-            "design": asdict(self._design),
-            "preprocessing": {"frame": "whole", "depth": asdict(self._scale)},
-        }
-        return config, {name.removeprefix(_BACKBONE): tensor for name, tensor in self._network.state_dict().items()}
+    def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        config = {"encoder": asdict(self.network.backbone.encoder.spec), "design": asdict(self.design)}
+        return config, {name.removeprefix(_BACKBONE): tensor for name, tensor in self.network.state_dict().items()}
 
     @classmethod
-    def _from_contents(
-        cls, task: Detection, config: dict[str, Any], weights: Mapping[str, Tensor], inference: Inference
+    def from_contents(
+        cls,
+        task: Detection,
+        config: dict[str, Any],
+        weights: Mapping[str, Tensor],
+        scale: DepthScale,
+        inference: Inference,
     ) -> Self:
-        design = DetectorDesign.from_json(config["design"])
+        design = DetectorDesign(**config["design"])
         network = build_detector(Encoder(EncoderSpec.from_json(config["encoder"])), design, len(task.classes))
         network.load_state_dict({name: weights.get(name.removeprefix(_BACKBONE)) for name in network.state_dict()})
-        scale = DepthScale.from_json(config["preprocessing"]["depth"])
         return cls(task, network, design=design, cut=config["cut"], scale=scale, inference=inference)
 
 

@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NotRequired, Self, TextIO, TypedDict
 
 import numpy as np
 
-from regraft.core.errors import RegraftError, some
+from regraft.core.keywords import ClassWeight
 from regraft.core.settings import DetectSettings
 from regraft.data.image_set import ImageSet
-from regraft.data.objects.annotations import Annotation, SceneSet, describe_scenes
-from regraft.data.objects.sources import holds_objects, open_objects, open_objects_for_scoring, open_objects_with_ids
+from regraft.data.objects.annotations import Annotation, SceneSet
+from regraft.data.objects.sources import open_objects_with_ids
 from regraft.data.sources import Data, open_images
-from regraft.tasks.detection.average_precision import Detections, DetectionScores, classes_in, score
-from regraft.tasks.task import LabelledData, Task
+from regraft.tasks.detection.average_precision import DetectionScores, score
+from regraft.tasks.detection.entry import DETECTION, classes_in
+from regraft.tasks.task import Outputs, Task
 
 
 class DetectedObject(TypedDict):
@@ -52,13 +53,12 @@ class ImagesToSearch:
             yield result
 
 
-class Detection(Task[SceneSet, Detections]):
-    name = "detection"
-    model_kind = "detector"
-    labels_needed = "COCO annotations or YOLO's label files"
-    settings_type = DetectSettings
+class Detection(Task[SceneSet]):
+    """Its one output is the list of the `objects` that were found in each image."""
+
+    entry = DETECTION
     scores_type = DetectionScores
-    row_formats = (".json",)
+    output_names = ("objects",)
 
     def __init__(self, category_ids: dict[str, Any], has_masks: bool) -> None:
         self.category_ids = category_ids  # what the training file calls each class
@@ -66,51 +66,21 @@ class Detection(Task[SceneSet, Detections]):
         self.has_masks = has_masks
 
     @classmethod
-    def can_read(cls, source: LabelledData) -> bool:
-        return holds_objects(source.data, source.labels)
-
-    @classmethod
-    def read(cls, source: LabelledData) -> dict[str, SceneSet]:
-        splits = open_objects(source.data, source.labels)
-        if "train" not in splits:
-            beside = next(iter(splits.values())).images.origin
-            raise RegraftError(f"There are no training annotations beside {beside}. Name a file.")
-        return splits
-
-    @classmethod
-    def read_for_scoring(cls, source: LabelledData) -> SceneSet:
-        return open_objects_for_scoring(source.data, source.labels)
-
-    @classmethod
-    def describe(cls, splits: dict[str, SceneSet]) -> str:
-        return describe_scenes(splits)
-
-    @classmethod
-    def for_training(cls, train: SceneSet) -> tuple[Self, SceneSet]:
-        if not (classes := classes_in(train)):
-            raise RegraftError(f"{train.images.origin} holds no usable object. Annotate some.")
-        return cls({name: train.category_ids[name] for name in classes}, train.has_masks), train
-
-    def scorable(self, labelled: SceneSet) -> SceneSet:
-        present = classes_in(labelled)
-        if not set(present) & set(self.classes):
-            found = f"the classes {some(present)}, and shares none with the training images ({some(self.classes)})"
-            raise RegraftError(
-                f"{labelled.images.origin} has {found if present else 'no objects'}. Check its annotations."
-            )
-        return labelled
+    def of(cls, train: SceneSet, settings: DetectSettings, class_weight: ClassWeight | None = None) -> Self:
+        return cls({name: train.category_ids[name] for name in classes_in(train)}, train.has_masks)
 
     def strata(self, labelled: SceneSet) -> np.ndarray:
         return np.zeros(len(labelled), np.int64)
 
-    def metrics(self, labelled: SceneSet, outputs: Detections, groups: np.ndarray) -> DetectionScores:
-        return score(labelled, outputs, self.classes, self.has_masks)
+    def metrics(self, labelled: SceneSet, outputs: Outputs, groups: np.ndarray) -> DetectionScores:
+        return score(labelled, outputs["objects"], self.classes, self.has_masks)
 
     def open_images(self, data: Data) -> ImagesToSearch:
         """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
         truth = open_objects_with_ids(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
         if truth is not None:
-            return ImagesToSearch(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
+            images = replace(truth.images, skipped=())  # reading the objects has named those
+            return ImagesToSearch(images, [scene.id for scene in truth.scenes], truth.category_ids)
         images = open_images(data)
         return ImagesToSearch(images, range(1, len(images) + 1), self.category_ids)
 

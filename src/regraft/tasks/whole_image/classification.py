@@ -2,37 +2,32 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import scipy
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError, look_up, some
 from regraft.core.progress import warn
 from regraft.core.settings import FitSettings
-from regraft.core.text import percent
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.tables.label_cells import cell_text, label_text
-from regraft.tasks.alarm import Alarm, normal_class
-from regraft.tasks.labels import ClassLabels
+from regraft.tasks.alarm import Alarm
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
-from regraft.tasks.task import TaskScores
+from regraft.tasks.task import Outputs
+from regraft.tasks.whole_image.class_calibration import TemperatureScaling, ThresholdedSoftmax
+from regraft.tasks.whole_image.class_scores import Scores, ThresholdedScores
+from regraft.tasks.whole_image.entry import CLASSIFICATION
 from regraft.tasks.whole_image.label_noise import mislabel_probabilities
 from regraft.tasks.whole_image.pseudo_labels import balanced_pseudo_labels, skew
-from regraft.tasks.whole_image.task import Calibration, ClassWeight, CVScore, ImageOutputs, ImageTask
+from regraft.tasks.whole_image.task import Calibration, ClassWeight, ImageTask
 
-_UNEQUAL = 2  # classes are unequal if the largest has this many times the images of the smallest
 _SHARPENING = 2.0  # of the logits that become pseudo-labels
 _PSEUDO_LABEL_WEIGHT = 0.5  # of a certain one; a true label has weight 1
 _LEAST_DOUBT = 0.25  # the probability of being wrong from which a label is worth a look
-_CALIBRATION_IMAGES = 5000
-_CALIBRATION_VALUES = 5_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,112 +44,33 @@ class Prediction:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Scores(TaskScores):
-    """A classifier's metrics. Accuracies run from 0 to 1, and intervals are at 95%.
-
-    `balanced_accuracy` is the mean of the classes' own accuracies. `loss` is the cross-entropy over the images whose
-    class the model knows.
-    """
-
-    accuracy: float
-    interval: tuple[float, float]
-    balanced_accuracy: float
-    loss: float
-    per_class: dict[str, dict[str, Any]]  # images, accuracy and precision; None where there is nothing to count
-    unknown_classes: tuple[str, ...] = ()  # their images count as wrong
-    skipped: tuple[dict[str, str], ...] = ()  # the file and the reason of each
-    balanced_interval: tuple[float, float] | None = None  # models of format 1 did not store it
-
-    def __str__(self) -> str:
-        return self._with_interval(self.accuracy, self.interval)
-
-    @property
-    def has_unequal_classes(self) -> bool:
-        sizes = [own["images"] for own in self.per_class.values() if own["images"]]
-        return max(sizes) >= _UNEQUAL * min(sizes)
-
-    def figures(self) -> list[tuple[str, str]]:
-        plain = ("accuracy", str(self))
-        balanced = ("balanced accuracy", self._with_interval(self.balanced_accuracy, self.balanced_interval))
-        return [*([balanced, plain] if self.has_unequal_classes else [plain, balanced]), ("loss", f"{self.loss:.3f}")]
-
-    def summary(self, split: str = "") -> list[str]:
-        lines = super().summary(split)
-        if self.has_unequal_classes:
-            lines[0] += ". The classes differ in size, and this figure counts each alike."
-        return lines[: 1 + self.has_unequal_classes] if split else lines
-
-    def caveats(self) -> list[str]:
-        scored = {name: own for name, own in self.per_class.items() if own["images"]}
-        missed = [
-            f"{name} ({round(own['accuracy'] * own['images']):,} of {own['images']:,} found)"
-            for name, own in sorted(scored.items(), key=lambda item: item[1]["accuracy"])
-            if own["accuracy"] < 0.5
-        ]
-        caveats = [f"The model mostly misses: {some(missed, 50)}. Label more of these."] if missed else []
-        commonest = max(scored, key=lambda name: scored[name]["images"])
-        share = scored[commonest]["images"] / self.images
-        if len(scored) > 1 and share >= self.interval[0]:
-            caveats.append(
-                f"Always giving the commonest answer, '{commonest}', would get {share:.1%} right, "
-                f"which is {'as good or better' if share >= self.accuracy else 'about as good'}."
-            )
-        return caveats
-
-    def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
-        return ("class", "images", "accuracy", "precision"), [
-            (name, own["images"], percent(own["accuracy"]), percent(own["precision"]))
-            for name, own in self.per_class.items()
-        ]
-
-    def _with_interval(self, share: float, interval: tuple[float, float] | None) -> str:
-        span = f"95% interval {interval[0]:.1%} to {interval[1]:.1%}, " if interval else ""
-        return f"{share:.1%} ({span}{self.images:,} images)"
-
-
-class TemperatureScaling(Calibration):
-    """A softmax of the scores times one factor, which makes the model as sure as it is right."""
-
-    logit_factor: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("logit_factor", torch.tensor(1.0))
-
-    def fit(self, scores: Tensor, targets: Tensor) -> None:
-        stride = max(len(scores) // _CALIBRATION_IMAGES, scores.numel() // _CALIBRATION_VALUES) + 1
-        scores, labels = scores[::stride].detach().double(), targets[::stride].argmax(dim=1)
-        spread = float(scores.std(dim=1).mean()) or 1.0
-        # The labels are softened as in Platt's method, so that a few images, all right, do not yield certainty.
-        smoothing = 1 / (len(labels) + 2)
-
-        def loss(log_factor: float) -> float:
-            return float(F.cross_entropy(scores * np.exp(log_factor) / spread, labels, label_smoothing=smoothing))
-
-        self.logit_factor.fill_(
-            np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-4, 4), method="bounded").x) / spread
-        )
-
-    def forward(self, scores: Tensor) -> dict[str, Tensor]:
-        return {"probabilities": (scores * self.logit_factor).softmax(dim=1)}
-
-
 class Classification(ImageTask):
-    name = "classification"
-    model_kind = "classifier"
-    labels = ClassLabels()
-    scores_type: ClassVar[type[Scores]] = Scores
+    entry = CLASSIFICATION
     row_type = Prediction
-    output_names: ClassVar[tuple[str, ...]] = ("probabilities",)
-    likeliest_of = "probabilities"
+    is_single_label = True
     metric_name = "accuracy"
     metric_of_interval: ClassVar = {"interval": "accuracy", "balanced_interval": "balanced_accuracy"}
-    learns_from_unlabelled = True
-    # An image's weight falls with the root of its class's size. That goes half way to equal classes: a rare class is
-    # found more often, at little cost to plain accuracy.
-    _power = -0.5
-    _chosen_weights: Mapping[str, float] = MappingProxyType({})
+    label_from: str
+
+    def __init__(
+        self, classes: tuple[str, ...], alarm: Alarm | None = None, class_weight: ClassWeight | None = None
+    ) -> None:
+        """With an `alarm`, a threshold stands between the normal class and all others."""
+        super().__init__(classes)
+        self.alarm, self.class_weight = alarm, class_weight
+        self.scores_type = ThresholdedScores if alarm else Scores
+        self.output_names = ("probabilities", "allowed", "log_odds") if alarm else ("probabilities",)
+        self.label_from = "allowed" if alarm else "probabilities"
+        self._power, self._chosen_weights = _weighting(class_weight, classes)
+
+    @classmethod
+    def of(cls, train: ImageSet, settings: FitSettings, class_weight: ClassWeight | None = None) -> Self:
+        classes = cls.entry.classes(train, settings)
+        return cls(classes, Alarm.asked(classes, settings), class_weight)
+
+    @classmethod
+    def from_json(cls, config: dict[str, Any]) -> Self:
+        return cls(tuple(map(str, config["classes"])), Alarm(**config["alarm"]) if "alarm" in config else None)
 
     def as_classes(self, images: ImageSet) -> ImageSet:
         return images
@@ -167,44 +83,20 @@ class Classification(ImageTask):
         targets[known, labels[known]] = 1
         return targets
 
-    def with_alarm(self, settings: FitSettings) -> ImageTask:
-        if not (settings.recall or settings.false_alarms):
-            raise RegraftError("--normal alone changes nothing. Add --recall, --false-alarms or --task anomaly.")
-        normal = normal_class(self.classes, settings.normal)
-        return _thresholded(
-            self.classes, Alarm(normal=normal, recall=settings.recall, false_alarms=settings.false_alarms)
-        )
+    def is_defect(self, images: ImageSet) -> np.ndarray:
+        assert self.alarm is not None
+        return images.labels_among(self.classes) != self.classes.index(self.alarm.normal)
 
-    @classmethod
-    def from_json(cls, config: dict[str, Any]) -> Any:
-        task = super().from_json(config)
-        return _thresholded(task.classes, Alarm(**config["alarm"])) if "alarm" in config else task
-
-    def answer_of(self, outputs: ImageOutputs) -> np.ndarray:
+    def answer_of(self, outputs: Outputs) -> np.ndarray:
         """Return the place of each image's answer among the classes."""
-        return outputs[str(self.likeliest_of)].argmax(axis=-1)
+        return outputs[self.label_from].argmax(axis=-1)
 
-    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+    def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
         return self.answer_of(first) == self.answer_of(second)
-
-    def weigh_classes(self, class_weight: ClassWeight) -> None:
-        if isinstance(class_weight, str):
-            self._power = look_up("class_weight", class_weight, {"balanced": -1.0})
-            return
-        weights = {label_text(cell_text(name)): weight for name, weight in class_weight.items()}
-        for name, weight in weights.items():
-            look_up("class in class_weight called", name, dict.fromkeys(self.classes))
-            if not (isinstance(weight, numbers.Real) and 0 < weight < math.inf):
-                raise RegraftError(f"class_weight gives '{name}' the weight {weight!r}. Make it a number above 0.")
-        self._power, self._chosen_weights = 0.0, weights
 
     def label_weights(self, images: ImageSet) -> Tensor:
         chosen = np.array([self._chosen_weights.get(name, 1.0) for name in images.classes], float)
         return _normalised(chosen * _class_sizes(images) ** self._power, images)
-
-    def warn_of_unvalidated(self, images: ImageSet, validated: np.ndarray) -> None:
-        if lone := [images.classes[label] for label in np.unique(images.labels[~validated])]:
-            warn(f"Only one distinct image or group shows each of: {some(lone)}. They are trained on, but unvalidated.")
 
     def loss(self, images: ImageSet) -> nn.Module:
         return nn.CrossEntropyLoss(reduction="none")
@@ -214,12 +106,10 @@ class Classification(ImageTask):
         return accuracy, wilson_interval(accuracy, effective_count(groups))
 
     def new_calibration(self) -> Calibration:
-        return TemperatureScaling()
-
-    def has_room_to_gain(self, score: CVScore) -> bool:
-        return score.value is not None and score.value < 0.9
+        return ThresholdedSoftmax(self.alarm, self.classes) if self.alarm else TemperatureScaling()
 
     def pseudo_labels(self, scores: Tensor, calibration: Calibration, labelled: Tensor) -> tuple[Tensor, Tensor]:
+        """Return targets and sample weights for unlabelled images, given their scores and the labels' targets."""
         logits = _SHARPENING * calibration.get_buffer("logit_factor") * scores
         shares = labelled.sum(dim=0) / len(labelled)
         targets = balanced_pseudo_labels(logits, shares)
@@ -240,14 +130,11 @@ class Classification(ImageTask):
         worst_first = chances.argsort(descending=True, stable=True)
         return [(row, self.classes[likelier[row]]) for row in worst_first[is_doubted[worst_first]].tolist()]
 
-    def answers(self, row: Prediction) -> list[str]:
-        return [] if row.label is None else [row.label]
-
     def row(self, file: str, outputs: dict[str, Any]) -> Prediction:
         best = int(self.answer_of(outputs))
         return Prediction(file, self.classes[best], float(outputs["probabilities"][best]), bool(outputs["unfamiliar"]))
 
-    def metrics(self, labelled: ImageSet, outputs: ImageOutputs, groups: np.ndarray) -> Scores:
+    def metrics(self, labelled: ImageSet, outputs: Outputs, groups: np.ndarray) -> Scores:
         unknown = tuple(sorted({str(name) for name in labelled.class_names()} - set(self.classes)))
         if unknown:
             warn(f"The model does not know the classes {some(unknown)}. Their images count as wrong.")
@@ -264,7 +151,7 @@ class Classification(ImageTask):
         # The mean of K accuracies varies as much as one that was measured on K² / Σ (1 / n_k) images.
         groups_by_class = np.split(groups[np.argsort(labels, kind="stable")], np.cumsum(sizes[present])[:-1])
         balanced_count = len(present) ** 2 / sum(1 / effective_count(own) for own in groups_by_class)
-        return Scores(
+        scores = Scores(
             images=len(labels),
             accuracy=accuracy,
             interval=wilson_interval(accuracy, effective_count(groups)),
@@ -282,12 +169,25 @@ class Classification(ImageTask):
             unknown_classes=unknown,
             skipped=tuple(skip._asdict() for skip in labelled.skipped),
         )
+        if not self.alarm:
+            return scores
+        is_defect, is_flagged = self.is_defect(labelled), answers != self.classes.index(self.alarm.normal)
+        recall, false_alarms = (float(is_flagged[own].mean()) if own.any() else None for own in (is_defect, ~is_defect))
+        return ThresholdedScores(**vars(scores), recall=recall, false_alarms=false_alarms)
 
 
-def _thresholded(classes: tuple[str, ...], alarm: Alarm) -> ImageTask:
-    from regraft.tasks.whole_image.thresholded import ThresholdedClassification  # it builds on this module
-
-    return ThresholdedClassification(classes, alarm)
+def _weighting(class_weight: ClassWeight | None, classes: Sequence[str]) -> tuple[float, dict[str, float]]:
+    """Return the power of its class's size that an image is weighed by, and any weights that the user has chosen."""
+    if class_weight is None:
+        return -0.5, {}  # half way to equal classes: a rare one is found more often, at little cost to plain accuracy
+    if isinstance(class_weight, str):
+        return look_up("class_weight", class_weight, {"balanced": -1.0}), {}
+    weights = {label_text(cell_text(name)): weight for name, weight in class_weight.items()}
+    for name, weight in weights.items():
+        look_up("class in class_weight called", name, dict.fromkeys(classes))
+        if not (isinstance(weight, numbers.Real) and 0 < weight < math.inf):
+            raise RegraftError(f"class_weight gives '{name}' the weight {weight!r}. Make it a number above 0.")
+    return 0.0, weights
 
 
 def _class_sizes(images: ImageSet) -> np.ndarray:

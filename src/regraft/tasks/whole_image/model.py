@@ -1,14 +1,15 @@
 """How an image is predicted, from its file to its row, by a model that gives one answer for each whole image.
 
-1. The reader decodes the image, and resizes its whole frame to a square (`Model._rows`).
-2. Each branch, which is a frozen or fine-tuned encoder, turns the square into features (`Model._outputs`).
+1. The reader decodes the image, and resizes its whole frame to a square (`Model.run`).
+2. Each branch, which is a frozen or fine-tuned encoder, turns the square into features (`Model.chunk_outputs`).
 3. The head turns the features into scores, and the task's calibration turns those into probabilities or values. The
    out-of-distribution detector compares the features with those of the training images (`Network.from_features`).
 4. The task turns these outputs into a row.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,10 +18,8 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from regraft.core.errors import RegraftError
 from regraft.core.processes import process_count
 from regraft.core.progress import progress
-from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, read_all
@@ -33,14 +32,16 @@ from regraft.networks.head_table import HeadSpec, build_head
 from regraft.networks.heads import Head
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.drawing import DRAWN_SIDE
-from regraft.tasks.fitted_model import FittedModel, report_unreadable, unreadable_error
+from regraft.tasks.entry import Ability
+from regraft.tasks.fitted_model import FittedModel, readable_outputs
 from regraft.tasks.heat_maps import save_heat_map
-from regraft.tasks.task import Evaluation, TaskScores
-from regraft.tasks.whole_image.classification import Prediction, Scores
+from regraft.tasks.task import Evaluation, Outputs, TaskScores, outputs_of_row
+from regraft.tasks.whole_image.class_scores import Scores
+from regraft.tasks.whole_image.classification import Prediction
 from regraft.tasks.whole_image.network import Network
 from regraft.tasks.whole_image.out_of_distribution import OutOfDistributionDetector
 from regraft.tasks.whole_image.saliency import saliency_of_store
-from regraft.tasks.whole_image.task import ImageOutputs, ImageTask
+from regraft.tasks.whole_image.task import ImageTask
 
 RowT = TypeVar("RowT", default=Prediction)
 ScoresT = TypeVar("ScoresT", bound=TaskScores, default=Scores)
@@ -65,54 +66,35 @@ class Model(FittedModel[RowT, ScoresT]):
     'down'
     """
 
-    _task: ImageTask
-
-    def __init__(
-        self, task: ImageTask, network: Network, *, head: str, cut: str, scale: DepthScale, inference: Inference
-    ) -> None:
-        super().__init__(task, head, cut, scale, inference)
-        self._network = network.eval().requires_grad_(False)
-        # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
-        self._extractor = FeatureExtractor(inference, cache="read", alone=True)
-        self._out_of_fold: Evaluation[ImageSet, ImageOutputs] | None = None
+    task_definition: ImageTask
+    network: Network
+    extra_outputs = ("unfamiliar",)
+    held_out: Evaluation[ImageSet] | None = None
 
     def __repr__(self) -> str:
-        return f"<regraft.Model: {self._task.subject}, cut at {self.cut}, head {self.head}>"
+        return f"<regraft.Model: {self.task_definition.subject}, cut at {self.cut}, head {self.head}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model, like a saved one, does without the training images behind `out_of_fold`."""
-        return self.__dict__ | {"_out_of_fold": None}
+        return self.__dict__ | {"held_out": None}
 
-    def _rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
-        return (
-            self._task.row_type(name, error=outputs) if isinstance(outputs, str) else self._task.row(name, outputs)
-            for name, outputs in self._each_image(open_images(images), draw)
-        )
+    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
+        # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
+        extractor = FeatureExtractor(self.inference, cache="read", alone=True)
+        for chunk in read_in_chunks(images, self.side, self.scale, self.chunk_size):
+            outputs = self.chunk_outputs(chunk.readable, extractor) if len(chunk.readable) else {}
+            if draw and outputs:
+                self._draw(chunk.readable, outputs, draw)
+            rows = count()
+            yield from (error or outputs_of_row(outputs, next(rows)) for error in chunk.errors)
 
-    def _each_image(self, images: ImageSet, draw: Path | None = None) -> Iterator[tuple[str, dict[str, Any] | str]]:
-        """Yield each image's name with its outputs, or with the reason why it cannot be read."""
-        images.warn_of_skipped()
-        failures = []
-        with progress("Predicting", len(images)) as advance:
-            for chunk in read_in_chunks(images, self._network.size, self._scale, self._chunk_size):
-                outputs = self._outputs(chunk.readable, self._extractor) if len(chunk.readable) else {}
-                if draw and outputs:
-                    self._draw(chunk.readable, outputs, draw)
-                by_image = zip(*outputs.values(), strict=True)
-                for name, error in zip(chunk.names, chunk.errors, strict=True):
-                    if error:
-                        failures.append(f"{name} ({error})")
-                    yield name, error or dict(zip(outputs, next(by_image), strict=True))
-                advance(len(chunk.names))
-        report_unreadable(failures, len(images))
-
-    def _outputs(self, store: PixelStore, extractor: FeatureExtractor) -> ImageOutputs:
+    def chunk_outputs(self, store: PixelStore, extractor: FeatureExtractor) -> Outputs:
         """Return the outputs for the images of one chunk."""
-        network, inference = self._network, self._inference
+        network, inference = self.network, self.inference
         try:
             features = extractor(network.branches, store)
         except NotFiniteError:
-            raise self._damaged() from None
+            raise self.damaged() from None
 
         def compute(rows: np.ndarray) -> dict[str, Tensor]:
             return network.from_features([stage.to(inference.device) for stage in tensors(features, rows)])
@@ -120,21 +102,21 @@ class Model(FittedModel[RowT, ScoresT]):
         parts = list(inference.run(network, compute, inference.batches(np.arange(len(store)), network.size)))
         outputs = {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
         if not all(np.isfinite(values).all() for values in outputs.values()):
-            raise self._damaged()
+            raise self.damaged()
         return outputs
 
-    def _draw(self, store: PixelStore, outputs: ImageOutputs, folder: Path) -> None:
+    def _draw(self, store: PixelStore, outputs: Outputs, folder: Path) -> None:
         """Write each image with its saliency map, and the answer as its caption."""
-        _, maps = saliency_of_store(self._network, store, self._inference)
-        originals = read_all(store.images.items, DRAWN_SIDE, self._scale, keep_aspect=True)
+        _, maps = saliency_of_store(self.network, store, self.inference)
+        originals = read_all(store.images.items, DRAWN_SIDE, self.scale, keep_aspect=True)
         for row, (item, image) in enumerate(zip(store.images.items, originals, strict=True)):
-            answer = self._task.answer_text({name: values[row] for name, values in outputs.items()})
+            answer = self.task_definition.answer_text(outputs_of_row(outputs, row))
             if isinstance(image, Decoded):
                 save_heat_map(image, maps[row], answer, folder, item.name)
 
     @property
-    def _chunk_size(self) -> int:
-        return _BATCHES_A_CHUNK * self._inference.workers * self._inference.batch_size(self._network.size)
+    def chunk_size(self) -> int:
+        return _BATCHES_A_CHUNK * self.inference.workers * self.inference.batch_size(self.network.size)
 
     def probabilities(self, images: Data) -> np.ndarray:
         """Return the probability of each of `classes` for each image, as (images, classes).
@@ -142,13 +124,8 @@ class Model(FittedModel[RowT, ScoresT]):
         Raises:
             RegraftError: An image cannot be read, as every image needs a row, or the model predicts a number.
         """
-        self._check_has_probabilities()
-        rows = []
-        for name, outputs in self._each_image(open_images(images)):
-            if isinstance(outputs, str):
-                raise unreadable_error(name, outputs)
-            rows.append(outputs["probabilities"])
-        return np.stack(rows)
+        self.task_definition.entry.require(Ability.PROBABILITIES)
+        return np.stack([readable_outputs(*each)["probabilities"] for each in self.each_image(open_images(images))])
 
     @property
     def out_of_fold(self) -> list[dict[str, Any]]:
@@ -156,65 +133,61 @@ class Model(FittedModel[RowT, ScoresT]):
 
         Only the model that `fit` returns has these. A loaded one has none.
         """
-        if self._out_of_fold is None:
+        if self.held_out is None:
             return []
-        task, images, outputs = self._task, self._out_of_fold.labelled, self._out_of_fold.outputs
+        task, images, outputs = self.task_definition, self.held_out.labelled, self.held_out.outputs
         records = []
         for row, (item, cell) in enumerate(zip(images.items, images.class_names(), strict=True)):
-            record = task.record(
-                item.name, {name: values[row] for name, values in outputs.items()} | {"unfamiliar": False}
-            )
+            record = task.record(item.name, outputs_of_row(outputs, row) | {"unfamiliar": False})
             del record["unfamiliar"], record["error"]
             records.append({"file": item.name, "truth": task.label_value(cell or "")} | record)
         return records
 
-    def _check_has_probabilities(self) -> None:
-        if "probabilities" not in self._task.output_names:
-            raise RegraftError("A number has no probabilities. Its interval, from low to high, says how sure it is.")
-
-    def _records(self, images: Data, draw: Path | None = None) -> Iterator[dict[str, Any]]:
-        self._check_has_probabilities()
-        return (self._task.record(name, outputs) for name, outputs in self._each_image(open_images(images), draw))
-
-    def _outputs_of_store(self, store: PixelStore, names: Sequence[str]) -> ImageOutputs:
+    def outputs(self, store: PixelStore, names: Sequence[str] = ()) -> Outputs:
         """Return some of the outputs for every image. The processes of a run share the work, and the cache keeps it."""
-        extractor, step, parts = FeatureExtractor(self._inference), self._chunk_size * process_count(), []
+        names, store = names or self.task_definition.output_names, store_at(store, self.side)
+        extractor, step, parts = FeatureExtractor(self.inference), self.chunk_size * process_count(), []
         with progress("Predicting", len(store)) as advance:
             for rows in np.split(np.arange(len(store)), range(step, len(store), step)):
-                outputs = self._outputs(store.subset(rows), extractor)
+                outputs = self.chunk_outputs(store.subset(rows), extractor)
                 parts.append([outputs[name] for name in names])
                 advance(len(rows))
         return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
-    def _evaluate(self, labelled: ImageSet | PixelStore) -> Evaluation[ImageSet, ImageOutputs]:
-        store = self._store_of(labelled)
-        outputs = self._outputs_of_store(store, self._task.output_names)
-        return Evaluation(store.images, outputs, self._task.metrics(store.images, outputs, groups_of(store)))
+    def embeddings(self, images: ImageSet) -> tuple[PixelStore, Tensor, Tensor]:
+        """Return the readable images, a vector for each to compare them by, and those of some training images."""
+        store = build_store(images, self.side, self.scale)
+        embeddings = torch.from_numpy(self.outputs(store, ["embedding"])["embedding"])
+        return store, embeddings, self.network.ood_detector.references.cpu()
 
-    def _embeddings(self, images: ImageSet) -> tuple[PixelStore, Tensor, Tensor]:
-        store = self._store_of(images)
-        embeddings = torch.from_numpy(self._outputs_of_store(store, ["embedding"])["embedding"])
-        return store, embeddings, self._network.ood_detector.references.cpu()
+    @property
+    def side(self) -> int:
+        return self.network.size
 
-    def _store_of(self, images: ImageSet | PixelStore) -> PixelStore:
-        if isinstance(images, PixelStore):
-            if images.side == self._network.size:
-                return images
-            images = replace(images.images, skipped=())
-        return build_store(images, self._network.size, self._scale)
+    @property
+    def frame(self) -> tuple[int, int]:
+        return self.side, self.side
 
-    def _contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        network = self._network
+    def export_facts(self) -> dict[str, Any]:
+        return {"size": self.side, "label_from": self.task_definition.label_from}
+
+    def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        network = self.network
         config = {
             "branches": [branch.to_json() for branch in network.branches],
             "head": {"name": self.head, **network.ood_detector.to_json()},
-            "preprocessing": {"size": network.size, "frame": "whole", "depth": asdict(self._scale)},
+            "preprocessing": {"size": network.size},
         }
         return config, {_stored_name(name): tensor for name, tensor in network.state_dict().items()}
 
     @classmethod
-    def _from_contents(
-        cls, task: ImageTask, config: dict[str, Any], weights: Mapping[str, Tensor], inference: Inference
+    def from_contents(
+        cls,
+        task: ImageTask,
+        config: dict[str, Any],
+        weights: Mapping[str, Tensor],
+        scale: DepthScale,
+        inference: Inference,
     ) -> Self:
         branches, head_name = [Branch.from_json(branch) for branch in config["branches"]], config["head"]["name"]
         head = head_on(branches, head_name, task.output_count)
@@ -223,8 +196,12 @@ class Model(FittedModel[RowT, ScoresT]):
         network = Network(branches, head, task.new_calibration(), ood_detector)
         names = {_stored_name(name): name for name in network.state_dict()}
         network.load_state_dict({names.get(name, name): tensor for name, tensor in weights.items()})
-        scale = DepthScale.from_json(config["preprocessing"]["depth"])
         return cls(task, network, head=head_name, cut=config["cut"], scale=scale, inference=inference)
+
+
+def store_at(store: PixelStore, size: int) -> PixelStore:
+    """Return the images read again at a size, exactly as `predict` would read them."""
+    return store if store.side == size else build_store(replace(store.images, skipped=()), size, store.scale)
 
 
 def head_on(branches: Sequence[Branch], name: str, outputs: int, drop_path: float = 0.0) -> Head:

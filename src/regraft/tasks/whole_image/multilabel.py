@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,9 +16,10 @@ from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
 from regraft.data.tables.label_cells import listed_tags, written_tags
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
-from regraft.tasks.task import TaskScores
-from regraft.tasks.whole_image.tag_labels import TagLabels, tag_counts
-from regraft.tasks.whole_image.task import Calibration, ImageOutputs, ImageTask
+from regraft.tasks.task import Outputs, TaskScores
+from regraft.tasks.whole_image.entry import MULTILABEL
+from regraft.tasks.whole_image.tag_labels import tag_counts
+from regraft.tasks.whole_image.task import Calibration, ImageTask, TargetLoss, mostly_missed
 from regraft.tasks.whole_image.thresholds import best_f1, shared_logistic_fit
 
 _IMAGES_FOR_OWN_THRESHOLD = 30  # a tag with this many gets a threshold half way from the common one to its own
@@ -66,12 +67,10 @@ class TagScores(TaskScores):
         ]
 
     def caveats(self) -> list[str]:
-        missed = [
-            f"{name} ({round(own['recall'] * own['images']):,} of {own['images']:,} found)"
-            for name, own in self.per_class.items()
-            if own["images"] and own["recall"] < 0.5
-        ]
-        return [f"The model mostly misses: {some(missed, 50)}. Label more of these."] if missed else []
+        return mostly_missed(self.per_class, "recall")
+
+    def loss_against(self, reference: Self) -> float:
+        return reference.mean_average_precision - self.mean_average_precision
 
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         figures = ("precision", "recall", "f1", "average_precision")
@@ -108,21 +107,8 @@ class TagCalibration(Calibration):
         return {"probabilities": probabilities, "present": probabilities > self.thresholds}
 
 
-class _TagLoss(nn.Module):
-    targets: Tensor
-
-    def __init__(self, targets_of_labels: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("targets", targets_of_labels.float(), persistent=False)
-
-    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(scores, self.targets[labels], reduction="none").mean(dim=1)
-
-
 class Multilabel(ImageTask):
-    name = "multilabel"
-    model_kind = "tagger"
-    labels = TagLabels()
+    entry = MULTILABEL
     scores_type = TagScores
     row_type = TagPrediction
     output_names = ("probabilities", "present")
@@ -155,7 +141,7 @@ class Multilabel(ImageTask):
         return _indicators(images, self.classes)[images.labels]
 
     def loss(self, images: ImageSet) -> nn.Module:
-        return _TagLoss(_indicators(images, self.classes))
+        return TargetLoss(_indicators(images, self.classes), F.binary_cross_entropy_with_logits)
 
     def metric(self, scores: Tensor, targets: Tensor, groups: np.ndarray) -> tuple[float, tuple[float, float]]:
         return _mean_with_interval(_average_precisions(scores.numpy(), targets.numpy()), targets.numpy(), groups)
@@ -163,7 +149,7 @@ class Multilabel(ImageTask):
     def new_calibration(self) -> Calibration:
         return TagCalibration(len(self.classes))
 
-    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+    def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
         return (first["present"] == second["present"]).all(axis=1)
 
     def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
@@ -183,7 +169,7 @@ class Multilabel(ImageTask):
     def answers(self, row: TagPrediction) -> list[str]:
         return row.labels or []
 
-    def metrics(self, labelled: ImageSet, outputs: ImageOutputs, groups: np.ndarray) -> TagScores:
+    def metrics(self, labelled: ImageSet, outputs: Outputs, groups: np.ndarray) -> TagScores:
         unknown = tuple(tag for tag in tag_counts(labelled) if tag not in self.classes)
         if unknown:
             warn(f"The model does not know the tags {some(unknown)}. They count as never found.")

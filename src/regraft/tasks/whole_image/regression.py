@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from regraft.core.csv_output import Cell
+from regraft.core.keywords import ClassWeight
+from regraft.core.settings import FitSettings
 from regraft.core.text import percent, significant
 from regraft.data.image_set import ImageSet
 from regraft.tasks.statistics.intervals import mean_interval
-from regraft.tasks.task import TaskScores
-from regraft.tasks.whole_image.number_labels import NumberLabels
-from regraft.tasks.whole_image.task import Calibration, ImageOutputs, ImageTask
+from regraft.tasks.task import Outputs, TaskScores
+from regraft.tasks.whole_image.entry import REGRESSION
+from regraft.tasks.whole_image.task import Calibration, ImageTask, TargetLoss
 
 Transform = Literal["none", "sqrt", "log"]
 COVERAGE = 0.9
@@ -68,6 +70,9 @@ class NumberScores(TaskScores):
             ("share of the variation explained (R²)", percent(self.r2)),
             (f"true values inside the {COVERAGE:.0%} interval", percent(self.coverage)),
         ]
+
+    def loss_against(self, reference: Self) -> float:
+        return (self.mean_absolute_error - reference.mean_absolute_error) / max(reference.mean_absolute_error, 1e-12)
 
     def caveats(self) -> list[str]:
         # On skewed values the median beats the mean by absolute error, so R² must be beyond chance too.
@@ -150,21 +155,8 @@ class ConformalInterval(Calibration):
         return {"value": decode(centre), "low": decode(centre - half), "high": decode(centre + half)}
 
 
-class _NumberLoss(nn.Module):
-    targets: Tensor
-
-    def __init__(self, targets_of_labels: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("targets", targets_of_labels, persistent=False)
-
-    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return F.huber_loss(scores[:, 0], self.targets[labels], reduction="none")
-
-
 class Regression(ImageTask):
-    name = "regression"
-    model_kind = "regressor"
-    labels = NumberLabels()
+    entry = REGRESSION
     scores_type = NumberScores
     row_type = NumberPrediction
     output_names = ("value", "low", "high")
@@ -178,10 +170,9 @@ class Regression(ImageTask):
         self.label_mean = label_mean
 
     @classmethod
-    def for_training(cls, train: ImageSet) -> tuple[Self, ImageSet]:
-        images = cls.labels.for_training(train)
-        values = _values(images)
-        return cls(Encoding.of(values, "none"), float(values.mean())), images
+    def of(cls, train: ImageSet, settings: FitSettings, class_weight: ClassWeight | None = None) -> Self:
+        values = _values(train)
+        return cls(Encoding.of(values, "none"), float(values.mean()))
 
     def as_classes(self, images: ImageSet) -> ImageSet:
         """Return each image under the band of values that it lies in. The bands hold about as many images each."""
@@ -220,9 +211,8 @@ class Regression(ImageTask):
         return self.encoding.encode(_values(images)).float()[:, None]
 
     def loss(self, images: ImageSet) -> nn.Module:
-        return _NumberLoss(
-            self.encoding.encode(torch.tensor(list(map(float, images.classes)), dtype=torch.float64)).float()
-        )
+        values = torch.tensor(list(map(float, images.classes)), dtype=torch.float64)
+        return TargetLoss(self.encoding.encode(values)[:, None], F.huber_loss)
 
     def metric(self, scores: Tensor, targets: Tensor, groups: np.ndarray) -> tuple[float, tuple[float, float]]:
         errors = (self.encoding.decode(scores.double()) - self.encoding.decode(targets.double())).abs()[:, 0].numpy()
@@ -231,10 +221,10 @@ class Regression(ImageTask):
     def new_calibration(self) -> ConformalInterval:
         return ConformalInterval(self.encoding)
 
-    def soft_targets(self, outputs: ImageOutputs) -> Tensor:
+    def soft_targets(self, outputs: Outputs) -> Tensor:
         return self.encoding.encode(torch.from_numpy(outputs["value"]))[:, None]
 
-    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
+    def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
         """Two values count as one answer if they differ by at most a quarter of the width of the first's interval."""
         return abs(first["value"] - second["value"]) <= (first["high"] - first["low"]) / 4
 
@@ -255,7 +245,7 @@ class Regression(ImageTask):
     def cell(self, value: Any) -> Cell:
         return significant(value, 7) if isinstance(value, float) else value
 
-    def metrics(self, labelled: ImageSet, outputs: ImageOutputs, groups: np.ndarray) -> NumberScores:
+    def metrics(self, labelled: ImageSet, outputs: Outputs, groups: np.ndarray) -> NumberScores:
         from sklearn.metrics import r2_score  # slow to import, and predicting does without
 
         truth, bands = _values(labelled).numpy(), self.as_classes(labelled)

@@ -6,28 +6,23 @@ labels into a target matrix, out-of-fold scores into that calibration, and its o
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from dataclasses import asdict, astuple, dataclass, replace
-from typing import Any, ClassVar, Self, TextIO
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from regraft.core.csv_output import Cell
-from regraft.core.errors import RegraftError
+from regraft.core.errors import some
 from regraft.core.keywords import ClassWeight
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted, percent, significant
 from regraft.data.image_set import ImageSet
-from regraft.data.objects.sources import holds_objects
-from regraft.data.sources import describe, open_for_scoring, open_splits
-from regraft.tasks.alarm import Alarm, OperatingPoint
-from regraft.tasks.labels import LabelReader
+from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.statistics.intervals import widened_for_cross_validation
-from regraft.tasks.task import LabelledData, Task, write_records
-
-ImageOutputs = dict[str, np.ndarray]  # each has a row for each image
+from regraft.tasks.task import Outputs, Task
 
 
 @dataclass(frozen=True)
@@ -55,50 +50,21 @@ class Calibration(nn.Module):
         raise NotImplementedError
 
 
-class ImageTask(Task[ImageSet, ImageOutputs]):
-    labels_needed = "class folders or a label table"
-    settings_type = FitSettings
-    exports_to_onnx = True
-    row_formats = (".csv", ".jsonl")
-    labels: ClassVar[LabelReader]
-    row_type: ClassVar[type]  # a dataclass that starts with `file`, and has `unfamiliar` and `error`
-    output_names: ClassVar[tuple[str, ...]]  # of what its calibration gives
-    likeliest_of: ClassVar[str | None] = None  # the output whose highest column is the answer, if there is one
+class ImageTask(Task[ImageSet]):
     metric_name: ClassVar[str]  # of CVScore.value
     metric_of_interval: ClassVar[dict[str, str]]  # for each interval among the scores, the field that it belongs to
-    learns_from_unlabelled: ClassVar[bool] = False
-    alarm: Alarm | None = None
-    reads_spreads: ClassVar[bool] = False  # of each map beside its mean, for labels that name small parts of an image
     metric_is_share: ClassVar[bool] = True
+    is_single_label: ClassVar[bool] = False  # whether each image has exactly one of the classes
+    reads_spreads: ClassVar[bool] = False  # of each map beside its mean, for labels that name small parts of an image
+
+    class_weight: ClassWeight | None = None  # as the user gave it
 
     def __init__(self, classes: tuple[str, ...]) -> None:
         self.classes = classes
 
     @classmethod
-    def can_read(cls, source: LabelledData) -> bool:
-        return not holds_objects(source.data, source.labels)
-
-    @classmethod
-    def read(cls, source: LabelledData) -> dict[str, ImageSet]:
-        return open_splits(
-            source.data, source.labels, cls.labels.columns(source.columns), unlabelled_too=source.unlabelled_too
-        )
-
-    @classmethod
-    def read_for_scoring(cls, source: LabelledData) -> ImageSet:
-        return open_for_scoring(source.data, source.labels, cls.labels.columns(source.columns))
-
-    @classmethod
-    def describe(cls, splits: dict[str, ImageSet]) -> str:
-        return describe(splits)
-
-    @classmethod
-    def for_training(cls, train: ImageSet) -> tuple[Self, ImageSet]:
-        images = cls.labels.for_training(train)
-        return cls(tuple(cls.labels.class_counts(images))), images
-
-    def scorable(self, labelled: ImageSet) -> ImageSet:
-        return self.labels.for_scoring(labelled, self.classes)
+    def of(cls, train: ImageSet, settings: FitSettings, class_weight: ClassWeight | None = None) -> Self:
+        return cls(cls.entry.classes(train, settings))
 
     @abstractmethod
     def as_classes(self, images: ImageSet) -> ImageSet:
@@ -106,14 +72,6 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
 
     def strata(self, labelled: ImageSet) -> np.ndarray:
         return self.as_classes(labelled).labels
-
-    def label_value(self, cell: str) -> Any:
-        """Return a label as a row of `predict` would hold it."""
-        return cell
-
-    def label_text(self, cell: str) -> str:
-        """Return a label as the user would write it."""
-        return str(self.cell(self.label_value(cell)))
 
     @property
     def subject(self) -> str:
@@ -123,16 +81,6 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     def encodings(self, images: ImageSet) -> list["ImageTask"]:
         """Return this task with each of its ways of turning labels into targets, the plainest first."""
         return [self]
-
-    def with_alarm(self, settings: FitSettings) -> "ImageTask":
-        """Return the task with a threshold between the normal class and the others."""
-        raise RegraftError(
-            f"--normal, --recall and --false-alarms are for classes and anomalies, and the task is {self.name}. "
-            "Leave them out."
-        )
-
-    def weigh_classes(self, class_weight: ClassWeight) -> None:
-        raise RegraftError(f"class_weight is for classification, and the task is {self.name}. Leave it out.")
 
     @property
     def output_labels(self) -> tuple[str, ...]:
@@ -150,9 +98,6 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     def label_weights(self, images: ImageSet) -> Tensor:
         """Return the sample weight of an image with each of the distinct labels in `images.classes`."""
         return torch.ones(len(images.classes))
-
-    def warn_of_unvalidated(self, images: ImageSet, validated: np.ndarray) -> None:
-        """Tell the user if the accuracy that will be stated says nothing of some labels."""
 
     @abstractmethod
     def loss(self, images: ImageSet) -> nn.Module:
@@ -174,27 +119,12 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     def metric_text(self, value: float) -> str:
         return percent(value) if self.metric_is_share else significant(value)
 
-    def has_room_to_gain(self, score: CVScore) -> bool:
-        """Return whether held-out images hold enough mistakes to show that a costly change helps."""
-        return True
-
     @abstractmethod
     def new_calibration(self) -> Calibration: ...
 
-    def pseudo_labels(self, scores: Tensor, calibration: Calibration, labelled: Tensor) -> tuple[Tensor, Tensor]:
-        """Return targets and sample weights for unlabelled images, given their scores and the labels' targets.
-
-        Only a task that `learns_from_unlabelled` is asked.
-        """
-        raise NotImplementedError
-
-    def soft_targets(self, outputs: ImageOutputs) -> Tensor:
+    def soft_targets(self, outputs: Outputs) -> Tensor:
         """Return a model's answers in the form of `targets`, for another head to learn from."""
         return torch.from_numpy(outputs["probabilities"])
-
-    @abstractmethod
-    def agreement(self, first: ImageOutputs, second: ImageOutputs) -> np.ndarray:
-        """Return, for each image, whether two models give the same answer."""
 
     def review_weights(self, images: ImageSet) -> Tensor:
         """Return `label_weights` for the probe that looks for wrong labels."""
@@ -204,34 +134,31 @@ class ImageTask(Task[ImageSet, ImageOutputs]):
     def doubts(self, scores: Tensor, targets: Tensor) -> list[tuple[int, str]]:
         """Return the rows whose out-of-fold scores contradict their labels, worst first, each with a likelier label."""
 
-    @abstractmethod
-    def row(self, file: str, outputs: dict[str, Any]) -> Any:
-        """Return the row of `predict` for one image, from its part of each output."""
-
-    def answer_text(self, outputs: dict[str, Any]) -> str:
-        """Return one image's answer for a caption."""
-        _, answer, *_ = astuple(self.row("", outputs | {"unfamiliar": False}))
-        return significant(answer) if isinstance(answer, float) else str(self.cell(answer) or "none")
-
-    def record(self, file: str, outputs: dict[str, Any] | str) -> dict[str, Any]:
-        """Return an image's row as a dictionary, with each class's probability. Text says why it has no outputs."""
-        if isinstance(outputs, str):
-            return asdict(self.row_type(file, error=outputs)) | {f"p_{name}": None for name in self.classes}
-        probabilities = outputs["probabilities"].tolist() if self.classes else []
-        return asdict(self.row(file, outputs)) | dict(
-            zip((f"p_{name}" for name in self.classes), probabilities, strict=True)
-        )
-
-    def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
-        write_records((row if isinstance(row, dict) else asdict(row) for row in rows), out, suffix, self.cell)
-
-    def cell(self, value: Any) -> Cell:
-        """Return one field of a row as a CSV file holds it."""
-        return value
-
-    def to_json(self) -> dict[str, Any]:
-        return {"classes": self.classes}
-
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> Self:
         return cls(tuple(map(str, config["classes"])))
+
+
+class TargetLoss(nn.Module):
+    """A loss for each image, between a head's scores and the targets that belong to the image's label."""
+
+    targets: Tensor
+
+    def __init__(self, targets_of_labels: Tensor, distance: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.distance = distance
+        self.register_buffer("targets", targets_of_labels.float(), persistent=False)
+
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return self.distance(scores, self.targets[labels], reduction="none").mean(dim=1)
+
+
+def mostly_missed(per_class: Mapping[str, Mapping[str, Any]], recall: str) -> list[str]:
+    """Return a caveat that names the classes of which under half is found, if there are any. `recall` is the key."""
+    missed = [(own[recall], name, own["images"]) for name, own in per_class.items() if own["images"]]
+    named = [
+        f"{name} ({round(share * images):,} of {images:,} found)"
+        for share, name, images in sorted(missed, key=itemgetter(0))
+        if share < 0.5
+    ]
+    return [f"The model mostly misses: {some(named, 50)}. Label more of these."] if named else []

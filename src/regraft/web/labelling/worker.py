@@ -170,7 +170,10 @@ class Worker:
             self._answers = Answers(classes, np.zeros((len(folder), len(classes)), np.float32))
         for image, row in zip(images, predict(self._model, folder.images.subset(images)), strict=True):
             if row.error is None:
-                names, score = self._model._task.answers(row), getattr(row, "confidence", 1.0)  # tags have none
+                names, score = (
+                    self._model.task_definition.answers(row),
+                    getattr(row, "confidence", 1.0),
+                )  # tags have none
                 self._answers.scores[image, [classes.index(name) for name in names]] = score
 
     def _search_for_copies(self, helper: ThreadPoolExecutor) -> None:

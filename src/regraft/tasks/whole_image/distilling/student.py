@@ -29,19 +29,19 @@ from regraft.networks.encoders.encoder import PIXELS, Encoder
 from regraft.networks.heads import JoinedHead
 from regraft.networks.pooling import base_stage
 from regraft.networks.runtime.seeds import seeded
-from regraft.tasks.task import Evaluation
+from regraft.tasks.learner import MARGIN
+from regraft.tasks.task import Evaluation, Outputs
 from regraft.tasks.whole_image.distilling.transfer_set import TransferSet
 from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
 from regraft.tasks.whole_image.learners.context import SAMPLE_IMAGES, FitContext
-from regraft.tasks.whole_image.learners.costs import MARGIN, finishing_seconds, solving_seconds
+from regraft.tasks.whole_image.learners.costs import finishing_seconds, solving_seconds
 from regraft.tasks.whole_image.learners.probe import Probe, standardising_head
 from regraft.tasks.whole_image.learners.ridge import kernel_weights
 from regraft.tasks.whole_image.model import Model
 from regraft.tasks.whole_image.out_of_distribution import joint_embedding
-from regraft.tasks.whole_image.task import ImageOutputs
 from regraft.train.batches import LiveViews
 from regraft.train.distillation import FeatureDistillation
-from regraft.train.loop import History, Loop
+from regraft.train.loop import History
 
 MOST_REFERENCES = 200  # of the out-of-distribution detector. More would take a large part of a small model's size.
 _TRAINED_STAGES = 3  # the last ones, of which the pooled features are one
@@ -54,10 +54,10 @@ _NEGLIGIBLE_ERROR = 0.005  # a mean square, of probabilities or standardised val
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Student:
+class Grafted:
     model: Model[Any, Any]
-    out_of_fold: Evaluation[Any, Any] | None  # on the held-out images
-    surrogate_outputs: ImageOutputs  # for the same images, each from a surrogate teacher that was fitted without it
+    out_of_fold: Evaluation[Any] | None  # on the held-out images
+    surrogate_outputs: Outputs  # for the same images, each from a surrogate teacher that was fitted without it
 
 
 def student_branch(context: FitContext) -> Branch:
@@ -82,10 +82,7 @@ def train_student(context: FitContext, transfer: TransferSet, settings: DistillS
     viewer = Viewer(transfer.store, encoder.spec.size, context.fabric.device, resident=True)
     batches = LiveViews(viewer, preset_named(settings.augment), 1, settings.seed)
     batches.labels = np.arange(len(transfer.store))
-    is_pinned = "batch_size" in context.pinned
-    return Loop(
-        objective, batches, settings, context.fabric, context.run, pinned_batch=is_pinned, budget=budget
-    ).train()
+    return context.loop(objective, batches, settings, budget).train()
 
 
 def _last_frozen_stage(encoder: Encoder, settings: DistillSettings) -> str:
@@ -103,7 +100,7 @@ def _grafting_seconds(context: FitContext, transfer: TransferSet) -> float:
     return finishing_seconds(context, pace) + MARGIN * pace * images + 2 * solving_seconds(images, width) + surrogates
 
 
-def graft_head(context: FitContext, transfer: TransferSet) -> Student:
+def graft_head(context: FitContext, transfer: TransferSet) -> Grafted:
     """Return the finished student. `context.train` holds the labelled images of the transfer set, in its order."""
     task, probe, branch = context.task, context.probe, student_branch(context)
     answered = transfer.rows_without_label[:_MOST_ANSWERS]
@@ -142,10 +139,10 @@ def graft_head(context: FitContext, transfer: TransferSet) -> Student:
         is_cross_validated=True,
     )
     if not len(held_out):
-        return Student(model=model, out_of_fold=None, surrogate_outputs={})
+        return Grafted(model=model, out_of_fold=None, surrogate_outputs={})
     surrogate_outputs = _out_of_fold_outputs(surrogates, folds, transfer)
     _warn_if_teacher_is_behind(context, transfer, scored, surrogate_outputs)
-    return Student(model=model, out_of_fold=evaluation, surrogate_outputs=surrogate_outputs)
+    return Grafted(model=model, out_of_fold=evaluation, surrogate_outputs=surrogate_outputs)
 
 
 def _fold_count(labelled: int) -> int:
@@ -198,11 +195,11 @@ class _Surrogate:
             self.calibration.fit(scores, targets)
             self.calibration.set_threshold(scores, targets, others.folds.groups[validated])
 
-    def __call__(self, embeddings: Tensor) -> ImageOutputs:
+    def __call__(self, embeddings: Tensor) -> Outputs:
         return {name: values.numpy() for name, values in self.calibration(self.head(embeddings)).items()}
 
 
-def _out_of_fold_outputs(surrogates: list[_Surrogate], folds: list[np.ndarray], transfer: TransferSet) -> ImageOutputs:
+def _out_of_fold_outputs(surrogates: list[_Surrogate], folds: list[np.ndarray], transfer: TransferSet) -> Outputs:
     """Return the surrogates' outputs for their own folds, in the order of the rows."""
     embeddings = torch.from_numpy(transfer.labelled_outputs["embedding"])
     parts = [surrogate(embeddings[rows]) for surrogate, rows in zip(surrogates, folds, strict=True)]
@@ -211,7 +208,7 @@ def _out_of_fold_outputs(surrogates: list[_Surrogate], folds: list[np.ndarray], 
 
 
 def _warn_if_teacher_is_behind(
-    context: FitContext, transfer: TransferSet, rows: np.ndarray, surrogate_outputs: ImageOutputs
+    context: FitContext, transfer: TransferSet, rows: np.ndarray, surrogate_outputs: Outputs
 ) -> None:
     """A surrogate that beats the teacher on the teacher's own training images flatters the student."""
     task, targets = context.task, context.probe.targets[rows]

@@ -6,7 +6,7 @@ The teacher is slow, so it sees each image, and each fixed crop of one, only onc
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +25,9 @@ from regraft.data.store import PixelStore
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.augment.presets import View
 from regraft.networks.augment.views import Viewer
+from regraft.tasks.distillation import Counts
+from regraft.tasks.task import Outputs
 from regraft.tasks.whole_image.model import Model
-from regraft.tasks.whole_image.task import ImageOutputs
 
 MOST_IMAGES = 20_000  # labelled, unlabelled or cropped, of each kind
 _CROP = View(crop="random", crop_area=(0.35, 1.0), flip_chance=0.5)
@@ -36,23 +37,14 @@ _LEAST_A_STRATUM = 3  # labels that are used however short the time is
 _MOST_HELD_OUT = 1000
 
 
-class Counts(NamedTuple):
-    """How many images of each kind the teacher is shown."""
-
-    labelled: int
-    unlabelled: int
-    crops: int
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TransferSet:
     counts: Counts
-    seconds: float  # that it took to make
     labelled_rows: np.ndarray  # the labelled images that the teacher had time for
-    labelled_outputs: ImageOutputs  # the teacher's
+    labelled_outputs: Outputs  # the teacher's
     held_out: np.ndarray  # the places among those of the images that are not in `store`, whole or cropped
     store: PixelStore  # at the student's size: the other labelled images, then the unlabelled ones, then crops
-    outputs: ImageOutputs  # the teacher's, for those
+    outputs: Outputs  # the teacher's, for those
 
     @property
     def rows_without_label(self) -> np.ndarray:
@@ -75,7 +67,6 @@ def transfer_set(
     counts: Counts | None = None,
 ) -> TransferSet:
     """Show the teacher as many images as its share of the budget allows, or the `counts` of a run that is resumed."""
-    started = time.monotonic()
     oracle, random = _Oracle(teacher, size), np.random.default_rng(settings.seed)
     whole_budget, crops_budget = (
         budget.less((1 - share) * budget.left) if budget and not counts else None
@@ -109,7 +100,6 @@ def transfer_set(
     items = [items[row % len(items)] for row in range(len(seen))]
     return TransferSet(
         counts=Counts(len(known), len(extra), len(crops)),
-        seconds=time.monotonic() - started,
         labelled_rows=rows,
         labelled_outputs=known.outputs,
         held_out=held_out,
@@ -137,7 +127,7 @@ class _Seen:
     """Some images at the student's size, and the teacher's outputs for them."""
 
     pixels: np.ndarray
-    outputs: ImageOutputs
+    outputs: Outputs
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -159,8 +149,8 @@ class _Oracle:
     def __init__(self, teacher: Model[Any, Any], size: int) -> None:
         self.teacher = teacher
         self.size = size
-        self.extractor = FeatureExtractor(teacher._inference)
-        self.step = max(1, teacher._chunk_size // 4) * process_count()
+        self.extractor = FeatureExtractor(teacher.inference)
+        self.step = max(1, teacher.chunk_size // 4) * process_count()
 
     def nothing(self) -> _Seen:
         return _Seen(np.empty((0, self.size, self.size, 3), np.uint8), {})
@@ -189,7 +179,7 @@ class _Oracle:
             for chunk in chunks:
                 if budget and done >= least and broadcast(budget.left <= 0):
                     break
-                outputs.append(self.teacher._outputs(chunk, self.extractor))
+                outputs.append(self.teacher.chunk_outputs(chunk, self.extractor))
                 for image in chunk.take(np.arange(len(chunk))):
                     pixels[done] = Image.fromarray(image).resize((self.size, self.size), Image.Resampling.BICUBIC)
                     done += 1
@@ -198,7 +188,7 @@ class _Oracle:
         return _Seen(pixels[:done], _joined_outputs(outputs))
 
 
-def _joined_outputs(parts: list[ImageOutputs]) -> ImageOutputs:
+def _joined_outputs(parts: list[Outputs]) -> Outputs:
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 
 

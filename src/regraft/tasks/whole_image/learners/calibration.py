@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from regraft.core.errors import RegraftError
 from regraft.data.folds import Folds
 from regraft.features.branch import Branch
 from regraft.networks.heads import Head
-from regraft.tasks.task import Evaluation
+from regraft.tasks.task import Evaluation, Outputs
 from regraft.tasks.whole_image.learners.context import FitContext
 from regraft.tasks.whole_image.model import Model
 from regraft.tasks.whole_image.network import Network
 from regraft.tasks.whole_image.out_of_distribution import OutOfDistributionDetector
-from regraft.tasks.whole_image.task import ImageOutputs, ImageTask
+from regraft.tasks.whole_image.task import ImageTask
 
 _MOST_THRESHOLD_IMAGES = 2000
 _CALIBRATION_FOLDS = 5
@@ -40,7 +39,7 @@ def calibrated_model(
     held_out: Embedded,
     scores: Tensor,
     is_cross_validated: bool,
-) -> tuple[Model[Any, Any], Evaluation[Any, Any] | None]:
+) -> tuple[Model[Any, Any], Evaluation[Any] | None]:
     """Return the finished model, and its outputs and metrics on the held-out training images, if there are any.
 
     `references` are images that the head was trained on. `scores` are those of `held_out`, each from a head that was
@@ -65,25 +64,22 @@ def calibrated_model(
         evaluation = Evaluation(images, outputs, task.cross_validated(metrics) if is_cross_validated else metrics)
 
     if task.alarm and point is None:
-        raise RegraftError(
-            f"A threshold is set on held-out images of '{task.alarm.normal}' and of another class, and there are none. "
-            "Give each at least two distinct images, and keep holdout above 0."
-        )
+        raise task.alarm.lacks_held_out_images()
 
     network = Network(branches, head, calibration, ood_detector)
     model: Model[Any, Any] = Model(
         task, network, head=context.settings.head, cut=cut, scale=context.train.scale, inference=context.inference
     )
-    model._out_of_fold, model.operating_point = evaluation, point
+    model.held_out, model.operating_point = evaluation, point
     return model, evaluation
 
 
-def _cross_fitted_outputs(task: ImageTask, scores: Tensor, targets: Tensor, folds: Folds) -> ImageOutputs:
+def _cross_fitted_outputs(task: ImageTask, scores: Tensor, targets: Tensor, folds: Folds) -> Outputs:
     """Return each image's outputs under a calibration that was fitted without it.
 
     A threshold or an interval would otherwise be scored on the very images that set it.
     """
-    outputs: ImageOutputs = {}
+    outputs: Outputs = {}
     for rows in folds.merged(_CALIBRATION_FOLDS):
         others = np.setdiff1d(np.arange(len(scores)), rows)
         others = others[:: others.size * scores.shape[1] // _MOST_CALIBRATION_VALUES + 1]

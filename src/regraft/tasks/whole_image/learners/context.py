@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
-from regraft.core.budget import Budget
 from regraft.core.processes import broadcast
-from regraft.core.run_folder import RunFolder
 from regraft.core.settings import FitSettings
 from regraft.data.folds import Folds
 from regraft.data.store import PixelStore
@@ -17,31 +15,17 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, Features
 from regraft.networks.encoders.encoder import PIXELS, Encoder
 from regraft.networks.pooling import CELLS, SPREAD, base_stage
-from regraft.networks.runtime.inference import Inference
+from regraft.tasks.learner import Attempt, Job
 from regraft.tasks.task import Evaluation
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.model import Model
 from regraft.tasks.whole_image.task import CVScore, ImageTask
-from regraft.train.launching import Fabric
 from regraft.train.loop import History
 
 SAMPLE_IMAGES = 600  # choices are made on at most this many labels, as their cost grows with its cube
 _LEAST_GAIN_OF_AN_ENCODING = 0.02  # over the plainest one, as a share of its error
 _MOST_IMAGES_FOR_CELLS = 1000  # the cells are nine times as wide, so more images would make the head slow to solve
 _MOST_CHANNELS_FOR_CELLS = 768
-SettingsT = TypeVar("SettingsT")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Job(Generic[SettingsT]):
-    """One call of `fit`: its settings, where it runs, where it writes, and how long it may take."""
-
-    settings: SettingsT
-    pinned: Mapping[str, Any]  # the settings that the user gave, as opposed to defaults
-    fabric: Fabric
-    inference: Inference
-    run: RunFolder | None
-    budget: Budget | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -83,7 +67,7 @@ class FitContext(Job[FitSettings]):
     def first_branch(self) -> Branch:
         """What the quick model reads. Cells have been shown to help it only for classes, and on a transformer."""
         branch = self.with_spreads(self.branch)
-        return self.with_cells(branch) if self.task.likeliest_of and self.encoder.is_transformer else branch
+        return self.with_cells(branch) if self.task.is_single_label and self.encoder.is_transformer else branch
 
     @cached_property
     def probe(self) -> Probe:
@@ -123,19 +107,10 @@ def best_stage(scores: Mapping[str, CVScore], among: Sequence[str]) -> str:
     return min(reversed(among), key=lambda stage: round(scores[stage].error, 5))
 
 
-class Attempt(NamedTuple):
-    """One thing that the search tried or passed over, for the report."""
-
-    name: str
-    outcome: str
-    seconds: float | None = None
-    score: float | None = None  # the task's main metric, on held-out images
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FitResult:
     model: Model[Any, Any]
-    out_of_fold: Evaluation[Any, Any] | None  # on training images, each from a head that was not trained on it
+    out_of_fold: Evaluation[Any] | None  # on training images, each from a head that was not trained on it
     stage_scores: dict[str, CVScore]
     frozen_features: list[np.ndarray]  # of the training images, from encoders that have not learnt their labels
     branch_weights: Sequence[float] = (1.0,)

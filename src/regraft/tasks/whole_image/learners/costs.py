@@ -1,11 +1,9 @@
 """What the steps of a fit are likely to cost, so that it ends within its time limit."""
 
+from regraft.tasks.learner import MARGIN, OPERATIONS_A_SECOND, REPORT_SECONDS
 from regraft.tasks.whole_image.learners.context import FitContext
 
-MARGIN = 1.2  # a machine's pace drifts
-REPORT_SECONDS = 5.0
 SALIENCY_IMAGES = 8  # that the report draws a saliency map for, each at the cost of about two predictions
-OPERATIONS_A_SECOND = 3e10  # of linear algebra, on a modest CPU
 
 
 def solving_seconds(images: int, width: int) -> float:

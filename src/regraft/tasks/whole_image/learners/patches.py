@@ -42,7 +42,7 @@ def patch_size(context: FitContext) -> int:
 
 def fit_patches(context: FitContext) -> FitResult:
     task, settings = context.task, context.settings
-    if not task.likeliest_of or task.output_count > MOST_CLASSES:
+    if not task.is_single_label or task.output_count > MOST_CLASSES:
         raise RegraftError(f"The head patches is for up to {MOST_CLASSES} classes, one an image. Leave --head out.")
     encoder = resized_encoder(context.encoder, settings, patch_size(context))
     branch = Branch(encoder, patch_stages(encoder, settings.cut), "map")

@@ -120,7 +120,7 @@ def candidate_of(context: FitContext, branches: Sequence[Branch]) -> Candidate:
     kernels = sample.kernels(context.features(branches))
     steps = _GREEDY_STEPS if sample.folds.validated.any() else 0
     weights = kernel_weights(
-        kernels, sample.ridge, steps, _prior_weights(branches) if context.task.likeliest_of else None
+        kernels, sample.ridge, steps, _prior_weights(branches) if context.task.is_single_label else None
     )
     out_of_fold, error = sample.ridge.fit_kernel(torch.tensordot(weights, kernels, dims=1))
     score = sample.score(out_of_fold, error)

@@ -9,9 +9,9 @@ from regraft.data.image_set import ImageSet
 from regraft.report.figures import originals
 from regraft.report.page import Matrix, Section, Table
 from regraft.tasks.alarm_report import threshold_section
-from regraft.tasks.whole_image.classification import Classification, Scores
+from regraft.tasks.whole_image.class_scores import Scores
+from regraft.tasks.whole_image.classification import Classification
 from regraft.tasks.whole_image.report.results import FitResults
-from regraft.tasks.whole_image.thresholded import ThresholdedClassification
 
 _MATRIX_CLASSES = 20
 _LISTED_CLASSES = 1000
@@ -47,7 +47,7 @@ def _opening(scores: Scores, images: str) -> str:
 def _threshold(results: FitResults) -> list[Section]:
     if not (results.operating_point and results.evaluation):
         return []
-    is_defect = cast(ThresholdedClassification, results.task).is_defect(results.evaluation.labelled)
+    is_defect = cast(Classification, results.task).is_defect(results.evaluation.labelled)
     odds = results.evaluation.outputs["log_odds"]
     return [threshold_section(results.operating_point, odds, is_defect, results.scored_kind)]
 

@@ -1,41 +1,30 @@
 """Gathering what the report of `fit` shows, so that the page itself is given only plain results."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from regraft.core.csv_output import save_table
-from regraft.core.run_folder import DOUBTS, REPORT
+from regraft.core.run_folder import DOUBTS
 from regraft.data.folds import sample_by_class
-from regraft.data.store import PixelStore
+from regraft.report.page import Report, Table
 from regraft.tasks.task import Evaluation
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
 from regraft.tasks.whole_image.learners.costs import SALIENCY_IMAGES
 from regraft.tasks.whole_image.learners.review import doubtful_labels, learning_curve
-from regraft.tasks.whole_image.report.page import write_fit_page
+from regraft.tasks.whole_image.report.page import fit_page
 from regraft.tasks.whole_image.report.results import BranchSummary, FitResults, Saliency
 from regraft.tasks.whole_image.saliency import saliency_of_store
 
 
-def write_report(
-    folder: Path,
-    context: FitContext,
-    result: FitResult,
-    evaluation: Evaluation[Any, Any] | None,
-    scored: Mapping[str, PixelStore],
-    warnings: Sequence[str],
-) -> None:
-    """Write doubts.csv and report.html. `evaluation` is on the test images if there are any, else on held-out ones."""
+def gathered_report(
+    context: FitContext, result: FitResult, has_validation_split: bool, evaluation: Evaluation[Any] | None
+) -> Report:
+    """Return the page and doubts.csv. `evaluation` is on the test images if there are any, else on held-out ones."""
     model, images = result.model, context.train.images
     task, doubts = context.task, doubtful_labels(context, result)
     rows = [
         (images.items[row].name, task.label_text(images.classes[images.labels[row]]), likelier)
         for row, likelier in doubts
     ]
-    save_table(folder / DOUBTS, ("file", "label", "looks_like"), rows)
-
-    shown = scored.get("validation", context.train)
-    shown = shown.subset(sample_by_class(task.strata(shown.images), SALIENCY_IMAGES, least_a_class=1))
+    shown = context.train.subset(sample_by_class(context.folds.strata, SALIENCY_IMAGES, least_a_class=1))
     branches = [
         BranchSummary(
             encoder=branch.encoder.spec.origin,
@@ -45,7 +34,7 @@ def write_report(
             is_adapted=branch.is_adapted,
             weight=weight,
         )
-        for branch, weight in zip(model._network.branches, result.branch_weights, strict=True)
+        for branch, weight in zip(model.network.branches, result.branch_weights, strict=True)
     ]
     results = FitResults(
         task=context.task,
@@ -58,13 +47,13 @@ def write_report(
         validation=model.validation,
         test=model.test,
         operating_point=model.operating_point,
-        has_validation_split="validation" in scored,
+        has_validation_split=has_validation_split,
         evaluation=evaluation,
         stage_scores=result.stage_scores,
         attempts=result.attempts,
         history=result.history,
         doubts=doubts,
         learning_curve=learning_curve(context, result),
-        saliency=Saliency(shown, *saliency_of_store(model._network, shown, context.inference)),
+        saliency=Saliency(shown, *saliency_of_store(model.network, shown, context.inference)),
     )
-    write_fit_page(folder / REPORT, results, warnings)
+    return Report(*fit_page(results), {DOUBTS: Table(("file", "label", "looks_like"), rows)})

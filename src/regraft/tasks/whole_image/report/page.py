@@ -1,14 +1,13 @@
 """The report of `fit`: how good the model is, what the user can do about it, and then how it was made."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 
 from regraft.core.text import counted
 from regraft.networks.encoders.encoder import PIXELS
 from regraft.networks.pooling import base_stage
 from regraft.report.figures import Line, line_chart
-from regraft.report.measures import curves
-from regraft.report.page import Section, Table, left_out, write_page
+from regraft.report.measures import curves, network_name
+from regraft.report.page import Section, Table
 from regraft.tasks.whole_image.report import classification, label_sections, multilabel, regression
 from regraft.tasks.whole_image.report.results import BranchSummary, FitResults
 
@@ -18,22 +17,12 @@ _FINDINGS: dict[str, Callable[[FitResults], tuple[str, list[Section]]]] = {
     "multilabel": multilabel.findings,
     "regression": regression.findings,
 }
-NETWORK_NAMES = {
-    "facebook/dinov2-small": "DINOv2-S",
-    "facebook/dinov2-base": "DINOv2-B",
-    "facebook/dinov2-large": "DINOv2-L",
-    "google/siglip-base-patch16-224": "SigLIP-B",
-    "mobilenetv3_large_100.ra_in1k": "MobileNetV3-L",
-    "resnet18.a1_in1k": "ResNet-18",
-    "resnet50.a1_in1k": "ResNet-50",
-}
 
 
-def write_fit_page(path: Path, results: FitResults, warnings: Sequence[str]) -> None:
+def fit_page(results: FitResults) -> tuple[str, list[Section]]:
     answer, sections = "The accuracy of this model is unknown, as no image was held out.", list[Section]()
     if results.evaluation:
-        answer, sections = _FINDINGS[results.task.name](results)
-        warnings = [*results.evaluation.scores.caveats(), *warnings]
+        answer, sections = _FINDINGS[results.task.entry.name](results)
     sections += [
         *label_sections.doubts(results),
         *label_sections.duplicates(results),
@@ -48,8 +37,7 @@ def write_fit_page(path: Path, results: FitResults, warnings: Sequence[str]) -> 
             "The loss measures the mistakes during training, and should fall. The model is that of the last epoch."
         )
         sections.append(Section("Training", reading, curves([("", None, results.history)])))
-    sections += left_out(results.train.images.skipped)
-    write_page(path, f"regraft fit: {results.train.images.origin}", answer, sections, warnings)
+    return answer, sections
 
 
 def _the_model(results: FitResults) -> Section:
@@ -92,7 +80,7 @@ def _description(results: FitResults) -> str:
 def _branch_name(branch: BranchSummary) -> str:
     retrained = ", partly retrained on your images" if branch.is_adapted else ""
     looks = f", with {len(branch.views)} looks at each image" if len(branch.views) > 1 else ""
-    return f"{NETWORK_NAMES.get(branch.encoder, branch.encoder)} at {branch.size} px{retrained}{looks}"
+    return f"{network_name(branch.encoder)} at {branch.size} px{retrained}{looks}"
 
 
 def _attempts(results: FitResults) -> list[Section]:

@@ -9,8 +9,8 @@ import numpy as np
 from regraft.core.settings import FitSettings
 from regraft.data.store import PixelStore
 from regraft.tasks.alarm import OperatingPoint
+from regraft.tasks.learner import Attempt
 from regraft.tasks.task import Evaluation, TaskScores
-from regraft.tasks.whole_image.learners.context import Attempt
 from regraft.tasks.whole_image.learners.review import CurvePoint, Doubt
 from regraft.tasks.whole_image.task import CVScore, ImageTask
 from regraft.train.loop import History
@@ -44,7 +44,7 @@ class FitResults:
     test: TaskScores | None
     operating_point: OperatingPoint | None
     has_validation_split: bool
-    evaluation: Evaluation[Any, Any] | None  # on the test images if there are any, and else on the held-out ones
+    evaluation: Evaluation[Any] | None  # on the test images if there are any, and else on the held-out ones
     stage_scores: dict[str, CVScore]
     attempts: Sequence[Attempt]
     history: History

@@ -6,7 +6,8 @@ from dataclasses import replace
 from regraft.core.errors import RegraftError
 from regraft.core.processes import broadcast
 from regraft.core.progress import say, warn
-from regraft.tasks.whole_image.learners.context import Attempt, FitContext, FitResult
+from regraft.tasks.learner import Attempt
+from regraft.tasks.whole_image.learners.context import FitContext, FitResult
 from regraft.tasks.whole_image.learners.ridge import Candidate, finish, first_candidate
 from regraft.tasks.whole_image.search.proposal import Proposal, spare_seconds
 from regraft.tasks.whole_image.search.proposals import QUICK, TIMED

@@ -5,16 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from regraft.tasks.learner import MARGIN, OPERATIONS_A_SECOND
 from regraft.tasks.whole_image.learners.context import FitContext
-from regraft.tasks.whole_image.learners.costs import (
-    MARGIN,
-    OPERATIONS_A_SECOND,
-    SALIENCY_IMAGES,
-    finishing_seconds,
-    solving_seconds,
-)
+from regraft.tasks.whole_image.learners.costs import SALIENCY_IMAGES, finishing_seconds, solving_seconds
 from regraft.tasks.whole_image.learners.ridge import Candidate
 
+_HIGH_ACCURACY = 0.9
 _FITS_TO_WEIGH_STAGES = 60
 _RESERVED_UNLABELLED_IMAGES = 300
 
@@ -37,6 +33,11 @@ def is_clearly_higher(errors: Tensor, baseline: Tensor, standard_errors: float) 
     """Return whether the same images' errors have risen, on average, by more than so many standard errors."""
     rise = errors - baseline
     return bool(rise.mean() > standard_errors * rise.std() / len(rise) ** 0.5)
+
+
+def has_room_to_gain(context: FitContext, best: Candidate) -> bool:
+    """Return whether held-out images hold enough mistakes to show that a costly change helps."""
+    return not context.task.is_single_label or (best.score.value is not None and best.score.value < _HIGH_ACCURACY)
 
 
 def width_of(candidate: Candidate) -> int:

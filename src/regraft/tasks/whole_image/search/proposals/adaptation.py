@@ -21,7 +21,13 @@ from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.whole_image.learners.context import FitContext
 from regraft.tasks.whole_image.learners.ridge import Candidate
 from regraft.tasks.whole_image.learners.supervised_loss import Supervised
-from regraft.tasks.whole_image.search.proposal import Proposal, adding_seconds, reserved_seconds, spare_seconds
+from regraft.tasks.whole_image.search.proposal import (
+    Proposal,
+    adding_seconds,
+    has_room_to_gain,
+    reserved_seconds,
+    spare_seconds,
+)
 from regraft.train.batches import LiveViews
 from regraft.train.loop import Loop
 
@@ -43,7 +49,7 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
     halves = [np.flatnonzero(sample.folds.ids % 2 == half) for half in (0, 1)]
     if len(sample.rows) < len(context.train) or min(map(len, halves)) < _BATCH_SIZE:
         return None
-    if not context.task.has_room_to_gain(best.score):
+    if not has_room_to_gain(context, best):
         return None
     pace = context.seconds_per_image(context.branch) * _SIZE_FACTOR**2
     training = 2 * _STEPS * _BATCH_SIZE * _TRAINING_OVER_INFERENCE * pace

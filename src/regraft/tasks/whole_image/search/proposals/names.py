@@ -11,8 +11,8 @@ from regraft.features.extraction import tensors
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.encoders.published import SIGLIP
 from regraft.networks.encoders.text_tower import caption_embeddings
+from regraft.tasks.learner import OPERATIONS_A_SECOND
 from regraft.tasks.whole_image.learners.context import FitContext
-from regraft.tasks.whole_image.learners.costs import OPERATIONS_A_SECOND
 from regraft.tasks.whole_image.learners.probe import standardising_head
 from regraft.tasks.whole_image.learners.ridge import Candidate, NamePrior
 from regraft.tasks.whole_image.search.proposal import Proposal
@@ -24,7 +24,7 @@ _OPERATIONS_A_NAME = 1.1e10
 
 def propose(context: FitContext, best: Candidate) -> Proposal | None:
     stages = [(branch.encoder.spec.origin, stage) for branch in best.branches for stage in branch.stages]
-    if not context.task.likeliest_of or (SIGLIP, POOLED) not in stages:
+    if not context.task.is_single_label or (SIGLIP, POOLED) not in stages:
         return None
     seconds = _OPENING_SECONDS + len(context.task.classes) * _OPERATIONS_A_NAME / OPERATIONS_A_SECOND
     return Proposal("reading the classes' names", seconds, lambda: _run(context, best, stages.index((SIGLIP, POOLED))))

@@ -7,12 +7,13 @@ import numpy as np
 from regraft.core.processes import broadcast
 from regraft.core.settings import FitSettings
 from regraft.networks.encoders.opening import open_encoder
+from regraft.tasks.learner import MARGIN
 from regraft.tasks.whole_image.learners import finetune
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
-from regraft.tasks.whole_image.learners.costs import MARGIN, SALIENCY_IMAGES
+from regraft.tasks.whole_image.learners.costs import SALIENCY_IMAGES
 from regraft.tasks.whole_image.learners.patches import fit_patches, patch_size
 from regraft.tasks.whole_image.learners.ridge import Candidate
-from regraft.tasks.whole_image.search.proposal import Proposal, is_clearly_higher, spare_seconds
+from regraft.tasks.whole_image.search.proposal import Proposal, has_room_to_gain, is_clearly_higher, spare_seconds
 
 _MOST_CLASSES_FOR_PATCHES = 20
 _MOST_LABELS_FOR_PATCHES = 600
@@ -28,7 +29,7 @@ def propose_patches(context: FitContext, best: Candidate) -> Proposal | None:
     """The patch head helps where the classes differ in a small detail."""
     task = context.task
     if "head" in context.pinned or not (
-        task.likeliest_of and context.encoder.taps and task.has_room_to_gain(best.score)
+        task.is_single_label and context.encoder.taps and has_room_to_gain(context, best)
     ):
         return None
     if task.output_count > _MOST_CLASSES_FOR_PATCHES or len(context.train) > _MOST_LABELS_FOR_PATCHES:

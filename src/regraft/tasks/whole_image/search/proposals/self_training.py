@@ -5,6 +5,7 @@ only those nested scores say whether it helps, set the confidence, and give the 
 """
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ from regraft.core.text import counted
 from regraft.data.store import PixelStore
 from regraft.features.extraction import Features, tensors
 from regraft.features.ridge import GroupedRidgeCV
+from regraft.tasks.learner import MARGIN, OPERATIONS_A_SECOND
+from regraft.tasks.whole_image.classification import Classification
 from regraft.tasks.whole_image.learners.context import FitContext
-from regraft.tasks.whole_image.learners.costs import MARGIN, OPERATIONS_A_SECOND, solving_seconds
+from regraft.tasks.whole_image.learners.costs import solving_seconds
 from regraft.tasks.whole_image.learners.probe import Probe, standardising_head
 from regraft.tasks.whole_image.learners.ridge import TAUGHT_SHARE, Candidate, PseudoLabels
 from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, OutOfDistributionDetector, joint_embedding
@@ -115,7 +118,7 @@ def _self_train(
     before = scores = ridge.with_pseudo_labels(targets, weights, offsets).fit_kernel(kernel)[0]
     for _ in range(_ROUNDS):
         # Each image's scores come from a fit without it, so that no pseudo-label confirms itself.
-        targets, weights = probe.task.pseudo_labels(scores[count:], calibration, probe.targets)
+        targets, weights = cast(Classification, probe.task).pseudo_labels(scores[count:], calibration, probe.targets)
         scores = ridge.with_pseudo_labels(targets, weights, offsets).fit_kernel(kernel)[0]
     return before[:count], scores[:count], targets, weights
 

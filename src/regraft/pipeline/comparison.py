@@ -1,27 +1,26 @@
 """The report of `distill`: the teacher and the student side by side, and the images on which they differ."""
 
+import math
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from regraft.core.text import counted, percent, significant
 from regraft.data.image_set import ImageSet
-from regraft.data.store import PixelStore
-from regraft.networks.runtime.timing import milliseconds
+from regraft.data.images.depth import DepthScale
+from regraft.networks.runtime.timing import milliseconds, seconds_on_one_core
 from regraft.report.figures import originals
-from regraft.report.measures import curves
+from regraft.report.measures import curves, network_name
 from regraft.report.page import Section, Table, left_out, write_page
-from regraft.tasks.anomaly.task import Anomaly
-from regraft.tasks.task import TaskScores
-from regraft.tasks.whole_image.distilling.transfer_set import Counts
-from regraft.tasks.whole_image.report.page import NETWORK_NAMES
-from regraft.tasks.whole_image.task import ImageOutputs, ImageTask
-from regraft.train.loop import History
+from regraft.tasks.distillation import Student
+from regraft.tasks.fitted_model import FittedModel
+from regraft.tasks.task import Evaluation, Outputs, Task, TaskScores, outputs_of_row
 
 _SHOWN_DIFFERENCES = 48
 _HOW_SCORED = {
@@ -45,12 +44,12 @@ class Side:
     seconds: float  # for one image in regraft, on one core
     megabytes: float
     scores: TaskScores | None = None
-    outputs: ImageOutputs = field(default_factory=dict)  # for the images that the two are compared on
+    outputs: Outputs = field(default_factory=dict)  # for the images that the two are compared on
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Comparison:
-    task: ImageTask | Anomaly
+    task: Task[Any]
     teacher: Side
     student: Side
     split: str | None  # "test", "validation", "held-out" or "stated": where the scores are from, if there are any
@@ -90,38 +89,58 @@ class Comparison:
         return f"{sentence}, and gives the same answer for {percent(self.agreement)} of {images}."
 
 
+def measured_side(model: FittedModel[Any, Any], evaluation: Evaluation[Any] | None) -> Side:
+    """Return a model's networks, speed and size. Without an evaluation, it has the figures that were stated for it."""
+    width, height = model.frame
+    sizes = [encoder.spec.size for encoder in model.encoders]
+    zoom = math.sqrt(width * height) / max(sizes)  # an encoder may read the frame in tiles
+    return Side(
+        networks=[(encoder.spec.origin, round(zoom * encoder.spec.size)) for encoder in model.encoders],
+        seconds=seconds_on_one_core(model.network, torch.full((1, 3, height, width), 0.5)),
+        megabytes=sum(tensor.nbytes for tensor in model.contents()[1].values()) / 1e6,
+        scores=evaluation.scores if evaluation else model.validation,
+        outputs=evaluation.outputs if evaluation else {},
+    )
+
+
+def compared(
+    teacher: Side, student: Student, evaluation: Evaluation[Any] | None, split: str | None, onnx_seconds: float | None
+) -> Comparison:
+    """Set the two side by side, on the split that both were scored on, or else on the student's held-out images."""
+    if evaluation and not split:  # the teacher has learnt these images, so its own answers for them would say nothing
+        teacher, split = (
+            replace(teacher, outputs=student.teacher_outputs),
+            "held-out" if student.teacher_outputs else "stated",
+        )
+    return Comparison(
+        task=student.model.task_definition,
+        teacher=teacher,
+        student=measured_side(student.model, evaluation),
+        split=split,
+        images=evaluation.labelled if evaluation and teacher.outputs else None,
+        onnx_seconds=onnx_seconds,
+    )
+
+
 def write_distill_page(
-    path: Path,
-    comparison: Comparison,
-    *,
-    train: PixelStore,
-    counts: Counts,
-    held_out: int,
-    student_folder: Path,
-    history: History,
-    warnings: Sequence[str],
+    path: Path, comparison: Comparison, student: Student, train: ImageSet, student_folder: Path, warnings: Sequence[str]
 ) -> None:
     """Write the page to `path`. `student_folder` is where the user will find the student."""
     answer, scores = comparison.summary(), comparison.student.scores
     if scores:
-        answer += "".join(f" Its {name} is {_value(figure)}." for name, figure in scores.figures()[:1])
+        answer += " Its {} is {}.".format(*scores.main_figure()) if scores.figures() else ""
         warnings = [*scores.caveats(), *warnings]
-    sections = [_side_by_side(comparison), *_differences(comparison, train)]
+    sections = [_side_by_side(comparison), *_differences(comparison, student.model.scale)]
     if scores:
         header, rows = scores.table()
         table = Table([name.replace("_", " ").capitalize() for name in header], rows)
         sections.append(Section("The student in detail", f"On the {comparison.split} images.", table=table))
     sections += [
         _shipping(comparison, student_folder),
-        _training(counts, held_out, history, isinstance(comparison.task, ImageTask)),
-        *left_out(train.images.skipped),
+        _training(student),
+        *left_out(train.skipped),
     ]
-    write_page(path, f"regraft distill: {train.images.origin}", answer, sections, warnings)
-
-
-def _value(figure: str) -> str:
-    """Return a figure without its interval."""
-    return figure.partition(" (")[0]
+    write_page(path, f"regraft distill: {train.origin}", answer, sections, warnings)
 
 
 def _side_by_side(comparison: Comparison) -> Section:
@@ -138,16 +157,13 @@ def _side_by_side(comparison: Comparison) -> Section:
         ("Size", *(f"{significant(side.megabytes)} MB" for side in sides)),
         (
             "Network",
-            *(
-                ", ".join(f"{NETWORK_NAMES.get(name, name)} at {size} px" for name, size in side.networks)
-                for side in sides
-            ),
+            *(", ".join(f"{network_name(name)} at {size} px" for name, size in side.networks) for side in sides),
         ),
     ]
     return Section("Side by side", _HOW_SCORED[comparison.split], table=Table(("", "Teacher", "Student"), rows, 3))
 
 
-def _differences(comparison: Comparison, train: PixelStore) -> list[Section]:
+def _differences(comparison: Comparison, scale: DepthScale) -> list[Section]:
     task, images = comparison.task, comparison.images
     if not images or comparison.agrees.all():
         return []
@@ -155,19 +171,15 @@ def _differences(comparison: Comparison, train: PixelStore) -> list[Section]:
     captions = {
         row: (
             f"Label: {task.label_text(images.classes[images.labels[row]]) or 'none'}",
-            f"Teacher: {_answer(task, comparison.teacher.outputs, row)}",
-            f"Student: {_answer(task, comparison.student.outputs, row)}",
+            f"Teacher: {task.answer_text(outputs_of_row(comparison.teacher.outputs, row))}",
+            f"Student: {task.answer_text(outputs_of_row(comparison.student.outputs, row))}",
         )
         for row in rows[:: -(-len(rows) // _SHOWN_DIFFERENCES)].tolist()
     }
     reading = f"They differ on {len(rows):,} of {counted(len(images), 'image')}"
     reading += f", of which {len(captions)} are shown." if len(captions) < len(rows) else "."
     reading += " More --unlabelled images like these, and more --time, bring the student closer."
-    return [Section("Where they differ", reading, pictures=originals(images, captions, train.scale))]
-
-
-def _answer(task: ImageTask | Anomaly, outputs: ImageOutputs, row: int) -> str:
-    return task.answer_text({name: values[row] for name, values in outputs.items()})
+    return [Section("Where they differ", reading, pictures=originals(images, captions, scale))]
 
 
 def _shipping(comparison: Comparison, folder: Path) -> Section:
@@ -182,14 +194,14 @@ def _shipping(comparison: Comparison, folder: Path) -> Section:
     return Section("Running it elsewhere", reading, command=command)
 
 
-def _training(counts: Counts, held_out: int, history: History, from_answers: bool) -> Section:
-    learnt = [counted(counts.labelled - held_out, "labelled image"), counted(counts.unlabelled, "unlabelled image")]
+def _training(student: Student) -> Section:
+    counts, history = student.encoder_learnt, student.history
+    learnt = [counted(counts.labelled, "labelled image"), counted(counts.unlabelled, "unlabelled image")]
     learnt += [counted(counts.crops, "fixed crop")] if counts.crops else []
     minutes = sum(row["seconds"] for row in history) / 60
-    answers = ", and the teacher's answers for the rest" if from_answers else ""
     terms = [
         ("Its network learnt", f"the teacher's features for {', '.join(learnt)}"),
-        ("Its last layer learnt", f"{counted(counts.labelled, 'label')}" + answers),
+        ("Its last layer learnt", student.head_learnt),
         ("Training", f"{counted(int(history[-1]['step']), 'step')} in {minutes:.1f} minutes"),
     ]
     reading = (

@@ -1,0 +1,92 @@
+"""What `fit` and `distill` share around the learning itself: the run, the training data, scoring and saving."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from regraft.core.budget import Budget
+from regraft.core.processes import on_first_process
+from regraft.core.progress import warn
+from regraft.core.run_folder import claimed_run
+from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts
+from regraft.data.folds import Folds, random_sample
+from regraft.data.image_set import ImageSet
+from regraft.data.store import PixelStore, build_store
+from regraft.networks.runtime.inference import Inference
+from regraft.pipeline.reading import Images, Request
+from regraft.tasks.fitted_model import FittedModel
+from regraft.tasks.learner import Job, TrainingData
+from regraft.tasks.task import Evaluation, Task
+from regraft.train.launching import launch
+
+
+@contextmanager
+def started_job(request: Request, pinned: Mapping[str, Any], settings: Any, *inputs: object) -> Iterator[Job[Any]]:
+    """Join the run's processes, and hold its folder until the block ends. `inputs` are further paths that it reads."""
+    fabric, source = launch(settings.device, settings.precision), request.source
+    inputs += (source.data, source.labels, request.test, request.unlabelled, request.recipe, settings.encoder)
+    with claimed_run(request.out, resume=request.resume, overwrite=request.overwrite, inputs=inputs) as run:
+        yield Job(
+            settings=settings,
+            pinned=pinned,
+            fabric=fabric,
+            inference=Inference.on(fabric.device, settings.precision),
+            run=run,
+            budget=Budget(request.started + settings.time) if settings.time else None,
+        )
+
+
+def training_data(
+    task: Task[Any], images: Images, unlabelled: ImageSet | None, most: int, seed: int
+) -> TrainingData[Any]:
+    """Return what may be learnt from, with at most `most` of the unlabelled images."""
+    warn_of_conflicts(images.train.store, duplicate_groups(images.train.store, turned_too=False))
+    for sentence in images.unscored:
+        warn(sentence)
+    labelled = [split.store for split in (images.train, *images.scored.values())]
+    return TrainingData(
+        train=images.train,
+        folds=Folds(task.strata(images.train.labelled), images.groups),
+        unlabelled=_new_images(unlabelled.subset(random_sample(len(unlabelled), most, seed)), labelled)
+        if unlabelled and most
+        else None,
+        images_to_score=sum(map(len, images.scored.values())),
+        has_validation_split="validation" in images.scored,
+    )
+
+
+def _new_images(images: ImageSet, labelled: list[PixelStore]) -> PixelStore | None:
+    """Return the distinct images that are no copies of labelled ones: people often name one folder for both."""
+    without_labels = ImageSet.of(images.origin, images.items, [None] * len(images), images.skipped)
+    store = build_store(without_labels, labelled[0].side, labelled[0].scale)
+    own_groups, labelled_groups = np.split(duplicate_groups(store, *labelled), [len(store)])
+    rows = np.sort(np.unique(own_groups, return_index=True)[1])
+    rows = rows[~np.isin(own_groups[rows], labelled_groups)]
+    if not len(rows):
+        warn(f"Every image in {images.origin} is among the labelled ones, so there is nothing more to learn from.")
+        return None
+    return store.subset(rows)
+
+
+def score_and_save(
+    job: Job[Any], model: FittedModel[Any, Any], held_out: Evaluation[Any] | None, scored: Mapping[str, Any]
+) -> Evaluation[Any] | None:
+    """Give the model its scores and write it. Return the evaluation that is furthest from training."""
+
+    def save() -> None:
+        if run := job.run:
+            on_first_process(lambda: model.write(run.path))
+
+    if (alarm := model.task_definition.alarm) and model.operating_point:
+        for text in alarm.shortfalls(model.operating_point):
+            warn(text)
+    evaluation = model.evaluation(scored["validation"]) if "validation" in scored else held_out
+    model.validation = evaluation and evaluation.scores
+    save()  # first, as scoring the test images may take long
+    if "test" in scored:
+        evaluation = model.evaluation(scored["test"])
+        model.test = evaluation.scores
+        save()
+    return evaluation

@@ -1,0 +1,104 @@
+"""The entry of detection."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from regraft.core.errors import RegraftError, look_up, some
+from regraft.core.settings import DetectSettings
+from regraft.core.text import natural_order
+from regraft.data.image_set import ImageSet
+from regraft.data.objects.annotations import SceneSet, describe_scenes
+from regraft.data.objects.sources import holds_objects, open_objects
+from regraft.tasks.entry import Ability, Decode, LabelledData, Split, TaskEntry
+
+_EPOCHS_WITH_TIME = 100  # the clock then decides
+_ZOOMS = (5 / 6, 1.0, 7 / 6)  # with only a few image sizes, the device can reuse the kernels that it has tuned
+
+
+class Augmentation(NamedTuple):
+    flip_chance: float
+    zooms: tuple[float, ...]  # one is drawn for each batch
+
+
+AUGMENTATIONS = {
+    "none": Augmentation(flip_chance=0, zooms=(1,)),
+    "flip": Augmentation(flip_chance=0.5, zooms=(1,)),
+    "scale": Augmentation(flip_chance=0, zooms=_ZOOMS),
+    "flip-scale": Augmentation(flip_chance=0.5, zooms=_ZOOMS),
+}
+
+
+def classes_in(scenes: SceneSet) -> tuple[str, ...]:
+    """Return the classes that have at least one object to learn."""
+    return tuple(sorted({each.label for scene in scenes.scenes for each in scene.targets}, key=natural_order))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionEntry(TaskEntry[SceneSet]):
+    def can_read(self, source: LabelledData) -> bool:
+        return holds_objects(source.data, source.labels)
+
+    def settings(self, pinned: Mapping[str, Any]) -> DetectSettings:
+        settings = super().settings({"epochs": _EPOCHS_WITH_TIME, **pinned} if "time" in pinned else pinned)
+        look_up("augmentation for a detector", settings.augment, AUGMENTATIONS)
+        return settings
+
+    def read(self, source: LabelledData) -> dict[str, SceneSet]:
+        if source.columns.image or source.columns.label:
+            raise RegraftError("A detector takes no --image-column or --label-column. Leave them out.")
+        return open_objects(source.data, source.labels)
+
+    def describe(self, splits: dict[str, SceneSet], unlabelled: ImageSet | None = None) -> str:
+        return describe_scenes(splits)
+
+    def images(self, labelled: SceneSet) -> ImageSet:
+        return labelled.images
+
+    def with_images(self, labelled: SceneSet, images: ImageSet) -> SceneSet:
+        return replace(labelled, images=images)
+
+    def has_labels(self, labelled: SceneSet) -> bool:
+        return bool(classes_in(labelled))
+
+    def for_training(self, train: SceneSet, settings: DetectSettings) -> SceneSet:
+        if not self.has_labels(train):
+            raise RegraftError(f"{train.images.origin} holds no usable object. Annotate some.")
+        if settings.head == "mask-rcnn" and not train.has_masks:
+            raise RegraftError(f"{train.images.origin} holds no masks for mask-rcnn to learn. Leave --head out.")
+        return train
+
+    def class_counts(self, labelled: SceneSet) -> dict[str, int]:
+        counts = Counter(target.label for scene in labelled.scenes for target in scene.targets)
+        return {name: counts[name] for name in classes_in(labelled)}
+
+    def for_scoring(self, labelled: SceneSet, classes: Sequence[str]) -> SceneSet:
+        present = classes_in(labelled)
+        if not set(present) & set(classes):
+            found = f"the classes {some(present)}, and shares none with the training images ({some(classes)})"
+            raise RegraftError(
+                f"{labelled.images.origin} has {found if present else 'no objects'}. Check its annotations."
+            )
+        return labelled
+
+    def decoded(self, labelled: SceneSet, decode: Decode) -> Split[SceneSet]:
+        """Reading the objects has already left out the unreadable images, and has said so."""
+        store = decode(replace(labelled.images, skipped=()))
+        if len(store) != len(labelled):
+            raise RegraftError(f"An image in {labelled.images.origin} changed during the run. Restore it.")
+        return Split(labelled, store)
+
+
+DETECTION = DetectionEntry(
+    name="detection",
+    model_kind="detector",
+    labels_needed="COCO annotations, or boxes in another format",
+    abilities=frozenset({Ability.DRAW}),
+    settings_type=DetectSettings,
+    row_formats=(".json",),
+    task="detection.task:Detection",
+    model="detection.model:Detector",
+    learner="detection.learner:DetectorLearner",
+)
+ENTRIES = (DETECTION,)
