@@ -1,12 +1,10 @@
-from dataclasses import asdict
-from pathlib import Path
 from time import monotonic
 from typing import Annotated
 
 from typer import Option
 
 from regraft.cli import options
-from regraft.cli.output import show, show_json
+from regraft.cli.output import show_run
 
 
 def distill(
@@ -70,18 +68,8 @@ def distill(
     )
     student, comparison = run_distill(model, request)
     assert comparison is not None
-    report, scores = str(Path(out, "report.html")), {"validation": student.validation, "test": student.test}
-    if json:
-        facts = {"model": out, "report": report, "task": student.task, "classes": student.classes}
-        measured = scores | ({"operating_point": student.operating_point} if student.operating_point else {})
-        show_json(facts | {name: own and asdict(own) for name, own in measured.items()} | comparison.to_json())
-        return
-    for split, own in scores.items():
-        for line in [*own.summary(split), *own.caveats()] if own else ():
-            show(line)
-    for line in student.operating_point.summary() if student.operating_point else ():
-        show(line)
+    lines = [comparison.summary()]
     if comparison.teacher.scores and comparison.teacher.scores.figures():
         name, figure = comparison.teacher.scores.figures()[0]
-        show(f"The teacher's {'test' if student.test else 'validation'} {name}: {figure}")
-    show(f"{comparison.summary()}\nModel: {out}\nReport: {report}")
+        lines.insert(0, f"The teacher's {'test' if student.test else 'validation'} {name}: {figure}")
+    show_run(student, out, json, comparison.to_json(), lines)

@@ -8,7 +8,10 @@ from regraft.cli.output import show
 
 
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A folder that `fit`, `distill` or `pretrain` wrote.")],
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="A folder that `fit`, `distill` or `pretrain` wrote, or its model.safetensors."),
+    ],
     out: Annotated[str, Option(metavar="FILE|FOLDER", help="A .onnx file for a model, or a new folder for timm.")],
     portable: Annotated[
         bool, Option("--portable", help="For OpenCV, OpenVINO and other runtimes: a fixed size, and only numbers.")

@@ -1,12 +1,10 @@
-from dataclasses import asdict
-from pathlib import Path
 from time import monotonic
 from typing import Annotated
 
 from typer import Option
 
 from regraft.cli import options
-from regraft.cli.output import show, show_json
+from regraft.cli.output import show_run
 
 
 def fit(
@@ -93,17 +91,4 @@ def fit(
 
     from regraft.pipeline.fit import run_fit
 
-    model = run_fit(request)
-    report, scores = str(Path(out, "report.html")), {"validation": model.validation, "test": model.test}
-    if json:
-        facts = {"model": out, "report": report, "task": model.task, "classes": model.classes}
-        facts |= {"cut": model.cut, "head": model.head}
-        measured = scores | ({"operating_point": model.operating_point} if model.operating_point else {})
-        show_json(facts | {name: own and asdict(own) for name, own in measured.items()})
-        return
-    for split, own in scores.items():
-        for line in [*own.summary(split), *(own.caveats() if own is (model.test or own) else ())] if own else ():
-            show(line)
-    for line in model.operating_point.summary() if model.operating_point else ():
-        show(line)
-    show(f"Model: {out}\nReport: {report}")
+    show_run(run_fit(request), out, json, {})

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Data = Annotated[str, Argument(metavar="DATA", help="Class folders, a folder of splits, a table, Parquet or COCO.")]
-ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote.")]
+ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote, or its model.safetensors.")]
 
 Task = Annotated[
     str | None, Option(metavar="NAME", help="classification, multilabel, regression, anomaly or detection.")

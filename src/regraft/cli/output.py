@@ -1,7 +1,10 @@
 """Results on stdout, from the first process only."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from regraft.core.text import printable
 
@@ -27,3 +30,21 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_col
             for column, cell in enumerate(row)
         ]
         show("  ".join(padded))
+
+
+def show_run(model: Any, out: str, as_json: bool, facts: Mapping[str, Any], lines: Sequence[str] = ()) -> None:
+    """Print what `fit` or `distill` has made. `facts` add to the JSON, and `lines` to the text."""
+    file, report = str(Path(out, "model.safetensors")), str(Path(out, "report.html"))
+    scores, point = {"validation": model.validation, "test": model.test}, model.operating_point
+    if as_json:
+        places = {"model": out, "model_file": file, "report": report}
+        kind = {"task": model.task, "classes": model.classes, "cut": model.cut, "head": model.head}
+        measured = scores | ({"operating_point": point} if point else {})
+        show_json(places | kind | {name: own and asdict(own) for name, own in measured.items()} | dict(facts))
+        return
+    for split, own in scores.items():
+        for line in [*own.summary(split), *(own.caveats() if own is (model.test or own) else ())] if own else ():
+            show(line)
+    for line in [*(point.summary() if point else ()), *lines, f"Model: {out}", f"Report: {report}"]:
+        show(line)
+    show(f"To pass the model on, send only {file}. The rest of that folder shows your images and their names.")

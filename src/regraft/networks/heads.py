@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regraft.networks.runtime.seeds import seeded
+
 
 class Head(nn.Module):
     """`embed` gives one vector of `width` values an image, and `classifier` scores it."""
@@ -77,3 +79,14 @@ class JoinedHead(Head):
 
     def embed(self, features: Sequence[Tensor]) -> Tensor:
         return torch.cat([v * self.shares[i].sqrt() for i, v in enumerate(self.unit_vectors(features))], dim=1)
+
+
+def standardising_head(stages: Sequence[Tensor], outputs: int, kernel_weights: Tensor | None = None) -> JoinedHead:
+    """Return a joined head that standardises these features, and whose linear layer is still to be fitted."""
+    with seeded(0):  # a new layer draws random numbers, and the caller's generator must not move
+        head = JoinedHead([stage.shape[1] for stage in stages], outputs).requires_grad_(False)
+    for standardise, stage in zip(head.standardise, stages, strict=True):
+        standardise.fit(stage)  # type: ignore[operator]
+    if kernel_weights is not None:
+        head.shares.copy_(kernel_weights)
+    return head

@@ -1,6 +1,7 @@
-"""The two files that make a folder a model or an encoder: `config.json` and `model.safetensors`."""
+"""Storing a model or an encoder. `model.safetensors` is all of it, and `config.json` repeats its config as text."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,19 +15,35 @@ from torch import Tensor
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike, write_bytes, write_json
 from regraft.core.folders import content_names, current_file, written_together
-from regraft.core.model_config import FORMAT, read_config
+from regraft.core.migration import MODEL_FORMAT
+from regraft.core.model_config import METADATA_KEY, read_config
 from regraft.core.run_folder import CONFIG, WEIGHTS
-
-_CHECKSUM = "weights_sha256"
+from regraft.networks.encoders.published import is_well_known
 
 
 def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
     """Write both files as one step: after a crash, the folder holds the old pair or the new one."""
-    content = save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
-    stored = {"format": FORMAT, "kind": kind, **config, _CHECKSUM: hashlib.sha256(content).hexdigest()}
+    tensors = {name: weights[name].cpu().contiguous() for name in sorted(weights)}
+    stored = {"format": MODEL_FORMAT, "kind": kind, **_without_paths(config)}
+    stored["tensors_sha256"] = checksum_of(tensors.values())
     with written_together(folder) as staging:
-        write_bytes(staging / WEIGHTS, content)
+        write_bytes(staging / WEIGHTS, save(tensors, {METADATA_KEY: json.dumps(stored)}))
         write_json(staging / CONFIG, stored)
+
+
+def _without_paths(config: Any) -> Any:
+    """Return a config that names none of the user's files, as people pass models on. The run's report names them."""
+    if isinstance(config, list | tuple):
+        return list(map(_without_paths, config))
+    if not isinstance(config, Mapping):
+        return config
+    kept = {key: _without_paths(value) for key, value in config.items()}
+    if isinstance(kept.get("skipped"), list):
+        kept["skipped"] = []
+    for key in ("origin", "encoder"):
+        if isinstance(name := kept.get(key), str) and not is_well_known(name):
+            kept[key] = kept.get("architecture")
+    return kept
 
 
 def checksum_of(tensors: Iterable[Tensor]) -> str:
@@ -52,30 +69,33 @@ def _holds_model(folder: Path) -> bool:
     return "preprocessing" in config and config.get("kind") not in (None, "encoder")
 
 
-def read_weights(folder: Path, prefix: str = "") -> dict[str, Tensor]:
+def read_weights(path: Path, prefix: str = "") -> dict[str, Tensor]:
     """Return the weights whose names start with `prefix`, without it. Call this inside `damage_named`."""
     # Read rather than mapped, because Windows cannot replace a file while it is mapped.
-    content = current_file(folder, WEIGHTS).read_bytes()
-    checksum = read_config(folder).get(_CHECKSUM)
-    if checksum is not None and hashlib.sha256(content).hexdigest() != checksum:
-        raise SafetensorError("its checksum differs")
-    stored = load(content)
-    if checksum is None and any(tensor.isnan().any() for tensor in stored.values()):  # from the first release
-        raise SafetensorError("some of its values are not numbers")
+    content, config = (path if path.is_file() else current_file(path, WEIGHTS)).read_bytes(), read_config(path)
+    stored = dict(sorted(load(content).items()))
+    if "tensors_sha256" in config:
+        is_intact = checksum_of(stored.values()) == config["tensors_sha256"]
+    elif "weights_sha256" in config:  # of the whole file, which a file cannot hold of itself
+        is_intact = hashlib.sha256(content).hexdigest() == config["weights_sha256"]
+    else:
+        is_intact = not any(tensor.isnan().any() for tensor in stored.values())
+    if not is_intact:
+        raise SafetensorError("its values have changed")
     return {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
 
 
 @contextmanager
-def damage_named(folder: Path) -> Iterator[None]:
-    """Turn whatever goes wrong in rebuilding a network from its folder into a plain message."""
+def damage_named(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in rebuilding a network from its folder or file into a plain message."""
+    weights, config = (path, path) if path.is_file() else (path / WEIGHTS, path / CONFIG)
     try:
         yield
     except RegraftError as error:
-        raise RegraftError(f"{folder}: {error}") from None
+        raise RegraftError(f"{path}: {error}") from None
     except (OSError, SafetensorError, RuntimeError) as error:
         raise RegraftError(
-            f"{folder / WEIGHTS} is missing, damaged or does not match {CONFIG} ({str(error)[:200]}). "
-            "Copy the whole folder again."
+            f"{weights} is missing, damaged or does not match its config ({str(error)[:200]}). Copy {path} again."
         ) from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise RegraftError(f"{folder / CONFIG} is damaged ({error!r}). Restore it from a copy.") from None
+        raise RegraftError(f"{config} is damaged ({error!r}). Restore it from a copy.") from None

@@ -54,7 +54,7 @@ def evaluate(
     """Score a model on labelled images. Classes are matched by name.
 
     Args:
-        model: A model, or its folder.
+        model: A model, or its folder or file.
         data, labels: Labelled images in any form that `fit` takes. Of several splits, the test split is scored,
             without the images that the training split holds a copy of.
         image_column, label_column: A table's columns, where their names leave it unclear.

@@ -41,7 +41,7 @@ def export(
     """Write a model as one ONNX file, or its encoder as a folder for timm.
 
     Args:
-        model: A model or its folder. For timm, the folder of a model or of an encoder that `pretrain` wrote.
+        model: A model or its folder or file. For timm, the folder of a model or of an encoder that `pretrain` wrote.
         out: A file that ends in .onnx, or else a new folder for timm.
         portable: Write a file for OpenCV, OpenVINO and other runtimes too: for one image of a fixed size, with only
             numbers for outputs. A second file, with .json added to its name, gives that size and the classes.

@@ -36,7 +36,7 @@ def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> 
     """Open a model that `fit` wrote. No code in the folder is run, and nothing is downloaded.
 
     Args:
-        folder: The model's folder.
+        folder: The model's folder, or its `model.safetensors` under any name.
         task: The task that the model must have. It also tells a type checker what comes back.
         device: Where to predict: "auto", "cpu", "cuda", "cuda:1" or "mps".
 

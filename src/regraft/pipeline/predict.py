@@ -59,7 +59,7 @@ def predict(
     """Give a model's answer for each image.
 
     Args:
-        model: A model, or its folder.
+        model: A model, or its folder or file.
         images: Files, folders, Parquet, or images in memory.
         out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
         probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.

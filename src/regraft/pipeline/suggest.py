@@ -46,7 +46,7 @@ def suggest(
     Args:
         images: Files, folders, Parquet, or images in memory.
         count: How many to pick, up to 2,500.
-        model: A model that was fitted to what is labelled so far, or its folder. Its images count as picked already.
+        model: A model that was fitted to what is labelled so far, or its folder or file. Its images count as picked already.
         random: Pick at random among the images that `model` has not learnt from, to check its accuracy on them.
         out: A .csv table to write, for you to fill in. A page with the pictures goes beside it.
         overwrite: Replace those two files.

@@ -70,7 +70,7 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         return list(self.rows(images))
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Write a folder that `regraft.load` opens on any machine, offline. `overwrite` replaces only a model."""
+        """Write a folder whose `model.safetensors` opens on any machine, offline. `overwrite` replaces only a model."""
         self.write(folder_for_model(folder, overwrite))
 
     @abstractmethod
@@ -155,7 +155,12 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         task, (network, weights) = self.task_definition, self.contents()
         preprocessing = network.get("preprocessing", {}) | {"frame": "whole", "depth": asdict(self.scale)}
         scores = {"validation": self.validation, "test": self.test, "operating_point": self.operating_point}
-        config = task.to_json() | {"cut": self.cut} | network | {"preprocessing": preprocessing}
+        config = (
+            task.to_json()
+            | {"cut": self.cut, "encoder": asdict(self.encoders[0].spec)}
+            | network
+            | {"preprocessing": preprocessing}
+        )
         write_folder(folder, task.entry.model_kind, config | {k: v and asdict(v) for k, v in scores.items()}, weights)
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from regraft.core.errors import RegraftError
-from regraft.core.model_config import read_config
+from regraft.core.model_config import holds_config, read_config
 from regraft.core.processes import one_a_machine_first
 from regraft.core.settings import EncoderSettings
 from regraft.networks.encoders import foreign
@@ -21,6 +21,7 @@ from regraft.networks.model_files import CONFIG, damage_named, read_weights
 from regraft.networks.runtime.seeds import seeded
 
 _SMALL_IMAGES = 64  # up to here, a ResNet's usual stem would leave its last stages a cell or two
+_NETWORK = "encoder.net."
 Weights = Callable[[EncoderSpec], Mapping[str, Tensor]]
 
 
@@ -65,19 +66,18 @@ def _locate(name: str) -> tuple[EncoderSpec, Weights, bool]:
     if equals and is_architecture(architecture):
         return _checkpoint(name, Path(file).expanduser(), architecture)
     path = Path(name).expanduser()
-    if os.path.isfile(path) or name.endswith(foreign.SUFFIXES):
+    is_ours = holds_config(path) if os.path.isfile(path) else os.path.isdir(path)
+    if not is_ours and (os.path.isfile(path) or name.endswith(foreign.SUFFIXES)):
         return _checkpoint(name, path, None)
-    if not os.path.isdir(path) or (is_architecture(name) and not (path / CONFIG).exists()):
+    if not is_ours or (is_architecture(name) and not (path / CONFIG).exists()):
         return published_spec(name), published_weights, False
 
     config = read_config(path)
     with damage_named(path):
-        holder, prefix = config, ""
-        if "branches" in config:  # a model, whose encoder may have been fine-tuned
-            holder, prefix = config["branches"][0], "branches.0."
-        elif "tiling" in config:
-            holder, prefix = config["branch"], "branch.branch."
-        spec, weights = EncoderSpec.from_json(holder["encoder"]), read_weights(path, f"{prefix}encoder.net.")
+        spec, stored = EncoderSpec.from_json(config["encoder"]), read_weights(path)
+    # A model may hold several encoders, and its config describes the first.
+    prefix = next((key.partition(_NETWORK)[0] + _NETWORK for key in stored if _NETWORK in key), _NETWORK)
+    weights = {key.removeprefix(prefix): tensor for key, tensor in stored.items() if key.startswith(prefix)}
     if not weights:
         raise RegraftError(f"{path} holds no encoder's weights. Name a folder that `regraft pretrain` wrote.")
     return replace(spec, origin=name), lambda _: weights, True

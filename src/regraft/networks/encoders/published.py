@@ -17,7 +17,7 @@ from regraft.core.cache import cache_folder, is_usable_folder
 from regraft.core.errors import RegraftError
 from regraft.core.progress import say
 from regraft.networks.encoders.architectures import OWN, is_architecture, timm_options
-from regraft.networks.encoders.encoder import EncoderSpec
+from regraft.networks.encoders.encoder import PIXELS, EncoderSpec
 from regraft.networks.encoders.from_transformers import dinov2_for_timm, siglip_for_timm
 
 SIGLIP = "google/siglip-base-patch16-224"
@@ -42,6 +42,11 @@ _CURE_OF_STATUS = {
     404: _NOT_FOUND,
     429: "The hub has had too many requests. Wait five minutes, or log in with `hf auth login` for a higher limit.",
 }
+
+
+def is_well_known(name: str) -> bool:
+    """Return whether regraft or timm lists an encoder of that name. Any other may be a path of the user's."""
+    return name in _REVISIONS or name == PIXELS or is_architecture(name) or name in timm.list_pretrained()
 
 
 def published_spec(name: str) -> EncoderSpec:

@@ -15,10 +15,10 @@ from torch import Tensor
 from regraft.core.progress import progress
 from regraft.data.folds import Folds
 from regraft.features.ridge import GroupedRidgeCV
+from regraft.networks.heads import standardising_head
 from regraft.networks.patches import AnomalyHead, top_mean
 from regraft.tasks.patch_bags import Background, Bags, MatchedFilters, Sample
 from regraft.tasks.statistics.ranking import auroc
-from regraft.tasks.whole_image.learners.probe import standardising_head
 
 _FOLDS = 10
 # With ten defects the AUROCs often tie or differ by chance. So a rival must undo this share of the misranked pairs,

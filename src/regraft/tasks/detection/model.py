@@ -26,6 +26,7 @@ from regraft.tasks.detection.network import build_detector
 from regraft.tasks.detection.task import DetectedObject, Detection
 from regraft.tasks.drawing import save_drawing
 from regraft.tasks.fitted_model import FittedModel
+from regraft.tasks.task import Outputs
 
 _BACKBONE = "backbone."  # left off in the folder, so that the encoder's weights have the names of an encoder folder's
 
@@ -77,7 +78,7 @@ class Detector(FittedModel[DetectedObject, DetectionScores]):
             yield result if isinstance(result, str) else {"objects": result[1]}
 
     def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        config = {"encoder": asdict(self.network.backbone.encoder.spec), "design": asdict(self.design)}
+        config = {"design": asdict(self.design)}
         return config, {name.removeprefix(_BACKBONE): tensor for name, tensor in self.network.state_dict().items()}
 
     @classmethod

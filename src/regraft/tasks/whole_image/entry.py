@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from regraft.core.allocator import machine_memory
 from regraft.core.errors import RegraftError, some
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
@@ -42,9 +43,7 @@ class WholeImageEntry(OneLabelEntry):
         """Every image gets a score for every class, which thousands of classes can make too many to hold."""
         images = super().for_training(train, settings)
         classes = len(self.class_counts(images))
-        import psutil
-
-        if (needed := _BYTES_A_SCORE * len(images) * classes) > (memory := psutil.virtual_memory().total):
+        if (needed := _BYTES_A_SCORE * len(images) * classes) > (memory := machine_memory()):
             raise RegraftError(
                 f"{images.origin} has {counted(len(images), 'image')} of {counted(classes, 'class')}, which need "
                 f"{needed / 1e9:,.0f} GB of memory; the limit is this machine's {memory / 1e9:,.0f} GB. "

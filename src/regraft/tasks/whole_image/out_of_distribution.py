@@ -36,7 +36,7 @@ class OutOfDistributionDetector(nn.Module):
     """
 
     references: Tensor
-    inverse_kernel: Tensor | None  # None in models of format 1, which go by the distance to the nearest reference
+    inverse_kernel: Tensor | None  # without one, novelty is the distance to the nearest reference
     furthest: Tensor
 
     def __init__(self, references: Tensor, compared: Sequence[int] | None = None) -> None:
@@ -91,11 +91,11 @@ class OutOfDistributionDetector(nn.Module):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], stage_widths: Sequence[int], head_width: int) -> Self:
-        compared, count = stored.get("compared"), stored["references"]
+        compared, count = stored["compared"], stored["references"]
         if not 0 < count <= MOST_REFERENCES:
             raise ValueError(f"there cannot be {count} references")
         width = head_width if compared is None else sum(stage_widths[place] for place in compared)
         detector = cls(torch.zeros(count, width), compared)
-        if stored.get("novelty") == "variance":
+        if stored["novelty"] == "variance":
             detector.inverse_kernel = torch.zeros(count, count)
         return detector

@@ -11,8 +11,8 @@ from regraft.data.folds import sample_by_class
 from regraft.features.coverage import representatives
 from regraft.features.extraction import tensors
 from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
+from regraft.networks.heads import standardising_head
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
-from regraft.tasks.whole_image.learners.probe import standardising_head
 from regraft.web.labelling.session import Snapshot
 
 _MOST_LEARNT = 600  # labels; the time of a refit grows with the cube of their number

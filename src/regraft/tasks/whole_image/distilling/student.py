@@ -26,7 +26,7 @@ from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.augment.views import Viewer
 from regraft.networks.encoders.encoder import PIXELS, Encoder
-from regraft.networks.heads import JoinedHead
+from regraft.networks.heads import JoinedHead, standardising_head
 from regraft.networks.pooling import base_stage
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.learner import MARGIN
@@ -35,7 +35,7 @@ from regraft.tasks.whole_image.distilling.transfer_set import TransferSet
 from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
 from regraft.tasks.whole_image.learners.context import SAMPLE_IMAGES, FitContext
 from regraft.tasks.whole_image.learners.costs import finishing_seconds, solving_seconds
-from regraft.tasks.whole_image.learners.probe import Probe, standardising_head
+from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import kernel_weights
 from regraft.tasks.whole_image.model import Model
 from regraft.tasks.whole_image.out_of_distribution import joint_embedding

@@ -12,8 +12,7 @@ from regraft.data.folds import Folds, sample_by_class
 from regraft.data.image_set import ImageSet
 from regraft.features.extraction import tensors
 from regraft.features.ridge import PENALTIES, GroupedRidgeCV, RidgeFit
-from regraft.networks.heads import JoinedHead
-from regraft.networks.runtime.seeds import seeded
+from regraft.networks.heads import JoinedHead, standardising_head
 from regraft.tasks.whole_image.task import CVScore, ImageTask
 
 
@@ -89,14 +88,3 @@ class Probe:
     def _selection(self) -> np.ndarray | slice:
         """The rows, as a slice if they are the leading ones, which spares a copy of the features."""
         return slice(len(self.rows)) if np.array_equal(self.rows, np.arange(len(self.rows))) else self.rows
-
-
-def standardising_head(stages: Sequence[Tensor], outputs: int, kernel_weights: Tensor | None = None) -> JoinedHead:
-    """Return a joined head that standardises these features, and whose linear layer is still to be fitted."""
-    with seeded(0):  # a new layer draws random numbers, and the caller's generator must not move
-        head = JoinedHead([stage.shape[1] for stage in stages], outputs).requires_grad_(False)
-    for standardise, stage in zip(head.standardise, stages, strict=True):
-        standardise.fit(stage)  # type: ignore[operator]
-    if kernel_weights is not None:
-        head.shares.copy_(kernel_weights)
-    return head

@@ -11,9 +11,9 @@ from regraft.features.extraction import tensors
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.encoders.published import SIGLIP
 from regraft.networks.encoders.text_tower import caption_embeddings
+from regraft.networks.heads import standardising_head
 from regraft.tasks.learner import OPERATIONS_A_SECOND
 from regraft.tasks.whole_image.learners.context import FitContext
-from regraft.tasks.whole_image.learners.probe import standardising_head
 from regraft.tasks.whole_image.learners.ridge import Candidate, NamePrior
 from regraft.tasks.whole_image.search.proposal import Proposal
 
