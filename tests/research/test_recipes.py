@@ -16,7 +16,7 @@ import regraft
 from regraft import RegraftError
 from regraft.core.recipes import pinned_settings, shipped_recipes
 from regraft.core.settings import FitSettings
-from regraft.networks.model_files import write_folder
+from regraft.networks.encoders.model_files import write_folder
 
 WRITERS = (
     "regraft.train.loop.save_checkpoint",

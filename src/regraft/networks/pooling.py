@@ -1,6 +1,7 @@
 """From a stage's map to the features that a head or a probe reads."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -50,3 +51,12 @@ def _grid_side(channels: int, side: int, pooling: Pooling, stage: str) -> int:
     if stage.endswith(CELLS):
         return 3
     return 1 if pooling == "mean" else max(1, min(side, round(math.sqrt(_GRID_VALUES / channels))))
+
+
+def joint_embedding(features: Sequence[Tensor]) -> Tensor:
+    """Return the stages side by side as vectors of length 1.
+
+    They are not standardised, as that would hide how a whole domain differs from the training images.
+    """
+    means = [stage if stage.ndim == 2 else stage.mean(dim=(2, 3)) for stage in features]
+    return torch.cat([F.normalize(stage, dim=1) for stage in means], dim=1) / len(features) ** 0.5

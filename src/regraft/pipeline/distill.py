@@ -17,7 +17,7 @@ from regraft.data.sources import Data, training_split
 from regraft.data.store import build_store
 from regraft.data.tables.columns import Columns
 from regraft.networks.augment.presets import preset_named
-from regraft.networks.model_files import checksum_of
+from regraft.networks.encoders.model_files import checksum_of
 from regraft.networks.runtime.timing import milliseconds
 from regraft.pipeline.comparison import Comparison, compared, measured_side, write_distill_page
 from regraft.pipeline.load import ModelOrFolder, opened

@@ -8,8 +8,8 @@ from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike
 from regraft.core.model_config import read_config
 from regraft.data.images.depth import DepthScale
+from regraft.networks.encoders.model_files import damage_named, read_weights
 from regraft.networks.encoders.weights import SkippingInitialisation
-from regraft.networks.model_files import damage_named, read_weights
 from regraft.networks.runtime.inference import Inference
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.alarm import OperatingPoint

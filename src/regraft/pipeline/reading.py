@@ -148,7 +148,7 @@ def without_learnt(
     if not len(rows := np.flatnonzero(learnt >= 0)):
         return scored, []
     items, train_items = scored.store.images.items, train.store.images.items
-    pairs = [(items[row].name, train_items[learnt[row]].name) for row in rows]
+    pairs = [(items[row].name, train_items[learnt[row]].name) for row in rows.tolist()]
     kept = scored.subset(np.flatnonzero(learnt < 0))
     is_scorable = len(kept) and entry.has_labels(kept.labelled)
     examples = some((f"{file} (with {other})" for file, other in pairs), 3)

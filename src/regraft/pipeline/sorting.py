@@ -31,7 +31,7 @@ _MOST_NAME_BYTES = 200
 class Sorter:
     """Copies images into a folder. It changes no file that is there, and sorting again adds only what is new."""
 
-    def __init__(self, folder: PathLike, images: Data, task: Task[Any, Any]) -> None:
+    def __init__(self, folder: PathLike, images: Data, task: Task[Any]) -> None:
         self.images = open_images(images)  # listed once, so that the rows are sure to be in this order
         self._folder = Path(folder).expanduser()
         self._task = task

@@ -19,11 +19,11 @@ from regraft.features.branch import Branch
 from regraft.features.coverage import is_known, representatives
 from regraft.features.extraction import FeatureExtractor, tensors
 from regraft.networks.encoders.opening import open_encoder
+from regraft.networks.pooling import joint_embedding
 from regraft.networks.runtime.inference import Inference
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.report.contact_sheet import write_contact_sheet
 from regraft.tasks.entry import Ability
-from regraft.tasks.whole_image.out_of_distribution import joint_embedding
 
 _MOST_COMPARED = 5000
 _MOST_PICKS = 2500
@@ -46,7 +46,7 @@ def suggest(
     Args:
         images: Files, folders, Parquet, or images in memory.
         count: How many to pick, up to 2,500.
-        model: A model that was fitted to what is labelled so far, or its folder or file. Its images count as picked already.
+        model: A model of what is labelled so far, or its folder or file. Its images count as picked already.
         random: Pick at random among the images that `model` has not learnt from, to check its accuracy on them.
         out: A .csv table to write, for you to fill in. A page with the pictures goes beside it.
         overwrite: Replace those two files.

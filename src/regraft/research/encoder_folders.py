@@ -9,7 +9,7 @@ from regraft.core.model_config import read_config
 from regraft.core.run_folder import SNAPSHOTS
 from regraft.core.settings import PretrainSettings
 from regraft.networks.encoders.encoder import Encoder
-from regraft.networks.model_files import CONFIG, damage_named, read_weights, write_folder
+from regraft.networks.encoders.model_files import CONFIG, damage_named, read_weights, write_folder
 from regraft.networks.runtime.seeds import seeded
 from regraft.research.objectives.pretraining import Pretraining
 from regraft.research.objectives.softmax import Softmax

@@ -21,7 +21,7 @@ from regraft.data.images.depth import DepthScale
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore
 from regraft.networks.encoders.encoder import Encoder
-from regraft.networks.model_files import folder_for_model, write_folder
+from regraft.networks.encoders.model_files import folder_for_model, write_folder
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.entry import Split

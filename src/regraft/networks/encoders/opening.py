@@ -15,9 +15,9 @@ from regraft.core.settings import EncoderSettings
 from regraft.networks.encoders import foreign
 from regraft.networks.encoders.architectures import is_architecture
 from regraft.networks.encoders.encoder import Encoder, EncoderSpec
+from regraft.networks.encoders.model_files import CONFIG, damage_named, read_weights
 from regraft.networks.encoders.published import published_spec, published_weights
 from regraft.networks.encoders.weights import SkippingInitialisation, load_weights
-from regraft.networks.model_files import CONFIG, damage_named, read_weights
 from regraft.networks.runtime.seeds import seeded
 
 _SMALL_IMAGES = 64  # up to here, a ResNet's usual stem would leave its last stages a cell or two

@@ -7,20 +7,21 @@ from typing import NamedTuple
 import numpy as np
 
 from regraft.core.errors import RegraftError
-from regraft.core.progress import say
+from regraft.core.progress import say, warn
 from regraft.core.settings import DiagnoseSettings, EncoderSettings
-from regraft.data.copies.duplicates import warn_of_overlap
 from regraft.data.folds import make_folds, sample_by_class
 from regraft.data.image_set import ImageSet
 from regraft.data.store import PixelStore, build_store, side_for_crops
 from regraft.networks.encoders.encoder import POOLED, Encoder
 from regraft.networks.encoders.opening import open_encoder
+from regraft.pipeline.reading import without_learnt
 from regraft.research.diagnosis import profile
 from regraft.research.diagnosis.linear_evaluation import PROTOCOLS
 from regraft.research.diagnosis.profile import LabelledFeatures
 from regraft.research.diagnosis.results import EncoderResult, StageResult
 from regraft.research.diagnosis.survey import Survey
 from regraft.research.encoder_folders import pretraining_classifier, pretraining_of, snapshots_of
+from regraft.tasks.entry import Split
 from regraft.tasks.whole_image.task import ImageTask
 from regraft.train.launching import Fabric
 
@@ -48,7 +49,7 @@ class Examiner:
     ) -> None:
         if settings.protocol in PROTOCOLS and not task.is_single_label:
             raise RegraftError(
-                f"The protocol {settings.protocol} is for classes. For {task.name}, leave --protocol out."
+                f"The protocol {settings.protocol} is for classes. For {task.entry.name}, leave --protocol out."
             )
         self.task = task
         self.settings = settings
@@ -119,7 +120,11 @@ class Examiner:
             )
         test = None if self.test is None else build_store(self.test, train.side, train.scale)
         if test is not None:
-            warn_of_overlap(train, test, "test")
+            splits = Split(train.images, train), Split(test.images, test)
+            new, left_out = without_learnt(self.task.entry, *splits, self.task.classes, "test")
+            test = new.store if new else None
+            for sentence in left_out:
+                warn(sentence)
         survey = Survey(task=self.task, train=train, folds=folds, test=test, protocol=protocol, fabric=self.fabric)
         return survey, None if self.seen is None else build_store(self.seen, train.side)
 

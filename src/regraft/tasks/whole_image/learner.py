@@ -22,7 +22,7 @@ from regraft.networks.encoders.opening import open_encoder
 from regraft.tasks.learner import MARGIN, Fitted, Job, Learner, TrainingData
 from regraft.tasks.whole_image.learners.context import FitContext, with_best_encoding
 from regraft.tasks.whole_image.learners.costs import finishing_seconds, solving_seconds
-from regraft.tasks.whole_image.learners.table import learner_of_head
+from regraft.tasks.whole_image.learners.table import learner_for
 from regraft.tasks.whole_image.report.gathering import gathered_report
 from regraft.tasks.whole_image.search.loop import search
 from regraft.tasks.whole_image.search.proposals.self_training import MOST_LABELS
@@ -39,13 +39,13 @@ _UNLABELLED_A_SECOND = 3
 class WholeImageLearner(Learner[ImageSet]):
     def __init__(self, job: Job[FitSettings], task: ImageTask, train: ImageSet) -> None:
         self.job, self.task = job, task
-        self.of_head = learner_of_head(job.settings.head)
+        self.of_head = learner_for(job.pinned)[0]
         self.encoder = _open_encoder(job.settings, train)
         self.side = self.encoder.spec.size
 
     @staticmethod
     def defaults(pinned: Mapping[str, Any]) -> Mapping[str, Any]:
-        return learner_of_head(pinned.get("head", FitSettings.head)).defaults
+        return learner_for(pinned)[0].defaults
 
     def most_unlabelled(self, labelled: int) -> int:
         settings = self.job.settings

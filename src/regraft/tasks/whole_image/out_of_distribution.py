@@ -14,18 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from regraft.networks.pooling import joint_embedding
+
 MOST_REFERENCES = 1000
 FALSE_ALARMS = 0.05
 _NOISE = 0.1  # the Gaussian process's, beside a prior variance of 1
-
-
-def joint_embedding(features: Sequence[Tensor]) -> Tensor:
-    """Return the stages side by side as vectors of length 1.
-
-    They are not standardised, as that would hide how a whole domain differs from the training images.
-    """
-    means = [stage if stage.ndim == 2 else stage.mean(dim=(2, 3)) for stage in features]
-    return torch.cat([F.normalize(stage, dim=1) for stage in means], dim=1) / len(features) ** 0.5
 
 
 class OutOfDistributionDetector(nn.Module):

@@ -27,7 +27,7 @@ from regraft.networks.augment.presets import preset_named
 from regraft.networks.augment.views import Viewer
 from regraft.networks.encoders.encoder import PIXELS, Encoder
 from regraft.networks.heads import JoinedHead, standardising_head
-from regraft.networks.pooling import base_stage
+from regraft.networks.pooling import base_stage, joint_embedding
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.learner import MARGIN
 from regraft.tasks.task import Evaluation, Outputs
@@ -38,7 +38,6 @@ from regraft.tasks.whole_image.learners.costs import finishing_seconds, solving_
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import kernel_weights
 from regraft.tasks.whole_image.model import Model
-from regraft.tasks.whole_image.out_of_distribution import joint_embedding
 from regraft.train.batches import LiveViews
 from regraft.train.distillation import FeatureDistillation
 from regraft.train.loop import History

@@ -20,12 +20,13 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, tensors
 from regraft.networks.encoders.opening import resized_encoder
 from regraft.networks.patches import PatchHead, centred_patches, joined_maps, patch_stages, top_mean
+from regraft.networks.pooling import joint_embedding
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.patch_bags import Background, Bags, MatchedFilters
 from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
 from regraft.tasks.whole_image.model import head_on
-from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, joint_embedding
+from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES
 
 MOST_CLASSES = 50
 _FOLDS = 5

@@ -23,11 +23,11 @@ from regraft.features.extraction import Features, tensors
 from regraft.features.ridge import PENALTIES, USUAL_PENALTY, GroupedRidgeCV
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.heads import JoinedHead
-from regraft.networks.pooling import CELLS, base_stage
+from regraft.networks.pooling import CELLS, base_stage, joint_embedding
 from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult, best_stage
 from regraft.tasks.whole_image.learners.probe import Probe
-from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, joint_embedding
+from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES
 from regraft.tasks.whole_image.task import CVScore
 
 _GREEDY_STEPS = 6  # with few labels a free search overfits, so the first weights keep about half of the total

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from regraft.core.settings import FitSettings
 from regraft.networks.head_names import head_family
 from regraft.tasks.whole_image.learners import finetune, patches, ridge, transformer
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
@@ -24,5 +25,7 @@ LEARNERS = {
 }
 
 
-def learner_of_head(name: str) -> HeadLearner:
-    return LEARNERS[head_family(name)]
+def learner_for(pinned: Mapping[str, Any]) -> tuple[HeadLearner, FitSettings]:
+    """Return the learner of the head that the user has chosen, and the settings with its defaults filled in."""
+    learner = LEARNERS[head_family(pinned.get("head", FitSettings.head))]
+    return learner, FitSettings.from_layers(learner.defaults, pinned)

@@ -18,13 +18,14 @@ from regraft.data.store import PixelStore
 from regraft.features.extraction import Features, tensors
 from regraft.features.ridge import GroupedRidgeCV
 from regraft.networks.heads import standardising_head
+from regraft.networks.pooling import joint_embedding
 from regraft.tasks.learner import MARGIN, OPERATIONS_A_SECOND
 from regraft.tasks.whole_image.classification import Classification
 from regraft.tasks.whole_image.learners.context import FitContext
 from regraft.tasks.whole_image.learners.costs import solving_seconds
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import TAUGHT_SHARE, Candidate, PseudoLabels
-from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, OutOfDistributionDetector, joint_embedding
+from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, OutOfDistributionDetector
 from regraft.tasks.whole_image.search.proposal import Proposal, is_clearly_higher, spare_seconds, width_of
 from regraft.tasks.whole_image.task import Calibration
 
