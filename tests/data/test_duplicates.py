@@ -12,7 +12,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import regraft
 from regraft.data.copies import near_duplicates, neighbours
-from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts, warn_of_overlap
+from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import FileItem, MemoryItem
 from regraft.data.store import PixelStore, build_store
@@ -186,16 +186,18 @@ def test_resized_copies_across_splits_are_reported_until_they_are_removed(tmp_pa
         save(tmp_path / "train" / "ab"[number % 2] / f"{number}.jpg", photo(number))
     save(tmp_path / "test/a/new.jpg", photo(9))
     copy = save(tmp_path / "test/b/small.jpg", photo(3).resize((80, 80)))
-    regraft.fit(tmp_path, cut="pixels", size=8)
-    assert "copies of 1 test image" in caplog.text
-    assert f"{copy} looks like {tmp_path / 'train/b/3.jpg'}" in caplog.text
+    assert regraft.fit(tmp_path, cut="pixels", size=8).test.images == 1
+    assert "Left out 1 of the 2 test images" in caplog.text
+    assert f"{copy} (with {tmp_path / 'train/b/3.jpg'})" in caplog.text
     assert "overlap" in [finding.kind for finding in regraft.check(tmp_path).findings]
     copy.unlink()
     assert "overlap" not in [finding.kind for finding in regraft.check(tmp_path).findings]
 
 
-def test_a_large_overlap_is_counted_in_full(caplog):
-    store = store_of([photo(seed) for seed in range(5)])
-    warn_of_overlap(store, store, "validation")
-    assert "copies of 5 validation images" in caplog.text
-    assert "#2 looks like #2, and so on." in caplog.text
+def test_a_split_of_nothing_but_copies_is_not_scored(caplog):
+    pairs = [(photo(seed), seed % 2) for seed in range(5)]
+    model = regraft.fit({"train": pairs, "test": pairs}, cut="pixels", size=8)
+    assert model.test is None
+    assert "Left out 5 of the 5 test images" in caplog.text and "#2 (with #2) and 2 more" in caplog.text
+    with pytest.raises(regraft.RegraftError, match="No test image is new to the model"):
+        regraft.evaluate(model, {"train": pairs, "test": pairs})

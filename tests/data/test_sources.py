@@ -16,7 +16,7 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from regraft import RegraftError
-from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts, warn_of_overlap
+from regraft.data.copies.duplicates import duplicate_groups, joint_groups, warn_of_conflicts
 from regraft.data.folds import hold_out, sample_by_class
 from regraft.data.sources import open_for_scoring, open_images, open_splits
 from regraft.data.store import build_store
@@ -106,9 +106,9 @@ def test_copies_are_grouped_and_reported(tmp_path, caplog):
     assert (first, copy) == (twin, other_copy)
     assert len({first, copy, namesake}) == 3
     warn_of_conflicts(train, groups)
-    warn_of_overlap(train, test, "test")
     assert "2.bmp" in caplog.messages[0]
-    assert "copies of 1 test image" in caplog.messages[1]
+    train_groups, test_groups = joint_groups(train, test)
+    assert test_groups.tolist() == [train_groups[0]]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -3,12 +3,15 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import save, striped_set, write_classes, write_scenes
+from helpers import TINY, save, striped_set, write_classes, write_scenes
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
+from regraft.tasks.registry import TASKS
 
 
 def run(*words):
@@ -102,3 +105,37 @@ def test_a_split_without_labels_and_a_patient_in_two_splits_are_faults(tmp_path)
     (tmp_path / "labels.csv").write_text("\n".join(rows))
     found = {(f.kind, f.split): f.items for f in regraft.check(tmp_path, group_column="patient").findings}
     assert (found["overlap", "train and test"], found["unscored", "validation"]) == (("q",), ())
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    counts=st.dictionaries(st.sampled_from(["good", "Good", "bad", "a;b", "1.5", ""]), st.integers(1, 3), min_size=1),
+    scored=st.sampled_from([None, "good", "new", ""]),
+    fault=st.sampled_from([None, None, "unreadable", "copies"]),
+    flags=st.fixed_dictionaries(
+        {},
+        optional={
+            "task": st.sampled_from(list(TASKS)),
+            "recall": st.just(0.5),
+            "normal": st.sampled_from(["bad", "absent"]),
+            "group_column": st.just("part"),
+        },
+    ),
+)
+def test_check_gives_the_verdict_of_fit(tmp_path_factory, counts, scored, fault, flags):
+    folder, labels = tmp_path_factory.mktemp("data"), [name for name, count in counts.items() for _ in range(count)]
+    rows = [(label, "train") for label in labels] + ([] if scored is None else [(scored, "test")])
+    for number in range(len(rows)):
+        save(folder / f"{number}.png", striped_set(1, seed=0 if fault == "copies" else number)[0][0])
+    if fault == "unreadable":
+        (folder / "0.png").write_bytes(b"")
+    lines = [f"{number}.png,{label},{split},{number // 2}" for number, (label, split) in enumerate(rows)]
+    (folder / "labels.csv").write_text("\n".join(["file,label,split,part", *lines]))
+
+    def verdict(command):
+        try:
+            return getattr(command(folder, **flags, **TINY), "error", None)
+        except RegraftError as error:
+            return str(error)
+
+    assert verdict(regraft.check) == verdict(regraft.fit)

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 from dataclasses import fields, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,8 +27,9 @@ from regraft import RegraftError
 from regraft.cli import app
 from regraft.core.budget import Budget
 from regraft.core.distill_settings import DistillKeywords, DistillSettings, latency_in
-from regraft.pipeline import distill, distill_plan, distill_report
-from regraft.tasks.whole_image.distilling import student as distillation
+from regraft.pipeline import comparison, distill
+from regraft.tasks.whole_image.distilling import distillation
+from regraft.tasks.whole_image.distilling import student as grafting
 from regraft.train.distillation import FeatureDistillation, principal_components
 
 QUICK = TINY | {"epochs": 1, "cached_views": 0, "seed": 1}
@@ -46,8 +48,8 @@ def more(tmp_path_factory):
 @pytest.fixture
 def without_page(monkeypatch):
     """Its chart, and the timing of both models, take longer than these runs."""
-    monkeypatch.setattr(distill_report, "write_distill_page", lambda *arguments, **keywords: None)
-    monkeypatch.setattr(distill_report, "seconds_on_one_core", lambda *arguments: 1.0)
+    monkeypatch.setattr(distill, "write_distill_page", lambda *arguments, **keywords: None)
+    monkeypatch.setattr(comparison, "seconds_on_one_core", lambda *arguments: 1.0)
 
 
 def spied(monkeypatch, module, name):
@@ -84,8 +86,8 @@ def test_the_command_writes_an_ordinary_model_and_compares_it(model_folder, phot
 
 def test_no_label_reaches_the_score_of_its_own_image(monkeypatch):
     """With another label on one image, the teacher's answers change, but not that image's out-of-fold scores."""
-    monkeypatch.setattr(distillation, "_stage_weights", lambda head, *others: head.shares)
-    solved, grafted = spied(monkeypatch, distillation, "_solve"), spied(monkeypatch, distill, "graft_head")
+    monkeypatch.setattr(grafting, "stage_weights", lambda head, *others: head.shares)
+    solved, grafted = spied(monkeypatch, grafting, "solve_head"), spied(monkeypatch, distillation, "graft_head")
     images, labels = striped_set(4)
     regraft.distill(regraft.fit(images, labels, **TINY), images, labels, unlabelled=striped_set(16, 1)[0], **QUICK)
     context, transfer = grafted[0][0]
@@ -95,7 +97,7 @@ def test_no_label_reaches_the_score_of_its_own_image(monkeypatch):
     flipped = replace(context)
     flipped.probe.targets[0] = flipped.probe.targets[0].roll(1)
     answers = transfer.outputs | {"probabilities": np.roll(transfer.outputs["probabilities"], 1, axis=1)}
-    distillation.graft_head(flipped, replace(transfer, outputs=answers))
+    grafting.graft_head(flipped, replace(transfer, outputs=answers))
     (_, before), (_, after) = solved
     torch.testing.assert_close(after[0], before[0], atol=1e-4, rtol=0)
     assert (after - before).abs().max() > 0.01
@@ -113,7 +115,7 @@ def test_labels_that_mean_nothing_are_stated_to_be_unlearnable():
 
 
 def test_the_head_and_its_folds_are_those_of_scikit_learn(teacher, photos, more, monkeypatch):
-    solved = spied(monkeypatch, distillation, "_solve")
+    solved = spied(monkeypatch, grafting, "solve_head")
     regraft.distill(teacher, photos / "train", unlabelled=more, **QUICK)
     (((head, stages, probe, folds, teachers), out_of_fold),) = solved
     features, count = head.embed(stages).double().numpy(), len(probe.rows)
@@ -129,8 +131,8 @@ def test_the_head_and_its_folds_are_those_of_scikit_learn(teacher, photos, more,
 
 @pytest.mark.parametrize("labelled", [tagged_set, measured_set])
 def test_tags_and_numbers(labelled, tmp_path, monkeypatch):
-    monkeypatch.setattr("regraft.report.distill_page.curves", lambda histories: [])
-    monkeypatch.setattr(distill_report, "seconds_on_one_core", lambda *arguments: 1.0)
+    monkeypatch.setattr(comparison, "curves", lambda histories: [])
+    monkeypatch.setattr(comparison, "seconds_on_one_core", lambda *arguments: 1.0)
     data, test = labelled(40), labelled(20, seed=1)
     teacher = regraft.fit(*data, **TINY)
     monkeypatch.setattr(
@@ -147,7 +149,7 @@ def test_tags_and_numbers(labelled, tmp_path, monkeypatch):
 
 
 def test_teacher_and_student_see_the_same_crops(teacher, photos, monkeypatch):
-    made = spied(monkeypatch, distill, "transfer_set")
+    made = spied(monkeypatch, distillation, "transfer_set")
     regraft.distill(teacher, photos / "train", **QUICK | {"cached_views": 2})
     transfer = made[0][1]
     assert transfer.counts == (36, 0, 60)
@@ -205,7 +207,7 @@ def test_without_time_left_it_uses_the_fewest_images_that_will_do(
 ):
     monkeypatch.setattr(Budget, "left", -1.0)
     settings = TINY | {"unlabelled": more, "time": "1m", "out": tmp_path}
-    monkeypatch.setattr(type(teacher), "_chunk_size", 12)
+    monkeypatch.setattr(type(teacher), "chunk_size", 12)
     assert regraft.distill(teacher, photos / "train", **settings).validation.images == 3
     assert "only 9 of 36 labelled images" in caplog.text and "only 0 of 24 unlabelled" in caplog.text
     first = (tmp_path / "model.safetensors").read_bytes()
@@ -228,13 +230,13 @@ def test_without_time_left_it_uses_the_fewest_images_that_will_do(
 )
 def test_the_best_student_that_meets_the_latency_is_chosen(teacher, monkeypatch, pinned, chosen):
     monkeypatch.setattr(teacher.network, "size", 224)
-    monkeypatch.setattr(distill_plan.StudentChoice, "opened", lambda choice, settings: choice)
-    monkeypatch.setattr(
-        distill_plan,
-        "_seconds",
-        lambda choice, *others: (0.2 if "dino" in choice.encoder else 0.01) * (choice.size / 224) ** 2,
-    )
-    assert distill_plan.choose_student(teacher, DistillSettings.from_layers(pinned), pinned)[:2] == chosen
+    monkeypatch.setattr(distillation, "open_encoder", lambda settings: opened("resnet10-narrow", scratch=True, size=32))
+    job = SimpleNamespace(settings=DistillSettings.from_layers(pinned), pinned=pinned)
+
+    def timed(choice):
+        return choice._replace(seconds=(0.2 if "dino" in choice.encoder else 0.01) * (choice.size / 224) ** 2)
+
+    assert distillation.WholeImageDistillation(job, teacher).choose(timed)[:2] == chosen
 
 
 def test_a_latency_that_none_meets_is_refused_with_the_measured_one(teacher, photos, tmp_path, without_page):
@@ -272,7 +274,7 @@ def test_unsuitable_models_and_data_are_refused(teacher, model_folder, photos, t
     with pytest.raises(RegraftError, match="would be lost"):
         regraft.distill(model_folder, photos / "test", out=model_folder, overwrite=True, **QUICK)
     shutil.unpack_archive(ROOT / "tests" / "fixtures" / "format-1-detector-study.zip", tmp_path)
-    with pytest.raises(RegraftError, match="detection cannot be distilled"):
+    with pytest.raises(RegraftError, match="detector cannot be distilled"):
         regraft.distill(tmp_path / "detector", photos / "test", **QUICK)
 
 

@@ -79,6 +79,11 @@ def photographs(count, seed):
     return crops, np.arange(count) % 2
 
 
+@cache
+def enough_photographs():
+    return photographs(120, seed=1)
+
+
 def in_every_runtime(path, images, monkeypatch):
     """Yield the outputs of each runtime, going only by the description beside the file."""
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # OpenVINO then reports nothing to its makers
@@ -122,8 +127,8 @@ def traced_once(mixed_model, monkeypatch):
 def test_a_portable_file_answers_as_predict_does_in_every_runtime(
     mixed_model, traced_once, tmp_path, monkeypatch, is_int8
 ):
-    images, labels = photographs(12, seed=1)
-    checked = {"int8": True, "images": images, "labels": labels} if is_int8 else {}
+    images, _ = photographs(12, seed=1)
+    checked = dict(zip(("images", "labels"), enough_photographs(), strict=True), int8=True) if is_int8 else {}
     path = regraft.export(mixed_model, tmp_path / "model.onnx", portable=True, **checked)
     assert json.loads((tmp_path / "model.onnx.json").read_text())["classes"] == ["0", "1"]
     assert not [
@@ -158,12 +163,12 @@ def test_8_bit_graphs_are_a_third_of_the_size_and_nearly_exact(mixed_model):
 
 @pytest.mark.parametrize(
     ("has_labels", "figures"),
-    [(True, r"accuracy is \d+\.\d%, and the model's \d+\.\d%"), (False, r"for \d+ of 12 images.*give labelled")],
+    [(True, r"accuracy is \d+\.\d%, and the model's \d+\.\d%"), (False, r"for \d+ of 120 images.*give labelled")],
 )
 def test_an_8_bit_file_that_loses_too_much_is_refused(
     mixed_model, traced_once, tmp_path, monkeypatch, has_labels, figures
 ):
-    images, labels = photographs(12, seed=1)
+    images, labels = enough_photographs()
     settings = {"portable": True, "images": images, "labels": labels if has_labels else None}
     monkeypatch.setattr(
         int8, "_rounded", lambda *given, rounded=int8._rounded: (-rounded(*given)[0], rounded(*given)[1])
@@ -172,6 +177,45 @@ def test_an_8_bit_file_that_loses_too_much_is_refused(
         regraft.export(mixed_model, tmp_path / "model.onnx", int8=True, **settings)
     assert not list(tmp_path.iterdir())
     assert regraft.export(mixed_model, tmp_path / "model.onnx", **settings).exists()
+
+
+def test_8_bits_need_a_hundred_distinct_images(model_folder, tmp_path):
+    images = np.concatenate([striped_set(20)[0]] * 2)
+    with pytest.raises(RegraftError, match=r"60 distinct images cannot show .* Add 40 to"):
+        regraft.export(model_folder, tmp_path / "model.onnx", int8=True, images=images)
+
+
+def test_an_8_bit_answer_does_not_depend_on_its_batch():
+    random, helper, FLOAT = np.random.default_rng(0), onnx.helper, onnx.TensorProto.FLOAT
+    weight, tokens = random.normal(size=(64, 8)).astype(np.float32), random.normal(size=(2, 5, 64)).astype(np.float32)
+    tokens[1] *= 100
+    taken, given = (helper.make_tensor_value_info(name, FLOAT, [None, 5, None]) for name in ("tokens", "out"))
+    layer, stored = helper.make_node("MatMul", ["tokens", "w"], ["out"]), onnx.numpy_helper.from_array(weight, "w")
+    graph = helper.make_graph([layer], "layer", [taken], [given], [stored], value_info=[taken])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    session = onnxruntime.InferenceSession(int8.quantised(model, products=True).SerializeToString())
+    alone, together = (session.run(None, {"tokens": batch})[0][0] for batch in (tokens[:1], tokens))
+    np.testing.assert_array_equal(alone, together)
+    np.testing.assert_allclose(alone, tokens[0] @ weight, atol=0.5)
+
+
+def test_weights_too_large_for_one_file_go_beside_it(mixed_model, traced_once, tmp_path, monkeypatch):
+    monkeypatch.setattr(to_onnx, "MOST_WEIGHT_BYTES", 1000)
+    for _ in range(2):
+        path = regraft.export(mixed_model, tmp_path / "big[1].onnx", portable=True, overwrite=True)
+    (weights,) = tmp_path.glob("*.data")
+    assert weights.stat().st_size > path.stat().st_size
+    image = np.full((1, 64, 64, 3), 51, np.uint8)
+    (theirs,) = onnxruntime.InferenceSession(path).run(["probabilities"], {"images": np.full((1, 3, 64, 64), 0.2, "f")})
+    np.testing.assert_allclose(theirs, mixed_model.probabilities(image), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.mlpackage", "m.pt", "m.engine"])
+def test_another_file_type_is_refused_and_a_slash_asks_for_a_folder(model_folder, tmp_path, name):
+    with pytest.raises(RegraftError, match=r"ends in \.onnx.*Android and iOS"):
+        regraft.export(model_folder, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    assert (regraft.export(model_folder, f"{tmp_path / name}/") / "config.json").is_file()
 
 
 def test_flags_that_do_not_go_together_are_refused(model_folder, tmp_path):
@@ -183,7 +227,7 @@ def test_flags_that_do_not_go_together_are_refused(model_folder, tmp_path):
 
 def test_a_file_that_answers_otherwise_is_not_written(mixed_model, traced_once, tmp_path):
     other = deepcopy(mixed_model)
-    other._network.head.classifier.weight.neg_()
+    other.network.head.classifier.weight.neg_()
     with pytest.raises(RegraftError, match="was not written, as its answers differ"):
         regraft.export(other, tmp_path / "model.onnx", portable=True)
     assert not list(tmp_path.iterdir())

@@ -59,7 +59,7 @@ def test_the_detection_recipe_is_the_usual_1x_baseline(tmp_path, monkeypatch):
     def stop(objective, batches, *others, **keywords):
         raise StoppedError(objective.network.train(), batches)
 
-    monkeypatch.setattr("regraft.tasks.detection.learner.Loop", stop)
+    monkeypatch.setattr("regraft.tasks.learner.Loop", stop)
     encoder = opened("resnet10-narrow", scratch=True, size=96)
     write_folder(
         tmp_path / "encoder", "encoder", {"encoder": asdict(encoder.spec)}, encoder.state_dict(prefix="encoder.")

@@ -1,18 +1,33 @@
-"""The contract that every task keeps: each goes through every command in the same way."""
+"""The contract that every task keeps: each goes through every command in the same way.
+
+A new task needs only an example of its data here.
+"""
 
 import json
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import pytest
-from helpers import TINY, measured_set, tagged_set, write_classes, write_labelled, write_parts, write_scenes
+from helpers import (
+    TINY,
+    assert_same_weights,
+    measured_set,
+    tagged_set,
+    write_classes,
+    write_labelled,
+    write_parts,
+    write_scenes,
+)
+from PIL import Image
 from typer.testing import CliRunner
 
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
-from regraft.tasks.entry import LabelledData
-from regraft.tasks.registry import TASKS, WHOLE_IMAGE_TASKS, task_named
+from regraft.tasks.entry import Ability, LabelledData
+from regraft.tasks.registry import TASKS, task_named
+from regraft.tasks.whole_image.entry import ENTRIES
 
 
 @dataclass
@@ -47,7 +62,7 @@ EXAMPLES = {
 
 @pytest.fixture(scope="module", params=TASKS)
 def fitted(request, tmp_path_factory):
-    example, root = EXAMPLES[request.param], tmp_path_factory.mktemp(request.param)
+    example, root = EXAMPLES[request.param], tmp_path_factory.mktemp(f"private-{request.param}")
     for seed, split in enumerate(("train", "test")):
         example.write(root / "data" / split, seed)
     model = regraft.fit(root / "data", task=request.param, out=root / "model", precision="float32", **example.settings)
@@ -62,14 +77,16 @@ def run(*words):
 
 def test_a_task_reads_its_data_and_is_stored_whole(fitted):
     root, model, _ = fitted
-    kind, source = task_named(model.task), LabelledData(root / "data")
-    assert kind.can_read(source)
-    task, train = kind.for_training(kind.read(source)["train"])
-    assert task.classes == model.classes
+    entry, source = task_named(model.task), LabelledData(root / "data")
+    assert entry.can_read(source)
+    settings = entry.settings({})
+    train = entry.for_training(entry.read(source)["train"], settings)
+    task = entry.imported("task").of(train, settings)
+    assert task.classes == entry.classes(train, settings) == model.classes
     assert len(task.strata(train)) == len(train)
     config = json.loads((root / "model" / "config.json").read_text())
-    assert config["kind"] == kind.model_kind == TASKS[model.task].model_kind
-    assert kind.from_json(config).to_json() == model.task_definition.to_json()
+    assert config["kind"] == entry.model_kind
+    assert task.from_json(config).to_json() == model.task_definition.to_json()
 
 
 def test_a_loaded_model_answers_and_scores_as_the_fitted_one(fitted, tmp_path):
@@ -102,16 +119,99 @@ def test_the_commands_take_it(fitted, tmp_path):
     assert "test image" in (root / "model" / "report.html").read_text()
 
 
-of_whole_images = pytest.mark.parametrize("fitted", WHOLE_IMAGE_TASKS, indirect=True)
+def test_one_file_is_the_whole_model_and_names_no_file(fitted, tmp_path):
+    root, model, example = fitted
+    data = shutil.copytree(root / "data", tmp_path / "private")
+    for split in ("train", "test"):
+        min((data / split).rglob("*.png")).write_text("not an image")
+    settings = example.settings | {"encoder": root / "model" / "model.safetensors", "scratch": False}
+    model = regraft.fit(data, task=model.task, out=tmp_path / "run", **settings)
+    assert len(model.test.skipped) == 1
+    for name in ("model.safetensors", "config.json"):
+        content = (tmp_path / "run" / name).read_bytes()
+        assert not [word for word in (b"private", b".png", b"pytest") if word in content]
+    file = (tmp_path / "run" / "model.safetensors").rename(tmp_path / "passed on.safetensors")
+    shutil.rmtree(tmp_path / "run")
+    assert regraft.predict(file, root / "data" / "test") == model.predict(root / "data" / "test")
+    assert str(regraft.load(file).test) == str(model.test)
+    run("evaluate", file, root / "data" / "test")
+    file.write_bytes(file.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(RegraftError, match=r"passed on\.safetensors is missing, damaged"):
+        regraft.load(file)
+
+
+def test_copies_of_training_images_are_not_scored(fitted, tmp_path, caplog):
+    root, model, example = fitted
+    data = shutil.copytree(root / "data", tmp_path / "data")
+    original, copy = (min((data / split).rglob("*.png")) for split in ("train", "test"))
+    Image.open(original).save(copy, compress_level=0)
+    scores = regraft.fit(data, task=model.task, **example.settings).test
+    assert scores.images == regraft.evaluate(model, data).images == model.test.images - 1
+    assert [skip["file"] for skip in scores.skipped] == [str(copy)]
+    assert f"Left out 1 of the {model.test.images} test images" in caplog.text
+
+
+def test_a_run_resumes_and_is_replaced_only_when_asked(fitted, tmp_path):
+    root, model, example = fitted
+    out = shutil.copytree(root / "model", tmp_path / "run")
+    same = {"task": model.task, "out": out, "precision": "float32", **example.settings}
+    with pytest.raises(RegraftError, match="already holds a run"):
+        regraft.fit(root / "data", **same)
+    with pytest.raises(RegraftError, match="the data changed"):
+        regraft.fit(root / "data" / "test", resume=True, **same)
+    for name in ("model.safetensors", "config.json", "report.html"):  # as if it had been killed before the end
+        (out / name).unlink()
+    regraft.fit(root / "data", resume=True, **same)
+    assert_same_weights(out, root / "model")
+    regraft.fit(root / "data" / "test", overwrite=True, **same)
+    assert regraft.load(out).test is None
+
+
+def _distilled(model, images, folder):
+    tiny = TINY | {"epochs": 1, "cached_views": 0, "latency": "10s"}
+    regraft.distill(model, images.parent, out=folder, **tiny)
+    return regraft.load(folder, task=model.task).test.images == model.test.images
+
+
+USES = {
+    Ability.DRAW: lambda model, images, folder: (
+        regraft.predict(model, images, draw=folder) and len(list(folder.glob("*.jpg"))) == model.test.images
+    ),
+    Ability.SORT: lambda model, images, folder: (
+        regraft.predict(model, images, sort_into=folder) and len(list(folder.rglob("*.png"))) >= model.test.images
+    ),
+    Ability.PROBABILITIES: lambda model, images, folder: (
+        f"p_{model.classes[0]}" in regraft.predict(model, images, probabilities=True)[0]
+    ),
+    Ability.SUGGEST: lambda model, images, folder: len(regraft.suggest(images, count=3, model=model)) == 3,
+    Ability.EXPORT: lambda model, images, folder: (
+        b"private" not in regraft.export(model, folder / "model.onnx", images=images).read_bytes()
+    ),
+    Ability.DISTILL: _distilled,
+}
+
+
+@pytest.mark.parametrize("ability", USES, ids=lambda ability: ability.name)
+def test_it_does_what_it_declares_and_refuses_the_rest(fitted, ability, tmp_path):
+    root, model, _ = fitted
+    arguments, entry = (model, root / "data" / "test", tmp_path / "out"), task_named(model.task)
+    if ability in entry.abilities:
+        assert USES[ability](*arguments)
+        return
+    with pytest.raises(RegraftError, match=f"^A {entry.model_kind} (cannot|gives|has) "):
+        USES[ability](*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+of_whole_images = pytest.mark.parametrize("fitted", [entry.name for entry in ENTRIES], indirect=True)
 
 
 @of_whole_images
-def test_diagnose_and_suggest_take_a_task_of_whole_images(fitted, tmp_path):
+def test_diagnose_takes_a_task_of_whole_images(fitted, tmp_path):
     root, model, _ = fitted
     printed = run("diagnose", root / "model", "--on", root / "data", "--task", model.task, "--out", tmp_path / "stages")
     assert model.cut in printed
-    assert task_named(model.task).metric_name in (tmp_path / "stages" / "report.html").read_text()
-    assert len(regraft.suggest(root / "data" / "test", count=3, model=root / "model")) == 3
+    assert model.task_definition.metric_name in (tmp_path / "stages" / "report.html").read_text()
 
 
 @of_whole_images

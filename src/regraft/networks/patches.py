@@ -54,7 +54,7 @@ def top_count(patches: int) -> int:
 
 
 def top_mean(scores: Tensor, dim: int = -1) -> Tensor:
-    return scores.topk(top_count(scores.shape[dim]), dim=dim).values.mean(dim=dim)
+    return scores.topk(top_count(int(scores.shape[dim])), dim=dim).values.mean(dim=dim)
 
 
 def squared_distances(patches: Tensor, memory: Tensor) -> Tensor:

@@ -158,7 +158,7 @@ def run_fit(request: Request) -> FittedModel[Any, Any]:
         scored = {name: split for name, split in images.scored.items() if name != "test" or not fitted.was_interrupted}
         evaluation = score_and_save(job, fitted.model, fitted.held_out, scored)
         if run := job.run:
-            on_first_process(lambda: _write_report(run.path, entry, images, fitted, evaluation, warnings))
+            on_first_process(lambda: write_report(run.path, entry, images, fitted, evaluation, warnings))
     return fitted.model
 
 
@@ -180,7 +180,7 @@ def _warn_if_hand_picked(train: ImageSet) -> None:
         )
 
 
-def _write_report(
+def write_report(
     folder: Path,
     entry: TaskEntry[Any],
     images: Images,

@@ -20,7 +20,7 @@ def regressor():
 
 
 def numbers_read(data, labels=None):
-    _, images = Regression.for_training(Regression.read(LabelledData(data, labels))["train"])
+    images = Regression.entry.labels.for_training(Regression.entry.read(LabelledData(data, labels))["train"])
     return list(map(float, images.class_names()))
 
 

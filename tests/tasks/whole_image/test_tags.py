@@ -25,8 +25,8 @@ def tagger():
 def tags_read(folder, text):
     write_labelled(folder, *tagged_set(3))
     (folder / "labels.csv").write_text(text, encoding="utf-8")
-    task, images = Multilabel.for_training(Multilabel.read(LabelledData(folder))["train"])
-    return [task.label_value(cell) for cell in images.class_names()]
+    images = Multilabel.entry.labels.for_training(Multilabel.entry.read(LabelledData(folder))["train"])
+    return [Multilabel(()).label_value(cell) for cell in images.class_names()]
 
 
 @pytest.mark.parametrize(

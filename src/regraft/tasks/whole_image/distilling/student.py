@@ -113,13 +113,13 @@ def graft_head(context: FitContext, transfer: TransferSet) -> Grafted:
     held_out = transfer.held_out[probe.folds.validated[transfer.held_out]]
     scored = held_out if len(held_out) else np.flatnonzero(probe.folds.validated)
     head = standardising_head(stages, task.output_count)
-    head.shares.copy_(_stage_weights(head, stages, probe, scored, answers))
+    head.shares.copy_(stage_weights(head, stages, probe, scored, answers))
 
     folds = [scored[rows] for rows in probe.folds.subset(scored).merged(_fold_count(len(probe.rows)))]
     surrogates = [_Surrogate(probe, transfer, fold) for fold in folds]
     embeddings = transfer.embeddings[answered]
     teachers = [answers, *(task.soft_targets(surrogate(embeddings)) for surrogate in surrogates)]
-    out_of_fold = _solve(head, stages, probe, folds, teachers)
+    out_of_fold = solve_head(head, stages, probe, folds, teachers)
 
     compared = [place for place, stage in enumerate(branch.stages) if stage == base_stage(stage)]
 
@@ -148,7 +148,7 @@ def _fold_count(labelled: int) -> int:
     return _FOLDS_OF_MANY_LABELS if labelled > _MANY_LABELS else _FOLDS
 
 
-def _stage_weights(head: JoinedHead, stages: list[Tensor], probe: Probe, scored: np.ndarray, answers: Tensor) -> Tensor:
+def stage_weights(head: JoinedHead, stages: list[Tensor], probe: Probe, scored: np.ndarray, answers: Tensor) -> Tensor:
     """Weigh the stages as `fit` does. Only `scored` images count, as the trained stages look too good on the others."""
     scored = scored[sample_by_class(probe.folds.strata[scored], SAMPLE_IMAGES // 2, least_a_class=1)]
     rest = np.setdiff1d(np.arange(len(stages[0])), scored)
@@ -159,7 +159,7 @@ def _stage_weights(head: JoinedHead, stages: list[Tensor], probe: Probe, scored:
     return kernel_weights(torch.stack([each @ each.T for each in vectors]), ridge)
 
 
-def _solve(
+def solve_head(
     head: JoinedHead, stages: list[Tensor], probe: Probe, folds: list[np.ndarray], teachers: list[Tensor]
 ) -> Tensor:
     """Fit the head to the labels and the first teacher's answers, and return the labelled images' out-of-fold scores.
