@@ -23,7 +23,6 @@ from huggingface_hub.constants import HF_HOME
 
 import regraft
 from regraft.core.files import write_json
-from regraft.features.extraction import FeatureExtractor
 
 RESULTS = Path(__file__).parent / "results"
 TASKS = ("aerial", "characters", "flowers", "sketches", "steel", "textures")
@@ -72,7 +71,7 @@ def over_seeds(measure: Callable[[int], dict], seeds: range, prefix: str) -> dic
 
 def let_write_cache(model: regraft.Model) -> None:
     """A model only reads the cache of features. Let it write there too, so that the next arm need not extract them."""
-    model._extractor = FeatureExtractor(model._extractor.inference)
+    model.cache = "write"
 
 
 def parquet_rows(path: Path, each: int) -> tuple[list[bytes], list[int]]:

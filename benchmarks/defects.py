@@ -18,8 +18,10 @@ from sklearn.metrics import roc_auc_score, roc_curve
 import regraft
 from regraft.core.allocator import keep_freed_memory
 from regraft.data.sources import open_images
+from regraft.data.store import build_store
 from regraft.features.tiled import TiledBranch
 from regraft.tasks.alarm import Alarm, operating_point
+from regraft.tasks.anomaly.entry import ANOMALY
 from regraft.tasks.entry import LabelledData
 
 REAL = ("commutators", "bottles")
@@ -51,10 +53,11 @@ def ranking(is_defect: np.ndarray, scores: np.ndarray) -> dict:
 
 def ours(root: Path, train: Path) -> dict:
     model = regraft.fit(train, task="anomaly")
-    evaluation = model._evaluate(model.task_definition.read_for_scoring(LabelledData(root / "test")))
+    test = ANOMALY.for_scoring(ANOMALY.read(LabelledData(root / "test"))["train"], model.classes)
+    evaluation = model.evaluation(ANOMALY.decoded(test, lambda images: build_store(images, model.side, model.scale)))
     kept = {name: getattr(evaluation.scores, name) for name in ("recall", "false_alarms", "peak_on_mask")}
     return (
-        ranking(model.task_definition.is_defect(evaluation.labelled), evaluation.outputs.scores)
+        ranking(model.task_definition.is_defect(evaluation.labelled), evaluation.outputs["score"])
         | kept
         | {"head": model.head}
     )

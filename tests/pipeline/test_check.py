@@ -36,6 +36,7 @@ def test_every_fault_is_listed_with_its_files(tmp_path):
     (train / "down" / "empty.jpg").touch(), (train / "notes.txt").touch()
     (
         save(train / "loose.png"),
+        save(train / "down" / "small.png"),
         save(train / "\x1b[31mrare" / "1.png", np.zeros((50, 90), "B")),
         save(test / "new" / "1.png"),
     )

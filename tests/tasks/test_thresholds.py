@@ -88,7 +88,7 @@ def test_a_threshold_that_cannot_be_set_is_refused(photos, settings, message):
 
 
 def test_a_number_has_no_threshold():
-    with pytest.raises(RegraftError, match="the task is regression"):
+    with pytest.raises(RegraftError, match="A regressor has no threshold"):
         regraft.fit(*measured_set(12), task="regression", recall=0.9, **TINY)
 
 

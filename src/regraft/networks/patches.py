@@ -44,7 +44,7 @@ def joined_maps(maps: Sequence[Tensor], side: int) -> Tensor:
 
 def centred_patches(maps: Tensor) -> Tensor:
     """Return joined maps as (images, patches, channels), each patch relative to its own image."""
-    patches = maps.flatten(2).mT
+    patches = maps.flatten(2).transpose(1, 2)
     return patches - _CENTRING * patches.mean(dim=1, keepdim=True)
 
 

@@ -83,12 +83,12 @@ def test_what_does_not_suit_a_detector_is_refused(fitted, photos, model_folder, 
     model = fitted[1]
     for call, message in [
         (lambda: regraft.evaluate(model, photos), "Give it COCO annotations"),
-        (lambda: regraft.evaluate(model_folder, scenes), "is a classifier"),
+        (lambda: regraft.evaluate(model_folder, scenes), "A classifier cannot be scored"),
         (lambda: regraft.predict(model, scenes, out="rows.csv"), "ends in .json"),
         (lambda: regraft.predict(model, scenes, draw=scenes, overwrite=True), "not an empty folder"),
         (lambda: regraft.fit(scenes, encoder="test_vit", scratch=True), "convolutional encoder"),
         (lambda: regraft.fit(scenes, head="joined"), "mask-rcnn, faster-rcnn"),
-        (lambda: regraft.fit(scenes, unlabelled=photos), "neither --unlabelled"),
+        (lambda: regraft.fit(scenes, class_weight="balanced"), "A detector takes no class_weight"),
     ]:
         with pytest.raises(RegraftError, match=message):
             call()
@@ -97,7 +97,7 @@ def test_what_does_not_suit_a_detector_is_refused(fitted, photos, model_folder, 
 def test_boxes_only_on_a_pretrained_encoder_whose_frozen_parts_stay(fitted, scenes, tmp_path):
     changed(scenes, lambda content: [each.pop("segmentation") for each in content["annotations"]])
     settings = SMALL | {"encoder": fitted[0] / "model", "scratch": False, "precision": "bfloat16"}
-    model = regraft.fit(scenes, test=scenes, out=tmp_path / "boxes", epochs=1, **settings)
+    model = regraft.fit(scenes, test=fitted[0] / "data" / "test", out=tmp_path / "boxes", epochs=1, **settings)
     assert (model.head, model.test.mask_ap) == ("faster-rcnn", None)
     before, after = weights_of(fitted[0] / "model"), weights_of(tmp_path / "boxes")
     for key in filter(lambda key: key.startswith("encoder."), after):
@@ -106,8 +106,9 @@ def test_boxes_only_on_a_pretrained_encoder_whose_frozen_parts_stay(fitted, scen
 
 
 @pytest.mark.parametrize("encoder", ["test_efficientnet", "test_convnext"])
-def test_other_convolutional_families(scenes, encoder):
-    assert regraft.fit(scenes, test=scenes, epochs=1, **SMALL | {"encoder": encoder}).test.images == 4
+def test_other_convolutional_families(scenes, encoder, tmp_path):
+    new = write_scenes(tmp_path / "new", 4, seed=5)
+    assert regraft.fit(scenes, test=new, epochs=1, **SMALL | {"encoder": encoder}).test.images == 4
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(scenes, tmp_path, monkeypatch):

@@ -193,7 +193,7 @@ def test_nothing_is_overwritten_unasked(photos, tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config.json", lambda old: old.replace(b'"format": 3', b'"format": 4'), "format 4.*Upgrade regraft"),
+        ("config.json", lambda old: old.replace(b'"format": 4', b'"format": 5'), "format 5.*Upgrade regraft"),
         ("config.json", lambda old: old[:50], "config.json is damaged"),
         ("config.json", lambda old: old.replace(b'"stages"', b'"stage"'), "config.json is damaged"),
         ("config.json", lambda old: old.replace(b'"resnet10-narrow"', b'"hf-hub:some/one"'), "no architecture"),

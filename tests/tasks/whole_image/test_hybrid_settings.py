@@ -36,7 +36,7 @@ def test_the_scores_of_each_epoch_steer_nothing(head, tmp_path, without_charts):
     settings = HYBRID | {"head": head, "drop_path": 0.5, "holdout": 0.4}
     plain = regraft.fit(*striped_set(5), **settings)
     watched = regraft.fit(*striped_set(5), out=tmp_path, score_each_epoch=True, **settings)
-    torch.testing.assert_close(watched._network.state_dict(), plain._network.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(watched.network.state_dict(), plain.network.state_dict(), rtol=0, atol=0)
     first, last = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert last["held_out_accuracy"] == plain.validation.accuracy
     assert last["training_loss"] != first["training_loss"]

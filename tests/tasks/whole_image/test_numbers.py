@@ -82,7 +82,7 @@ def test_labels_that_the_images_do_not_show_are_said_to_be_so():
 
 
 def test_a_number_has_no_probabilities(regressor):
-    with pytest.raises(RegraftError, match="interval"):
+    with pytest.raises(RegraftError, match="A regressor gives no probabilities"):
         regressor.probabilities(measured_set(1)[0])
 
 

@@ -98,7 +98,7 @@ def test_the_best_f1_is_that_of_scikit_learns_curve():
 
 
 def test_a_tagger_also_reads_how_much_each_feature_varies_over_the_picture(tagger):
-    assert "layer1:spread" in tagger._network.branches[0].stages
+    assert "layer1:spread" in tagger.network.branches[0].stages
     assert pool(torch.tensor([[[[1.0, 1], [5, 5]]]]), "mean", "layer1:spread").item() == pytest.approx(2)
 
 

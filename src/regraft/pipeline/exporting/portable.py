@@ -45,7 +45,7 @@ def _normalised(encoder: Encoder, images: Tensor) -> Tensor:
 
 def _along_both_axes(maps: Tensor, weights: Tensor) -> Tensor:
     """Return square maps resampled by a matrix of (old side, new side)."""
-    return ((maps @ weights).mT @ weights).mT
+    return ((maps @ weights).transpose(-2, -1) @ weights).transpose(-2, -1)
 
 
 def _hardsigmoid(values: Tensor, inplace: bool = False) -> Tensor:

@@ -70,6 +70,8 @@ class Model(FittedModel[RowT, ScoresT]):
     network: Network
     extra_outputs = ("unfamiliar",)
     held_out: Evaluation[ImageSet] | None = None
+    # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
+    cache: Any = "read"
 
     def __repr__(self) -> str:
         return f"<regraft.Model: {self.task_definition.subject}, cut at {self.cut}, head {self.head}>"
@@ -79,8 +81,7 @@ class Model(FittedModel[RowT, ScoresT]):
         return self.__dict__ | {"held_out": None}
 
     def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
-        # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
-        extractor = FeatureExtractor(self.inference, cache="read", alone=True)
+        extractor = FeatureExtractor(self.inference, cache=self.cache, alone=True)
         for chunk in read_in_chunks(images, self.side, self.scale, self.chunk_size):
             outputs = self.chunk_outputs(chunk.readable, extractor) if len(chunk.readable) else {}
             if draw and outputs:
