@@ -71,7 +71,7 @@ def over_seeds(measure: Callable[[int], dict], seeds: range, prefix: str) -> dic
 
 def let_write_cache(model: regraft.Model) -> None:
     """A model only reads the cache of features. Let it write there too, so that the next arm need not extract them."""
-    model.cache = "write"
+    model.cache = "read-write"
 
 
 def parquet_rows(path: Path, each: int) -> tuple[list[bytes], list[int]]:

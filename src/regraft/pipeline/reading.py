@@ -82,8 +82,6 @@ def read_labels(request: Request, among: list[TaskEntry[Any]]) -> Labels:
     entry, splits = read_with_task(source, among)
     if request.class_weight is not None:
         entry.require(Ability.CLASS_WEIGHT)
-    if request.groups is not None or source.columns.group is not None:
-        entry.require(Ability.GROUPS)
     if request.groups is not None:
         train = training_split(splits)
         splits["train"] = entry.with_images(train, with_groups(entry.images(train), request.groups))

@@ -61,7 +61,6 @@ class Ability(Enum):
     SUGGEST = "cannot guide `suggest`. Leave --model out."
     THRESHOLD = "has no threshold beside a normal class. Leave --normal, --recall and --false-alarms out."
     CLASS_WEIGHT = "takes no class_weight. Leave it out."
-    GROUPS = "takes no groups. Leave groups and --group-column out."
     UNLABELLED = "has no use for unlabelled images, so they are left out."
 
 

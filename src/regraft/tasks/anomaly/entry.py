@@ -96,9 +96,7 @@ ANOMALY = AnomalyEntry(
     labels_needed="normal images, and any defects, as class folders or a label table",
     labels=AnomalyLabels(),
     needs_every_class=False,
-    abilities=frozenset(
-        {Ability.DISTILL, Ability.EXPORT, Ability.DRAW, Ability.SORT, Ability.THRESHOLD, Ability.GROUPS}
-    ),
+    abilities=frozenset({Ability.DISTILL, Ability.EXPORT, Ability.DRAW, Ability.SORT, Ability.THRESHOLD}),
     task="anomaly.task:Anomaly",
     model="anomaly.model:AnomalyModel",
     learner="anomaly.learner:AnomalyLearner",

@@ -46,9 +46,7 @@ class DetectionEntry(TaskEntry[SceneSet]):
         return settings
 
     def read(self, source: LabelledData) -> dict[str, SceneSet]:
-        if source.columns.image or source.columns.label:
-            raise RegraftError("A detector takes no --image-column or --label-column. Leave them out.")
-        return open_objects(source.data, source.labels)
+        return open_objects(source.data, source.labels, source.columns)
 
     def describe(self, splits: dict[str, SceneSet], unlabelled: ImageSet | None = None) -> str:
         return describe_scenes(splits)

@@ -22,7 +22,7 @@ from regraft.tasks.whole_image.number_labels import NumberLabels
 from regraft.tasks.whole_image.tag_labels import TagLabels
 
 _BYTES_A_SCORE = 16
-_SHARED = frozenset({Ability.DISTILL, Ability.EXPORT, Ability.DRAW, Ability.SUGGEST, Ability.GROUPS})
+_SHARED = frozenset({Ability.DISTILL, Ability.EXPORT, Ability.DRAW, Ability.SUGGEST})
 _OF_CLASSES = frozenset({Ability.PROBABILITIES, Ability.SORT})
 
 

@@ -27,7 +27,7 @@ from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
 from regraft.data.streaming import read_in_chunks
 from regraft.features.branch import Branch
-from regraft.features.extraction import FeatureExtractor, NotFiniteError, tensors
+from regraft.features.extraction import CacheUse, FeatureExtractor, NotFiniteError, tensors
 from regraft.networks.head_table import HeadSpec, build_head
 from regraft.networks.heads import Head
 from regraft.networks.runtime.inference import Inference
@@ -71,7 +71,7 @@ class Model(FittedModel[RowT, ScoresT]):
     extra_outputs = ("unfamiliar",)
     held_out: Evaluation[ImageSet] | None = None
     # Predicting finds what `fit` has cached, but does not fill the cache with every image that it is shown.
-    cache: Any = "read"
+    cache: CacheUse = "read"
 
     def __repr__(self) -> str:
         return f"<regraft.Model: {self.task_definition.subject}, cut at {self.cut}, head {self.head}>"
