@@ -120,3 +120,18 @@ def test_a_full_disk_gets_a_plain_message_and_leaves_nothing(commands, name, tmp
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert ".regraft-" not in str(caught.value)
     assert not list(tmp_path.rglob(".regraft-*"))
+
+
+def test_a_killed_export_never_leaves_a_file_beside_the_description_of_another(model_folder, photos, tmp_path):
+    path = tmp_path / "out" / "m.onnx"
+    regraft.export(model_folder, path, portable=True)
+    old = visible(path.parent)
+    other = regraft.fit(sorted(photos.glob("train/[ad]*/*")), ["x"] * 12 + ["y"] * 12, **SMALL)
+    replace = partial(regraft.export, other, path, portable=True, overwrite=True)
+    *states, last = every_state(path.parent, replace, tmp_path / "states")
+    new = visible(last)
+    assert old.keys() == new.keys() == {"m.onnx", "m.onnx.json"}
+    assert not old.items() & new.items()
+    for found in map(visible, states):
+        assert "m.onnx" in found
+        assert found.items() <= old.items() or found.items() <= new.items()
