@@ -398,6 +398,7 @@ def test_untidy_yolo_labels(tmp_path):
         ("0 .5 .5 .2 .5 nan", "is not a class number"),
         ("-1 .5 .5 .2 .5", "is not a class number"),
         ("0 .5 .5 .2 .5 45", "neither a coordinate nor a confidence"),
+        ("0 .5 .5 .2 .5 0.1", "confidence over 0.5"),
         ("0 50 40 20 40", "in pixels"),
         ("7 .5 .5 .2 .5", "has no name"),
     ],
@@ -714,3 +715,4 @@ def test_repeats_and_spellings_are_checked_whatever_the_format(tmp_path, caplog,
     assert [skip.reason[:32] for skip in splits["train"].images.skipped] == ["it repeats the class and the box"]
     assert "sea lion" in splits["test"].category_ids
     assert "'Sea" in caplog.text
+    assert splits["test"].spelt_as(["SEA LION"]).scenes[0].annotations[0].label == "SEA LION"

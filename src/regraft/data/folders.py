@@ -14,6 +14,7 @@ from regraft.data.split_names import SPLITS, split_in, split_named, splits_among
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 _LITTER |= {"lost+found", "system volume information", "node_modules"}
+_HIDDEN = (".", "~$")  # the second starts the names of Excel's lock files
 _OUTPUT_RECORDS = ("run.json", "config.json", "study.json")
 
 
@@ -79,6 +80,14 @@ def child_folders(folder: Path) -> list[Path]:
         return []
 
 
+def names_in(folder: Path) -> list[str]:
+    """Return the names in a folder that are not hidden, in any order, or nothing if it cannot be listed."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(_HIDDEN)]
+    except OSError:
+        return []
+
+
 def child_folder(folder: Path, name: str) -> Path | None:
     """Return the subfolder of that name, in lower case, with a capital or in upper case."""
     spellings = (folder / spelling for spelling in (name, name.capitalize(), name.upper()))
@@ -119,7 +128,7 @@ def _is_file(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_ignored(entry: os.DirEntry[str]) -> bool:
-    if entry.name.startswith((".", "~$")) or entry.name.casefold() in _LITTER:  # "~$" marks Excel's lock files
+    if entry.name.startswith(_HIDDEN) or entry.name.casefold() in _LITTER:
         return True
     if not is_folder(entry):
         return False

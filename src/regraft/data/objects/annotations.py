@@ -1,6 +1,6 @@
 """Images with the objects in them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from regraft.core.errors import some
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
+from regraft.data.names import known_spellings
 from regraft.data.objects.masks import RLE
 
 
@@ -50,6 +51,17 @@ class SceneSet:
 
     def subset(self, rows: np.ndarray) -> "SceneSet":
         return replace(self, images=self.images.subset(rows), scenes=[self.scenes[row] for row in rows])
+
+    def spelt_as(self, known: Collection[str]) -> "SceneSet":
+        """Return the set with each class under its spelling among a model's `known` classes, where it has one."""
+        spelt = known_spellings(self.category_ids, known)
+        scenes = [
+            scene._replace(
+                annotations=[own._replace(label=spelt.get(own.label, own.label)) for own in scene.annotations]
+            )
+            for scene in self.scenes
+        ]
+        return replace(self, scenes=scenes, category_ids={spelt.get(n, n): i for n, i in self.category_ids.items()})
 
     @property
     def most_objects(self) -> int:

@@ -1,5 +1,6 @@
 """A table with a row for each box: the image, the class, and four numbers."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -91,8 +92,9 @@ def read_box_tables(tables: Sequence[Table], folder: Path, columns: Columns) -> 
         if "" in names:
             raise RegraftError(f"In {table.origin}, {table.place(names.index(''))} names no image. Write its name.")
         paths = locate_images(names, folder, Path(table.origin))
-        for row, cells in enumerate(zip(*(table.texts(i) for i in (*positions, *sides)), strict=True)):
+        for row, written in enumerate(zip(*(table.texts(i) for i in (*positions, *sides)), strict=True)):
             place = f"{table.place(row)} of {table.origin}"
+            cells = written if os.path.isfile(paths[row]) else [""]  # a lost image, or a row of totals, is skipped
             box = _box(cells[: len(positions)], place)
             label = labelling.labels[row] if has_classes else _ONLY_CLASS
             shapes = [Shape(place, label, box, convention, is_crowd=bool(is_crowd and is_crowd[row]))]

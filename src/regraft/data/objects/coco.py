@@ -22,6 +22,7 @@ from regraft.data.objects.stated import (
     number_in,
     read_json,
 )
+from regraft.data.tables.label_cells import cell_text
 
 BESIDE_IMAGES = "_annotations.coco.json"
 _KEYS = {"images", "annotations", "categories"}
@@ -67,7 +68,7 @@ def read_coco(path: Path, folder: Path) -> StatedSplit:
     try:
         images = {str(entry["id"]): entry for entry in content["images"]}
         names = [entry["file_name"].replace("\\", "/") for entry in images.values()]
-        classes = {str(entry["id"]): (str(entry["name"]), entry["id"]) for entry in content["categories"]}
+        classes = {str(entry["id"]): (cell_text(entry["name"]), entry["id"]) for entry in content["categories"]}
         annotations = list(content.get("annotations") or ())
         owners = [(str(each["image_id"]), str(each["category_id"])) for each in annotations]
     except MALFORMED as error:

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from regraft.core.errors import RegraftError, some
 from regraft.core.text import canonical, counted
-from regraft.data.folders import child_folders, files_in, walk
+from regraft.data.folders import child_folders, files_in, names_in, walk
 from regraft.data.image_set import Skipped
 from regraft.data.objects import labelme, voc, yolo
 from regraft.data.objects.file_per_split import unclear_splits
@@ -52,9 +52,8 @@ class FilePerImage:
 
     def _has_annotation(self, folder: Path, images: Path) -> bool:
         """A text file must have an image's name or lie among label files, as a table's rows may look like YOLO's."""
-        names = os.listdir(folder) if os.access(folder, os.R_OK) else []
-        files = [str(folder / name) for name in names if _suffix(name) in _FORMATS and not name.startswith(".")]
-        stems = set(map(_plain_stem, images_among(os.listdir(images)))) if files else set()
+        files = [str(folder / name) for name in names_in(folder) if _suffix(name) in _FORMATS]
+        stems = set(map(_plain_stem, images_among(names_in(images)))) if files else set()
         if stems and _any_annotation(file for file in files if _plain_stem(file) in stems):
             return True
         if not folder.is_relative_to(os.path.abspath(self.root)):
@@ -211,7 +210,9 @@ def _namesakes(label_folders: Mapping[str, Sequence[Path]]) -> tuple[Pairs, set[
         os.path.abspath(image): own for folder, own in label_folders.items() for image in images_among(files_in(folder))
     }
     listed = (file for folder in {*chain.from_iterable(label_folders.values())} for file in files_in(folder))
-    unclaimed = {file for file in listed if _suffix(file) in _FORMATS and os.path.basename(file) not in yolo.NAME_LISTS}
+    unclaimed = {
+        file for file in listed if _suffix(file) in _FORMATS and os.path.basename(file).lower() not in yolo.NAME_LISTS
+    }
     files: Pairs = {image: [] for image in images}
     for key in (_stem, _plain_stem):
         by_key = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from regraft.core.errors import RegraftError, some
 from regraft.core.text import canonical
-from regraft.data.folders import child_folder, child_folders
+from regraft.data.folders import child_folder, child_folders, names_in
 from regraft.data.image_set import Skipped
 from regraft.data.objects import coco
 from regraft.data.objects.box_tables import is_box_table, read_box_tables
@@ -77,13 +77,10 @@ def _candidates(root: Path, *suffixes: str) -> list[Path]:
     found = []
     for folder in (root, *inner):
         for parent in filter(None, (folder, child_folder(folder, "annotations"))):
-            paths = [path for suffix in suffixes for path in parent.glob(f"[!.~]*{_any_case(suffix)}")]
-            found += sorted(paths if len(paths) <= _MOST_FILES else filter(coco.has_coco_name, paths))
+            names = [name for name in names_in(parent) if name.lower().endswith(suffixes)]
+            paths = sorted(parent / name for name in names)
+            found += paths if len(paths) <= _MOST_FILES else filter(coco.has_coco_name, paths)
     return [path for path in found if path.is_file()]
-
-
-def _any_case(text: str) -> str:
-    return "".join(f"[{letter}{letter.upper()}]" for letter in text)
 
 
 def _by_split(root: Path, paths: Sequence[Path], passed_over: Sequence[Path] = ()) -> dict[str, SplitFile]:

@@ -14,6 +14,7 @@ from regraft.core import limits
 from regraft.core.errors import RegraftError, quoted
 from regraft.data.objects import masks
 from regraft.data.objects.stated import MALFORMED, TWO_CORNERS, Shape, StatedImage, number_in, read_json
+from regraft.data.tables.label_cells import cell_text
 
 SIGN = rb'"shapes"\s*:\s*\[\s*\{'
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -41,7 +42,7 @@ def read_labelme(file: Path) -> StatedImage:
 
 
 def _shape(drawn: Mapping[str, Any], place: str, width: int, height: int) -> Shape:
-    kind, label = drawn.get("shape_type") or "polygon", str(drawn["label"] if drawn["label"] is not None else "")
+    kind, label = (drawn.get("shape_type") or "polygon").strip().lower(), cell_text(drawn["label"])
     if kind in _WITHOUT_AREA or label in _NO_CLASSES:
         return Shape(place, label, fault=f"it is marked {label}" if label in _NO_CLASSES else f"a {kind} has no area")
     points = np.array([(number_in(x, place), number_in(y, place)) for x, y in drawn["points"]]).reshape(-1, 2)

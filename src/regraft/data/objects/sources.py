@@ -8,7 +8,7 @@ from typing import Any
 
 from regraft.core.errors import RegraftError, some
 from regraft.core.progress import say
-from regraft.data.folders import child_folders, holds_images
+from regraft.data.folders import child_folders, holds_images, names_in
 from regraft.data.memory import is_data_frame
 from regraft.data.objects.annotations import SceneSet
 from regraft.data.objects.box_tables import box_columns, read_box_tables
@@ -120,7 +120,7 @@ def _in_folder(root: Path, wrappers: int = 0) -> Parser | None:
         return parse
     inner = filter(holds_images, [own for own in folders if split_in(own.name) == "train"][:1] or folders)
     first = next(inner, None)
-    if first is None or images_among(os.listdir(root)[:1000])[1:]:  # one image may be a cover
+    if first is None or images_among(names_in(root))[1:]:  # one image may be a cover
         return None
     parse = _in_folder(first, wrappers + 1)
     others = list(inner) if parse else []

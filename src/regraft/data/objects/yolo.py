@@ -15,6 +15,7 @@ from regraft.core import limits
 from regraft.core.errors import RegraftError, quoted
 from regraft.core.files import read_text
 from regraft.core.progress import warn
+from regraft.data.folders import names_in
 from regraft.data.objects.stated import CENTRE_AND_SIZE, Shape, StatedImage, check_first_number, contains
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -86,8 +87,10 @@ class YoloReader:
             if self.keypoint_numbers and len(numbers) - self.keypoint_numbers not in (4, 5):
                 raise stop(f"does not have the keypoints that kpt_shape states in {self.names_file}. Correct it")
             numbers = numbers[:4]
-        if len(numbers) % 2 and not 0 < numbers.pop() <= 1:
-            raise stop("ends in a number that is neither a coordinate nor a confidence. Delete that number")
+        if len(numbers) % 2 and not 0.5 < numbers.pop() <= 1:
+            raise stop(
+                "ends in a number that is neither a coordinate nor a confidence over 0.5. Delete it, or the line"
+            )
         if max(map(abs, numbers)) > _FURTHEST_SHARE:
             raise stop(
                 "is in pixels, and YOLO's numbers run from 0 to 1. "
@@ -105,13 +108,13 @@ def read_settings(path: Path) -> dict[str, Any]:
         settings = yaml.load(read_text(path, limits.CONFIG_BYTES, "YAML"), yaml.BaseLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise RegraftError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Correct it.") from None
-    return settings if isinstance(settings, dict) else {}
+    return {key.lower(): value for key, value in settings.items()} if isinstance(settings, dict) else {}
 
 
 def settings_file_in(folder: Path) -> Path | None:
     """Return the YAML file that names the classes, whatever it is called."""
-    files = sorted(path for path in folder.glob("[!.]*.[yY]*") if path.suffix.lower() in YAML_SUFFIXES)
-    pattern = rb"(?m)(^|[{,\r])\W*names\W*:"
+    files = sorted(folder / name for name in names_in(folder) if name.lower().endswith(YAML_SUFFIXES))
+    pattern = rb"(?im)(^|[{,\r])\W*names\W*:"
     naming = [path for path in files if path.is_file() and contains(path, pattern, limits.RECIPE_BYTES.most)]
     return next((path for path in naming if path.stem.casefold() in ("data", "dataset")), next(iter(naming), None))
 
@@ -119,7 +122,8 @@ def settings_file_in(folder: Path) -> Path | None:
 def names_file_in(folders: Iterable[Path]) -> Path | None:
     """Return the first file of class names that one of the folders holds."""
     for folder in folders:
-        lists = (folder / name for name in NAME_LISTS if (folder / name).is_file())
+        present = {name.lower(): folder / name for name in names_in(folder) if name.lower() in NAME_LISTS}
+        lists = (present[name] for name in NAME_LISTS if name in present)
         if found := settings_file_in(folder) or next(lists, None):
             return found
     return None

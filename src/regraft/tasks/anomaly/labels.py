@@ -33,7 +33,8 @@ class AnomalyLabels(LabelReader):
         if not (images.classes or images.unclear) and len(images):
             name = _folder_name(images) if self.suits(images) else NORMAL_NAMES[0]
             images = replace(images, labels=np.zeros(len(images), np.int64), classes=(name,))
-        return images.for_classification() if len(images.classes) > 1 else images.labelled()
+        images = images.labelled().with_classes()
+        return images.for_classification() if len(images.classes) > 1 else images
 
     def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
         labelled = _using_masks(images).labelled()
