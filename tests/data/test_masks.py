@@ -93,6 +93,11 @@ def test_visas_table_gives_the_splits_and_its_products_are_no_classes(tmp_path):
     with pytest.raises(RegraftError, match=f"name one outer folder, such as {tmp_path / 'candle'}"):
         open_splits(tmp_path)["train"].labelled()
     assert masks_found(tmp_path / "candle") == VISA
+    save(tmp_path / "candle/Data/Images/Anomaly/001.JPG")
+    kinds = {"Normal/000": "normal", "Anomaly/000": "melt", "Anomaly/001": '"melt,scratch"'}
+    rows = [f"candle/Data/Images/{name}.JPG,{kind}" for name, kind in kinds.items()]
+    (tmp_path / "candle/image_anno.csv").write_text("\n".join(["image,label", *rows]))
+    assert AnomalyLabels().for_training(open_splits(tmp_path / "candle")["train"]).classes == ("Anomaly", "Normal")
 
 
 def test_masks_that_match_no_image_are_named_until_they_are_renamed(tmp_path, caplog):

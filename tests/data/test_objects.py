@@ -470,6 +470,8 @@ def test_yolo_is_described_fitted_and_scored(yolo):
     assert describe_scenes(read(yolo)) == (
         "Read YOLO boxes of 2 classes: train has 3 images with 3 objects, validation has 1 image with 1 object."
     )
+    # The other images are flat, and so are copies of each other, which are not scored.
+    save(yolo / "images" / "july" / "0.png", np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8))
     small = {"encoder": "resnet10-narrow", "scratch": True, "pyramid_width": 16, "regions": 16, "proposals": 30}
     model = regraft.fit(yolo, epochs=1, **small)
     assert model.classes == ("cat", "sea lion")
@@ -556,6 +558,12 @@ def test_a_file_for_each_image_is_read_in_every_layout(tmp_path, suffix, labels,
     for split, scenes in SCENES.items():
         write_sheets(tmp_path / labels.format(split), tmp_path / images.format(split), scenes, suffix, split)
     write(tmp_path / "classes.txt", "\n".join(NAMES))
+    assert_reads_back(SCENES, tmp_path)
+
+
+def test_loose_images_beside_a_held_out_split_are_the_training_split(tmp_path):
+    write_sheets(tmp_path, tmp_path, SCENES["train"], ".xml")
+    write_sheets(tmp_path / "val", tmp_path / "val", SCENES["validation"], ".xml")
     assert_reads_back(SCENES, tmp_path)
 
 

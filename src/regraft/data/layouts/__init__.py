@@ -17,6 +17,7 @@ from regraft.data.mask_files import MASK_FILE, MASK_FOLDER
 from regraft.data.split_names import IMAGE_FOLDERS
 from regraft.data.tables.columns import Columns
 
+_KINDS_OF_DEFECT = "image_anno.csv"  # in VisA's layout it adds detail to the folders, and is no rival to them
 # The first layout that recognises the data reads it.
 _SELF_DESCRIBING: tuple[Layout, ...] = (
     parquet.read_shards,
@@ -52,6 +53,12 @@ def _read(request: Request) -> Splits:
     if splits:
         return splits
     by_folders = _first_match(_FOLDERS, request) or class_folders.read_classes(request)
+    if (
+        (request.path / _KINDS_OF_DEFECT).is_file()
+        and request.columns.label is None
+        and any(own.classes for own in by_folders.values())
+    ):
+        return by_folders
     return side_tables.with_side_tables(request, by_folders)
 
 

@@ -9,7 +9,7 @@ from regraft.core import limits
 from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.files import read_text
 from regraft.core.text import canonical
-from regraft.data.folders import child_folder, child_folders, walk
+from regraft.data.folders import child_folder, child_folders, names_in, walk
 from regraft.data.image_set import Skipped
 from regraft.data.mask_files import without_masks
 from regraft.data.objects.image_paths import images_among
@@ -44,8 +44,8 @@ def found_sources(root: Path) -> Sources:
         for folder in child_folders(parent):
             if (split := split_in(folder.name)) and not is_label_folder(folder):
                 sources.setdefault(split, []).append(images_folder(folder) or folder)
-        if sources:
-            return sources
+        if sources:  # loose images beside `test` are the training split
+            return {"train": [parent]} | sources if images_among(names_in(parent))[1:] else sources
     voc_lists = child_folder(root / "ImageSets", "main") or root / "ImageSets"
     lists = [path for path in sorted(root.glob("*.txt")) if split_named(path.stem) and contains(path, _NAMES_AN_IMAGE)]
     for path in lists or sorted(voc_lists.glob("*.txt")):

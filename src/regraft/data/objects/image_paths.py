@@ -67,7 +67,7 @@ def uncovered(paths: Iterable[str], root: Path | None) -> list[Skipped]:
     above = {str(parent) for folder in folders for parent in Path(folder).parents} | folders
     skipped = [
         Skipped(canonical(file), "the annotations do not list it")
-        for folder in sorted(folders)
+        for folder in sorted(folders | {os.path.abspath(root)} if root else folders)
         for file in images_among(files_in(folder))
         if file not in used
     ]

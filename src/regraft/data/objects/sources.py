@@ -96,7 +96,11 @@ def _find(data: Any, labels: Any) -> Parser | None:
         return None
     file = named or root
     if file.is_dir():
-        return _in_folder(root) if named is None else _each_split(coco_files(named)) or _each_image(root, None, named)
+        return (
+            _in_folder(root, root)
+            if named is None
+            else _each_split(coco_files(named)) or _each_image(root, None, named)
+        )
     if file.suffix.lower() not in YAML_SUFFIXES:
         return _each_split(named_file(file, root if named else None))
     is_whole = named is None or root.resolve() == named.parent.resolve()
@@ -111,8 +115,8 @@ def _each_image(root: Path, settings_file: Path | None, labels: Path | None = No
     return lambda _: FilePerImage(root, settings_file, labels).read()
 
 
-def _in_folder(root: Path, wrappers: int = 0) -> Parser | None:
-    """Return the parser of a folder's annotations. A lone folder in it is looked through, as unpacking leaves one."""
+def _in_folder(root: Path, top: Path, wrappers: int = 0) -> Parser | None:
+    """Return the parser of the annotations in a folder under `top`. A lone folder in it is looked through."""
     parse = _each_split(coco_files(root))
     parse = parse or (_each_image(root, None) if FilePerImage(root).has_objects() else _each_split(table_files(root)))
     folders = child_folders(root)
@@ -122,12 +126,12 @@ def _in_folder(root: Path, wrappers: int = 0) -> Parser | None:
     first = next(inner, None)
     if first is None or images_among(names_in(root))[1:]:  # one image may be a cover
         return None
-    parse = _in_folder(first, wrappers + 1)
+    parse = _in_folder(first, top, wrappers + 1)
     others = list(inner) if parse else []
-    if parse and others and all(_in_folder(own, _MOST_WRAPPERS) for own in others):
+    if parse and others and all(_in_folder(own, top, _MOST_WRAPPERS) for own in others):
         raise RegraftError(
             f"Each of {some(own.name for own in (first, *others))} in {root} holds annotated objects. Name one, such "
-            f"as {first}. If a file lies beside each image, add --labels {root} to read them all, or move those "
+            f"as {first}. If a file lies beside each image, add --labels {top} to read them all, or move those "
             "files away to use the folders as classes."
         )
     return None if others else parse
