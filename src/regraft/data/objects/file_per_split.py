@@ -74,7 +74,7 @@ def unclear_splits(paths: Sequence[Path]) -> RegraftError:
 def _candidates(root: Path, *suffixes: str) -> list[Path]:
     """Return the files that may annotate a split: in a folder or its `annotations`, or in the folder of a split."""
     inner = [own for own in child_folders(root) if split_in(own.name) or os.path.isfile(own / coco.BESIDE_IMAGES)]
-    found = []
+    found: list[Path] = []
     for folder in (root, *inner):
         for parent in filter(None, (folder, child_folder(folder, "annotations"))):
             names = [name for name in names_in(parent) if name.lower().endswith(suffixes)]
