@@ -83,7 +83,7 @@ class Comparison:
         ratio = teacher.seconds / student.seconds
         speed = f"{significant(ratio, 2)} times as fast as" if ratio > 1.1 else "no faster than"
         sentence = f"Before export, the student is {speed} its teacher"
-        if not self.images:
+        if not self.images or (student.scores and student.scores.lacking()):
             return f"{sentence}."
         images = counted(len(self.images), f"{self.split} image")
         return f"{sentence}, and gives the same answer for {percent(self.agreement)} of {images}."
@@ -128,7 +128,10 @@ def write_distill_page(
     """Write the page to `path`. `student_folder` is where the user will find the student."""
     answer, scores = comparison.summary(), comparison.student.scores
     if scores:
-        answer += " Its {} is {}.".format(*scores.main_figure()) if scores.figures() else ""
+        if scores.lacking():
+            answer += f" {scores.summary(comparison.split or '')[0]}"
+        elif scores.figures():
+            answer += " Its {} is {}.".format(*scores.main_figure())
         warnings = [*scores.caveats(), *warnings]
     sections = [_side_by_side(comparison), *_differences(comparison, student.model.scale)]
     if scores:
@@ -150,8 +153,8 @@ def _side_by_side(comparison: Comparison) -> Section:
         (name[0].upper() + name[1:], teacher_figures.get(name, "unknown"), figure)
         for name, figure in student_figures.items()
     ]
-    if comparison.images:
-        rows.append(("Same answer as the teacher", "", percent(comparison.agreement)))
+    if comparison.images and (scores := comparison.student.scores):
+        rows.append(("Same answer as the teacher", "", scores.stated(percent(comparison.agreement))))
     rows += [
         ("An image in regraft, on one core", *(milliseconds(side.seconds) for side in sides)),
         ("Size", *(f"{significant(side.megabytes)} MB" for side in sides)),

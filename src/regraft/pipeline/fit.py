@@ -193,5 +193,8 @@ def write_report(
         save_table(folder / name, table.header, table.rows)
     listed = [entry.images(split.labelled) for split in (images.train, *images.scored.values())]
     sections = [*report.sections, *left_out([skip for own in listed for skip in own.skipped])]
-    caveats = evaluation.scores.caveats() if evaluation else []
-    write_page(folder / REPORT, f"regraft fit: {listed[0].origin}", report.answer, sections, [*caveats, *warnings])
+    answer, caveats = report.answer, evaluation.scores.caveats() if evaluation else []
+    if evaluation and not evaluation.scores.is_all_stated:
+        lines = evaluation.scores.summary("test" if fitted.model.test else "held-out")
+        answer = " ".join(f"{line.removesuffix('.')}." for line in lines)
+    write_page(folder / REPORT, f"regraft fit: {listed[0].origin}", answer, sections, [*caveats, *warnings])

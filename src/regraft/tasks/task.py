@@ -2,35 +2,91 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, astuple, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, field
 from itertools import chain
-from typing import Any, ClassVar, Generic, Self, TextIO
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TextIO
 
 import numpy as np
 
 from regraft.core.csv_output import Cell, write_table
 from regraft.core.keywords import ClassWeight
 from regraft.core.notebook import html_paragraphs, html_table
-from regraft.core.text import significant
+from regraft.core.text import counted, percent, significant
 from regraft.tasks.alarm import Alarm
 from regraft.tasks.entry import Labelled, TaskEntry
 
 Outputs = dict[str, Any]  # what a model gives, by name: for one image, or for several with a row for each
 
+LEAST_IMAGES = 10  # distinct ones, for any figure to be stated
+LEAST_OF_A_PART = 5  # for a figure that rests on a part of them, such as the defects or one class
+_WHOLE = "image"
+
+
+class Figure(NamedTuple):
+    name: str
+    text: str
+    parts: Mapping[str, int] = {}  # that it rests on, with their sizes: "defect", or "image of 'cat'"
+
 
 @dataclass(frozen=True)
 class TaskScores(ABC):
-    """A model's metrics on some labelled images."""
+    """A model's metrics on some labelled images.
+
+    The fields hold whatever was measured, but the text states no figure that rests on too few distinct images.
+    `images_needed` says how many more it would take, of all and of each part that has too few.
+    """
 
     images: int
+    images_needed: dict[str, int] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
+    def all_figures(self) -> list[Figure]:
+        """Return the main figures, the most telling first, however few images they rest on."""
+
+    def all_caveats(self) -> list[str]:
+        """Return a sentence for each way in which those figures would mislead."""
+        return []
+
+    def lacking(self, parts: Mapping[str, int] | None = None) -> str:
+        """Return what a figure of all images, or of these parts, still needs: "4 more defects", or "" if nothing."""
+        whole = self._needed({_WHOLE: self.images}, LEAST_IMAGES)
+        needed = ((*part.partition(" of "), n) for part, n in (whole or self._needed(parts or {})).items())
+        return " and ".join(counted(count, f"more {noun}") + of + name for noun, of, name, count in needed)
+
+    def _needed(self, sizes: Mapping[str, int], least: int = LEAST_OF_A_PART) -> dict[str, int]:
+        needed = {part: max(least - size, self.images_needed.get(part, 0)) for part, size in sizes.items()}
+        return {part: count for part, count in needed.items() if count}
+
+    def stated(self, text: str, parts: Mapping[str, int] | None = None) -> str:
+        """Return a figure's text, or else what it needs."""
+        return f"not stated (it needs {lacking})" if (lacking := self.lacking(parts)) else text
+
     def figures(self) -> list[tuple[str, str]]:
-        """Return the name and the text of each main figure, the most telling first."""
+        """Return the name and the text of each main figure, as they may be shown."""
+        return [(name, self.stated(text, parts)) for name, text, parts in self.all_figures()]
+
+    @property
+    def is_all_stated(self) -> bool:
+        return not (self.lacking() or any(self.lacking(figure.parts) for figure in self.all_figures()))
+
+    def caveats(self) -> list[str]:
+        return [] if self.lacking() else self.all_caveats()
+
+    def cells(self, name: str, own: Mapping[str, Any], *figures: str, size: str = "images") -> list[object]:
+        """Return one class's size and figures for a table, or its size and how many more images it needs."""
+        needed = sum(self._needed({images_of(name): own[size]}).values())
+        if needed or self.lacking():
+            return [own[size], f"needs {needed} more" if needed else "–", *["–"] * (len(figures) - 1)]
+        return [own[size], *(own[each] if isinstance(own[each], str) else percent(own[each]) for each in figures)]
 
     def summary(self, split: str = "") -> list[str]:
         """Return the main figures as lines of text. `split` goes before their names."""
+        if lacking := self.lacking():
+            images = counted(self.images, f"{split} image".lstrip())
+            has_copies = self.images + self.images_needed.get(_WHOLE, 0) > LEAST_IMAGES
+            once = ", as copies and groups count once" if has_copies else ""
+            return [f"No figure is stated from {images}. It needs {lacking}{once}."]
         lines = [f"{split} {name}: {text}".lstrip() for name, text in self.figures()]
         return [line[0].upper() + line[1:] for line in lines]
 
@@ -42,10 +98,6 @@ class TaskScores(ABC):
     def loss_against(self, reference: Self) -> float | None:
         """Return how far the main figure is behind another model's, as a share, or None if there is no main figure."""
         return None
-
-    def caveats(self) -> list[str]:
-        """Return a sentence for each way in which the summary would mislead."""
-        return []
 
     @abstractmethod
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
@@ -59,6 +111,29 @@ class TaskScores(ABC):
     def from_json(cls, stored: dict[str, Any]) -> Self:
         values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
         return cls(**values)
+
+
+def images_of(name: str) -> str:
+    """Return what one class's images are called as a part of a figure."""
+    return f"image of '{name}'"
+
+
+def parts_of_mean(per_class: Mapping[str, Mapping[str, Any]], size: str = "images") -> dict[str, int]:
+    """Return the parts that a mean over the classes rests on. Among many classes, no single one decides it."""
+    parts = {images_of(name): own[size] for name, own in per_class.items() if own[size]}
+    return parts if len(parts) < LEAST_OF_A_PART else {}
+
+
+def images_needed(groups: np.ndarray, parts: Iterable[tuple[str, np.ndarray]] = ()) -> dict[str, int]:
+    """Return that field of `TaskScores`. Each part comes with its name, and whether each image belongs to it."""
+    needed = {_WHOLE: LEAST_IMAGES - len(np.unique(groups))}
+    needed |= {part: LEAST_OF_A_PART - len(np.unique(groups[is_in])) for part, is_in in parts}
+    return {part: count for part, count in needed.items() if count > 0}
+
+
+def with_interval(text: Callable[[float], str], value: float, interval: tuple[float, float] | None, of: str) -> str:
+    """Return a figure as it is stated: "88.6% (95% interval 76.6% to 95.5%, 70 images)"."""
+    return f"{text(value)} ({f'95% interval {text(interval[0])} to {text(interval[1])}, ' if interval else ''}{of})"
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from regraft.tasks.anomaly.labels import DEFECT
 from regraft.tasks.anomaly.localisation import localisation
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
 from regraft.tasks.statistics.ranking import auroc, auroc_interval
-from regraft.tasks.task import Outputs, Task, TaskScores
+from regraft.tasks.task import Figure, Outputs, Task, TaskScores, images_needed, with_interval
 
 _USUAL_FALSE_ALARMS = 0.05
 _POOR_AUROC = 0.85
@@ -61,30 +61,37 @@ class AnomalyScores(TaskScores):
     def __str__(self) -> str:
         return ", ".join(f"{name} {text}" for name, text in self.figures()[:3])
 
-    def figures(self) -> list[tuple[str, str]]:
+    @property
+    def parts(self) -> dict[str, int]:
+        return {"defect": self.defects, "normal image": self.images - self.defects}
+
+    def all_figures(self) -> list[Figure]:
+        defects, normal = ({part: size} for part, size in self.parts.items())
         shares = [
-            ("AUROC", self.auroc, self.auroc_interval, counted(self.images, "image")),
-            ("recall", self.recall, self.recall_interval, counted(self.defects, "defect")),
+            ("AUROC", self.auroc, self.auroc_interval, counted(self.images, "image"), self.parts),
+            ("recall", self.recall, self.recall_interval, counted(self.defects, "defect"), defects),
             (
                 "false alarms",
                 self.false_alarms,
                 self.false_alarms_interval,
                 counted(self.images - self.defects, "normal image"),
+                normal,
             ),
         ]
         figures = [
-            (name, f"{share:.1%} (95% interval {span[0]:.1%} to {span[1]:.1%}, {count})")
-            for name, share, span, count in shares
+            Figure(name, with_interval(percent, share or 0, span, count), parts)
+            for name, share, span, count, parts in shares
             if span
         ]
         if self.masks:
-            figures.append(("heat maps that peak on the mask", f"{self.peak_on_mask:.1%} of {self.masks:,}"))
+            text = f"{self.peak_on_mask:.1%} of {self.masks:,}"
+            figures.append(Figure("heat maps that peak on the mask", text, {"mask": self.masks}))
         return figures
 
-    def caveats(self) -> list[str]:
+    def all_caveats(self) -> list[str]:
         if not self.defects:
             return ["These images hold no defect, so nothing shows that the model finds any. Test it on a few."]
-        if self.auroc is None or self.auroc >= _POOR_AUROC:
+        if self.auroc is None or self.auroc >= _POOR_AUROC or self.lacking(self.parts):
             return []
         verdict = "cannot tell" if self.auroc < _USELESS_AUROC else "cannot reliably tell"
         return [
@@ -94,7 +101,12 @@ class AnomalyScores(TaskScores):
 
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         return ("class", "images", "flagged", "share"), [
-            (name, own["images"], own["flagged"], percent(own["flagged"] / own["images"]))
+            (
+                name,
+                own["images"],
+                own["flagged"],
+                self.cells(name, own | {"share": own["flagged"] / own["images"]}, "share")[1],
+            )
             for name, own in self.per_class.items()
         ]
 
@@ -132,6 +144,7 @@ class Anomaly(Task[ImageSet]):
         by_label = {name: is_flagged[labelled.labels == label] for label, name in enumerate(labelled.classes)}
         return AnomalyScores(
             images=len(labelled),
+            images_needed=images_needed(groups, [("defect", is_defect), ("normal image", ~is_defect)]),
             auroc=area,
             recall=recall,
             false_alarms=false_alarms,

@@ -13,11 +13,11 @@ from pycocotools.cocoeval import COCOeval
 
 from regraft.core.errors import some
 from regraft.core.progress import say, warn
-from regraft.core.text import counted, percent
+from regraft.core.text import counted
 from regraft.data.objects.annotations import Annotation, SceneSet
 from regraft.tasks.detection.design import USUAL_DETECTIONS
 from regraft.tasks.detection.entry import classes_in
-from regraft.tasks.task import TaskScores
+from regraft.tasks.task import Figure, TaskScores, parts_of_mean
 
 Detections = Sequence[Sequence[Annotation]]  # the objects that were found in each image
 
@@ -43,20 +43,21 @@ class DetectionScores(TaskScores):
     skipped: tuple[dict[str, str], ...] = ()  # the file and the reason of each
 
     def __str__(self) -> str:
-        masks = "" if self.mask_ap is None else f", mask AP {self.mask_ap:.1%} (AP50 {self.mask_ap50:.1%})"
-        return f"box AP {self.box_ap:.1%} (AP50 {self.box_ap50:.1%}){masks}, on {counted(self.images, 'image')}"
+        return self.figures()[0][1]
 
-    def figures(self) -> list[tuple[str, str]]:
-        return [("average precision", str(self))]
+    def all_figures(self) -> list[Figure]:
+        masks = "" if self.mask_ap is None else f", mask AP {self.mask_ap:.1%} (AP50 {self.mask_ap50:.1%})"
+        text = f"box AP {self.box_ap:.1%} (AP50 {self.box_ap50:.1%}){masks}, on {counted(self.images, 'image')}"
+        return [Figure("average precision", text, parts_of_mean(self.per_class, "objects"))]
 
     def summary(self, split: str = "") -> list[str]:
-        return [f"{split.capitalize()}: {self}"] if split else super().summary()
+        return [f"{split.capitalize()}: {self}"] if split and not self.lacking() else super().summary(split)
 
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         figures = [name for name in FIGURES if getattr(self, name) is not None]
         overall = vars(self) | {"objects": sum(own["objects"] for own in self.per_class.values())}
         return ("class", "objects", *figures), [
-            (name, own["objects"], *(percent(own[figure]) for figure in figures))
+            (name, *self.cells(name, own, *figures, size="objects"))
             for name, own in [("all classes", overall), *self.per_class.items()]
         ]
 

@@ -31,7 +31,8 @@ def detector_report(
         images = counted(scores.images, f"{kind} image")
         answer = f"This detector has an average precision (AP) of {scores.box_ap:.1%} for boxes{masks}, on {images}."
         truth, found = evaluation.labelled, evaluation.outputs["objects"]
-        sections += [_classes(scores), _precision(scores, truth, found), _beside_truth(model, truth, found, kind)]
+        sections += [] if scores.lacking() else [_classes(scores), _precision(scores, truth, found)]
+        sections.append(_beside_truth(model, truth, found, kind))
     reading = "The loss measures the mistakes during training, and should fall. The model is that of the last step."
     sections.append(Section("Training", reading, curves([("", None, history)])))
     return Report(answer, [*sections, _the_model(model, train, len(history))])
@@ -42,7 +43,7 @@ def _classes(scores: DetectionScores) -> Section:
     objects = sum(own["objects"] for own in scores.per_class.values())
     worst_first = sorted(scores.per_class.items(), key=lambda item: item[1]["box_ap"])[:_LISTED_CLASSES]
     rows = [("All classes", objects, *(percent(getattr(scores, name)) for name in figures))]
-    rows += [(name, own["objects"], *(percent(own[figure]) for figure in figures)) for name, own in worst_first]
+    rows += [(name, *scores.cells(name, own, *figures, size="objects")) for name, own in worst_first]
     reading = (
         "The weakest class comes first. At 100%, every object is found and nothing else is. "
         "AP50 counts a detection that overlaps its object by half, AP75 by three quarters, "

@@ -15,7 +15,7 @@ from regraft.data.objects.sources import open_objects_with_ids
 from regraft.data.sources import Data, open_images
 from regraft.tasks.detection.average_precision import DetectionScores, score
 from regraft.tasks.detection.entry import DETECTION, classes_in
-from regraft.tasks.task import Outputs, Task
+from regraft.tasks.task import Outputs, Task, images_needed, images_of
 
 
 class DetectedObject(TypedDict):
@@ -73,7 +73,10 @@ class Detection(Task[SceneSet]):
         return np.zeros(len(labelled), np.int64)
 
     def metrics(self, labelled: SceneSet, outputs: Outputs, groups: np.ndarray) -> DetectionScores:
-        return score(labelled, outputs["objects"], self.classes, self.has_masks)
+        scores = score(labelled, outputs["objects"], self.classes, self.has_masks)
+        shown = [{each.label for each in scene.targets} for scene in labelled.scenes]
+        parts = ((images_of(name), np.array([name in own for own in shown])) for name in scores.per_class)
+        return replace(scores, images_needed=images_needed(groups, parts))
 
     def open_images(self, data: Data) -> ImagesToSearch:
         """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from regraft.core.text import percent
-from regraft.tasks.task import TaskScores
+from regraft.core.text import counted, percent
+from regraft.tasks.task import Figure, TaskScores, parts_of_mean, with_interval
 from regraft.tasks.whole_image.task import mostly_missed
 
 _UNEQUAL = 2  # classes are unequal if the largest has this many times the images of the smallest
@@ -29,21 +29,24 @@ class Scores(TaskScores):
     balanced_interval: tuple[float, float] | None = None
 
     def __str__(self) -> str:
-        return self._with_interval(self.accuracy, self.interval)
+        return dict(self.figures())["accuracy"]
 
     @property
     def has_unequal_classes(self) -> bool:
         sizes = [own["images"] for own in self.per_class.values() if own["images"]]
         return max(sizes) >= _UNEQUAL * min(sizes)
 
-    def figures(self) -> list[tuple[str, str]]:
-        plain = ("accuracy", str(self))
-        balanced = ("balanced accuracy", self._with_interval(self.balanced_accuracy, self.balanced_interval))
-        return [*([balanced, plain] if self.has_unequal_classes else [plain, balanced]), ("loss", f"{self.loss:.3f}")]
+    def all_figures(self) -> list[Figure]:
+        images = counted(self.images, "image")
+        plain = Figure("accuracy", with_interval(percent, self.accuracy, self.interval, images))
+        text = with_interval(percent, self.balanced_accuracy, self.balanced_interval, images)
+        balanced = Figure("balanced accuracy", text, parts_of_mean(self.per_class))
+        loss = Figure("loss", f"{self.loss:.3f}")
+        return [balanced, plain, loss] if self.has_unequal_classes else [plain, balanced, loss]
 
     def summary(self, split: str = "") -> list[str]:
         lines = super().summary(split)
-        if self.has_unequal_classes:
+        if self.has_unequal_classes and not self.lacking():
             lines[0] += ". The classes differ in size, and this figure counts each alike."
         return lines[: 1 + self.has_unequal_classes] if split else lines
 
@@ -52,7 +55,7 @@ class Scores(TaskScores):
         balanced = reference.balanced_accuracy - self.balanced_accuracy if self.has_unequal_classes else -1.0
         return max(reference.accuracy - self.accuracy, balanced)
 
-    def caveats(self) -> list[str]:
+    def all_caveats(self) -> list[str]:
         scored = {name: own for name, own in self.per_class.items() if own["images"]}
         caveats = mostly_missed(self.per_class, "accuracy")
         commonest = max(scored, key=lambda name: scored[name]["images"])
@@ -66,13 +69,8 @@ class Scores(TaskScores):
 
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         return ("class", "images", "accuracy", "precision"), [
-            (name, own["images"], percent(own["accuracy"]), percent(own["precision"]))
-            for name, own in self.per_class.items()
+            (name, *self.cells(name, own, "accuracy", "precision")) for name, own in self.per_class.items()
         ]
-
-    def _with_interval(self, share: float, interval: tuple[float, float] | None) -> str:
-        span = f"95% interval {interval[0]:.1%} to {interval[1]:.1%}, " if interval else ""
-        return f"{share:.1%} ({span}{self.images:,} images)"
 
 
 @dataclass(frozen=True)
@@ -83,6 +81,10 @@ class ThresholdedScores(Scores):
     false_alarms: float | None = None
 
     def summary(self, split: str = "") -> list[str]:
-        shares = {"recall": self.recall, "false alarms": self.false_alarms}
-        line = ", ".join(f"{name}: {share:.1%}" for name, share in shares.items() if share is not None)
-        return [*super().summary(split), f"{split} {line}".strip().capitalize()]
+        shares = {"recall": (self.recall, "defect"), "false alarms": (self.false_alarms, "normal image")}
+        line = ", ".join(
+            f"{name}: {self.stated(percent(share), {part: self.images})}"  # `images_needed` knows the parts' sizes
+            for name, (share, part) in shares.items()
+            if share is not None
+        )
+        return super().summary(split) + ([] if self.lacking() else [f"{split} {line}".strip().capitalize()])

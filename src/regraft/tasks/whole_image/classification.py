@@ -17,7 +17,7 @@ from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.tables.label_cells import cell_text, label_text
 from regraft.tasks.alarm import Alarm
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
-from regraft.tasks.task import Outputs
+from regraft.tasks.task import Outputs, images_needed, images_of
 from regraft.tasks.whole_image.class_calibration import TemperatureScaling, ThresholdedSoftmax
 from regraft.tasks.whole_image.class_scores import Scores, ThresholdedScores
 from regraft.tasks.whole_image.entry import CLASSIFICATION
@@ -153,6 +153,7 @@ class Classification(ImageTask):
         balanced_count = len(present) ** 2 / sum(1 / effective_count(own) for own in groups_by_class)
         scores = Scores(
             images=len(labels),
+            images_needed=images_needed(groups, ((images_of(names[label]), labels == label) for label in present)),
             accuracy=accuracy,
             interval=wilson_interval(accuracy, effective_count(groups)),
             balanced_accuracy=balanced_accuracy,
@@ -173,7 +174,8 @@ class Classification(ImageTask):
             return scores
         is_defect, is_flagged = self.is_defect(labelled), answers != self.classes.index(self.alarm.normal)
         recall, false_alarms = (float(is_flagged[own].mean()) if own.any() else None for own in (is_defect, ~is_defect))
-        return ThresholdedScores(**vars(scores), recall=recall, false_alarms=false_alarms)
+        needed = scores.images_needed | images_needed(groups, [("defect", is_defect), ("normal image", ~is_defect)])
+        return ThresholdedScores(**vars(scores) | {"images_needed": needed}, recall=recall, false_alarms=false_alarms)
 
 
 def _weighting(class_weight: ClassWeight | None, classes: Sequence[str]) -> tuple[float, dict[str, float]]:

@@ -16,7 +16,7 @@ from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
 from regraft.data.tables.label_cells import listed_tags, written_tags
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
-from regraft.tasks.task import Outputs, TaskScores
+from regraft.tasks.task import Figure, Outputs, TaskScores, images_needed, images_of, parts_of_mean, with_interval
 from regraft.tasks.whole_image.entry import MULTILABEL
 from regraft.tasks.whole_image.tag_labels import tag_counts
 from regraft.tasks.whole_image.task import Calibration, ImageTask, TargetLoss, mostly_missed
@@ -55,18 +55,17 @@ class TagScores(TaskScores):
     skipped: tuple[dict[str, str], ...] = ()  # the file and the reason of each
 
     def __str__(self) -> str:
-        return f"mean average precision {self.figures()[0][1]}, micro-F1 {self.micro_f1:.1%}"
+        return f"mean average precision {self.figures()[0][1]}, micro-F1 {self.figures()[1][1]}"
 
-    def figures(self) -> list[tuple[str, str]]:
-        low, high = self.interval
-        ranking = f"{self.mean_average_precision:.1%} (95% interval {low:.1%} to {high:.1%}, {self.images:,} images)"
+    def all_figures(self) -> list[Figure]:
+        ranking = with_interval(percent, self.mean_average_precision, self.interval, counted(self.images, "image"))
         return [
-            ("mean average precision", ranking),
-            ("F1 over all tags (micro-F1)", percent(self.micro_f1)),
-            ("F1 of the average tag (macro-F1)", percent(self.macro_f1)),
+            Figure("mean average precision", ranking, parts_of_mean(self.per_class)),
+            Figure("F1 over all tags (micro-F1)", percent(self.micro_f1)),
+            Figure("F1 of the average tag (macro-F1)", percent(self.macro_f1), parts_of_mean(self.per_class)),
         ]
 
-    def caveats(self) -> list[str]:
+    def all_caveats(self) -> list[str]:
         return mostly_missed(self.per_class, "recall")
 
     def loss_against(self, reference: Self) -> float:
@@ -75,7 +74,7 @@ class TagScores(TaskScores):
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
         figures = ("precision", "recall", "f1", "average_precision")
         return ("tag", "images", *figures), [
-            (name, own["images"], *(percent(own[figure]) for figure in figures)) for name, own in self.per_class.items()
+            (name, *self.cells(name, own, *figures)) for name, own in self.per_class.items()
         ]
 
 
@@ -182,6 +181,7 @@ class Multilabel(ImageTask):
         f1 = 2 * right / (sizes + answered).clip(min=1)
         return TagScores(
             images=len(truth),
+            images_needed=images_needed(groups, zip(map(images_of, names), truth.T, strict=True)),
             mean_average_precision=mean,
             micro_f1=float(2 * right.sum() / max(1, sizes.sum() + answered.sum())),
             macro_f1=float(f1[sizes > 0].mean()) if sizes.any() else 0.0,

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from regraft.core.csv_output import Cell
 from regraft.core.keywords import ClassWeight
 from regraft.core.settings import FitSettings
-from regraft.core.text import percent, significant
+from regraft.core.text import counted, percent, significant
 from regraft.data.image_set import ImageSet
 from regraft.tasks.statistics.intervals import mean_interval
-from regraft.tasks.task import Outputs, TaskScores
+from regraft.tasks.task import Figure, Outputs, TaskScores, images_needed, images_of, with_interval
 from regraft.tasks.whole_image.entry import REGRESSION
 from regraft.tasks.whole_image.task import Calibration, ImageTask, TargetLoss
 
@@ -63,18 +63,18 @@ class NumberScores(TaskScores):
     def __str__(self) -> str:
         return f"mean absolute error {self.figures()[0][1]}"
 
-    def figures(self) -> list[tuple[str, str]]:
-        error, low, high = map(significant, (self.mean_absolute_error, *self.interval))
+    def all_figures(self) -> list[Figure]:
+        error = with_interval(significant, self.mean_absolute_error, self.interval, counted(self.images, "image"))
         return [
-            ("mean absolute error", f"{error} (95% interval {low} to {high}, {self.images:,} images)"),
-            ("share of the variation explained (R²)", percent(self.r2)),
-            (f"true values inside the {COVERAGE:.0%} interval", percent(self.coverage)),
+            Figure("mean absolute error", error),
+            Figure("share of the variation explained (R²)", percent(self.r2)),
+            Figure(f"true values inside the {COVERAGE:.0%} interval", percent(self.coverage)),
         ]
 
     def loss_against(self, reference: Self) -> float:
         return (self.mean_absolute_error - reference.mean_absolute_error) / max(reference.mean_absolute_error, 1e-12)
 
-    def caveats(self) -> list[str]:
+    def all_caveats(self) -> list[str]:
         # On skewed values the median beats the mean by absolute error, so R² must be beyond chance too.
         if self.interval[1] < self.baseline_error and self.r2 > _CHANCE_R2_TIMES_IMAGES / self.images:
             return []
@@ -84,9 +84,9 @@ class NumberScores(TaskScores):
         ]
 
     def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
+        bands = {band: own | {"error": significant(own["mean_absolute_error"])} for band, own in self.by_value.items()}
         return ("true value", "images", "mean absolute error", "inside the interval"), [
-            (band, own["images"], significant(own["mean_absolute_error"]), percent(own["coverage"]))
-            for band, own in self.by_value.items()
+            (band, *self.cells(band, own, "error", "coverage")) for band, own in bands.items()
         ]
 
 
@@ -250,8 +250,10 @@ class Regression(ImageTask):
 
         truth, bands = _values(labelled).numpy(), self.as_classes(labelled)
         errors, is_inside = abs(outputs["value"] - truth), (outputs["low"] <= truth) & (truth <= outputs["high"])
+        is_in = {name: bands.labels == band for band, name in enumerate(bands.classes)}
         return NumberScores(
             images=len(truth),
+            images_needed=images_needed(groups, ((images_of(name), own) for name, own in is_in.items())),
             mean_absolute_error=float(errors.mean()),
             r2=float(r2_score(truth, outputs["value"])) if len(truth) > 1 else 0.0,
             coverage=float(is_inside.mean()),
@@ -259,11 +261,11 @@ class Regression(ImageTask):
             baseline_error=float(abs(truth - self.label_mean).mean()),
             by_value={
                 name: {
-                    "images": int((bands.labels == band).sum()),
-                    "mean_absolute_error": float(errors[bands.labels == band].mean()),
-                    "coverage": float(is_inside[bands.labels == band].mean()),
+                    "images": int(own.sum()),
+                    "mean_absolute_error": float(errors[own].mean()),
+                    "coverage": float(is_inside[own].mean()),
                 }
-                for band, name in enumerate(bands.classes)
+                for name, own in is_in.items()
             },
             skipped=tuple(skip._asdict() for skip in labelled.skipped),
         )

@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from regraft.core.text import counted, percent
+from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.report.figures import originals
 from regraft.report.page import Matrix, Section, Table
@@ -57,13 +57,7 @@ def _classes(results: FitResults, scores: Scores) -> Section:
     labelled = dict(zip(train.classes, np.bincount(train.labels).tolist(), strict=True))
     worst_first = sorted(scores.per_class.items(), key=lambda item: item[1]["accuracy"] or 0)
     rows = [
-        (
-            name,
-            labelled.get(name, 0),
-            own["images"],
-            percent(own["accuracy"]) if own["images"] else "unvalidated",
-            percent(own["precision"]),
-        )
+        (name, labelled.get(name, 0), *scores.cells(name, own, "accuracy", "precision"))
         for name, own in worst_first[:_LISTED_CLASSES]
     ]
     reading = (

@@ -59,7 +59,7 @@ def duplicates(results: FitResults) -> list[Section]:
 
 
 def learning_curve(results: FitResults) -> list[Section]:
-    if len(results.learning_curve) < 2:
+    if len(results.learning_curve) < 2 or not results.can_cross_validate:
         return []
     task = results.task
     labels, scores, spreads = map(np.array, zip(*results.learning_curve, strict=True))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from regraft.core.errors import some
-from regraft.core.text import counted, percent
+from regraft.core.text import counted
 from regraft.report.figures import originals
 from regraft.report.page import Section, Table
 from regraft.tasks.whole_image.multilabel import TagScores
@@ -30,9 +30,7 @@ def _tags(results: FitResults, scores: TagScores) -> Section:
     labelled = dict(zip(task.classes, task.targets(results.train.images).sum(dim=0).tolist(), strict=True))
     worst_first = sorted(scores.per_class.items(), key=lambda item: item[1]["f1"] or 0)[:_LISTED_TAGS]
     figures = ("precision", "recall", "f1", "average_precision")
-    rows = [
-        (name, labelled.get(name, 0), own["images"], *(percent(own[f]) for f in figures)) for name, own in worst_first
-    ]
+    rows = [(name, labelled.get(name, 0), *scores.cells(name, own, *figures)) for name, own in worst_first]
     reading = (
         "The weakest tag comes first. Precision is how often the tag is right when the model gives it, and recall is "
         "the share of its images that get it. F1 is 100% only if both are. Average precision says how well the tag's "

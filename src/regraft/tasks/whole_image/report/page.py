@@ -93,7 +93,7 @@ def _attempts(results: FitResults) -> list[Section]:
             attempt.name[0].upper() + attempt.name[1:],
             attempt.outcome,
             "–" if attempt.seconds is None else f"{attempt.seconds:.0f}",
-            "–" if attempt.score is None else task.metric_text(attempt.score),
+            "–" if attempt.score is None or not results.can_cross_validate else task.metric_text(attempt.score),
         )
         for attempt in results.attempts
     ]
@@ -107,7 +107,7 @@ def _attempts(results: FitResults) -> list[Section]:
 
 def _stages(results: FitResults) -> list[Section]:
     scored = {stage: (score.value, score.interval) for stage, score in results.stage_scores.items() if score.images}
-    if len(scored) < 2:
+    if len(scored) < 2 or not results.can_cross_validate:
         return []
     task, (values, intervals) = results.task, zip(*scored.values(), strict=True)
     line = Line("", list(scored), values, intervals)

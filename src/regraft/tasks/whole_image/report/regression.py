@@ -22,8 +22,9 @@ def findings(results: FitResults) -> tuple[str, list[Section]]:
     )
     against_truth = (
         "Each dot is an image, and on the diagonal the model is right. Its bar is the interval that predict gives, "
-        f"which should reach the diagonal for {COVERAGE:.0%} of the images, and does for {scores.coverage:.1%}."
+        f"which should reach the diagonal for {COVERAGE:.0%} of the images."
     )
+    against_truth += "" if scores.lacking() else f" It does for {scores.coverage:.1%}."
     header, rows = scores.table()
     worst = np.argsort(-abs(outputs["value"] - truth), kind="stable")[:_SHOWN_ERRORS]
     captions = {row: [f"{significant(truth[row])} → {significant(outputs['value'][row])}"] for row in worst}

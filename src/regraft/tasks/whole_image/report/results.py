@@ -10,7 +10,7 @@ from regraft.core.settings import FitSettings
 from regraft.data.store import PixelStore
 from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.learner import Attempt
-from regraft.tasks.task import Evaluation, TaskScores
+from regraft.tasks.task import LEAST_IMAGES, Evaluation, TaskScores
 from regraft.tasks.whole_image.learners.review import CurvePoint, Doubt
 from regraft.tasks.whole_image.task import CVScore, ImageTask
 from regraft.train.loop import History
@@ -51,6 +51,11 @@ class FitResults:
     doubts: Sequence[Doubt]
     learning_curve: Sequence[CurvePoint]
     saliency: Saliency
+
+    @property
+    def can_cross_validate(self) -> bool:
+        """Whether there are enough training images to state a figure from them."""
+        return len(np.unique(self.groups)) >= LEAST_IMAGES
 
     @property
     def scored_kind(self) -> str:
