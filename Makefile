@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: demo ready test check gpu
+.PHONY: demo ready test check settings gpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py demo
@@ -18,6 +18,9 @@ check: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+settings: $(READY)
+	$(BIN)/python tools/write_settings.py
 
 # Needs no install step and no download, as GPU clusters often allow neither.
 gpu:

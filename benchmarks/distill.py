@@ -21,7 +21,7 @@ from PIL import Image
 
 import regraft
 from regraft.core.allocator import keep_freed_memory
-from regraft.core.distill_settings import DEFAULT_STUDENT
+from regraft.core.settings import DEFAULT_STUDENT
 from regraft.pipeline import distill
 from regraft.pipeline.exporting.running import Session
 from regraft.tasks.whole_image.distilling.student import graft_head

@@ -19,10 +19,11 @@ from typer.testing import CliRunner
 
 from regraft.cli import app
 from regraft.core.recipes import pinned_settings, shipped_recipes
-from regraft.core.settings import DetectSettings, FitSettings, PretrainSettings
+from regraft.core.settings import FitSettings, PretrainSettings
 from regraft.networks.augment.presets import ALIASES, PRESETS
 from regraft.networks.encoders import published
 from regraft.research.studies.config import read_study, shipped_studies
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.tasks.whole_image.search import loop
 
 ROOT = Path(__file__).parent.parent

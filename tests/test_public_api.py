@@ -3,13 +3,14 @@
 import doctest
 import inspect
 import pkgutil
+import runpy
 import shutil
 import typing
 from dataclasses import fields
 from importlib import import_module
 
 import pytest
-from helpers import require_default_encoder
+from helpers import ROOT, require_default_encoder
 
 import regraft
 from regraft.core import keywords, settings
@@ -41,16 +42,10 @@ def test_help_gives_the_arguments_the_result_and_an_example(name):
     assert not [argument for argument in inspect.signature(command).parameters if argument not in command.__doc__]
 
 
-@pytest.mark.parametrize(
-    ("typed", "kinds"),
-    [
-        (keywords.FitKeywords, (settings.FitSettings, settings.DetectSettings)),
-        (keywords.PretrainKeywords, (settings.PretrainSettings,)),
-        (keywords.DiagnoseKeywords, (settings.DiagnoseSettings,)),
-    ],
-)
-def test_the_typed_keywords_are_the_settings(typed, kinds):
-    assert typing.get_type_hints(typed).keys() == {field.name for kind in kinds for field in fields(kind)}
+def test_the_keywords_and_the_manual_follow_from_the_declarations():
+    for path, text in runpy.run_path(ROOT / "tools" / "write_settings.py")["updated_files"]().items():
+        assert path.read_text("utf-8") == text, "Run: make settings"
+    assert typing.get_type_hints(keywords.FitKeywords).keys() >= {field.name for field in fields(settings.FitSettings)}
 
 
 def test_the_overloads_of_fit_take_every_keyword():

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 import regraft
 from regraft import RegraftError
-from regraft.core.distill_settings import DEFAULT_STUDENT
+from regraft.core.settings import DEFAULT_STUDENT
 from regraft.networks.encoders import published
 from regraft.networks.pooling import pooled_shape
 from regraft.research.diagnosis.channels import exciting_images

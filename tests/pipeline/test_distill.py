@@ -25,8 +25,9 @@ from typer.testing import CliRunner
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
-from regraft.core.budget import Budget
-from regraft.core.distill_settings import DistillKeywords, DistillSettings, latency_in
+from regraft.core.budget import Budget, latency_in
+from regraft.core.keywords import DistillKeywords
+from regraft.core.settings import DistillSettings
 from regraft.pipeline import comparison, distill
 from regraft.tasks.whole_image.distilling import distillation
 from regraft.tasks.whole_image.distilling import student as grafting

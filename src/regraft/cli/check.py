@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-import regraft
 from regraft.cli import options
 from regraft.cli.output import show, show_json, show_table
 from regraft.core.errors import RegraftError
+from regraft.core.settings import FitSettings
 
 if TYPE_CHECKING:
     from regraft.data.inventory import Contents
@@ -18,22 +18,32 @@ _LISTED_CLASSES = 50
 _LISTED_ITEMS = 10
 
 
+@options.with_flags(FitSettings)
 def check(
     data: options.Data,
     labels: options.Labels = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="What the labels are, as for `fit`.")] = None,
+    task: options.Task = None,
+    test: options.Test = None,
+    unlabelled: options.Unlabelled = None,
+    recipe: options.Recipe = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
-    group_column: Annotated[str | None, Option(metavar="NAME", help="The table's column of patients or parts.")] = None,
+    group_column: options.GroupColumn = None,
+    out: Annotated[str | None, Option(metavar="FOLDER", help="Where `fit` would write. Nothing is written.")] = None,
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Say how the data is read, what is in it, and what is wrong with it.
 
-    Fails if `fit` would stop. --json lists every file.
+    It takes the flags of `fit`, and fails if that would stop. --json lists every file.
     """
-    checked = regraft.check(
-        data, labels, task=task, image_column=image_column, label_column=label_column, group_column=group_column
-    )
+    flags = dict(locals())
+    from regraft.pipeline.check import run_check
+    from regraft.pipeline.reading import Request
+
+    checked = run_check(Request.of(flags))
     if json:
         show_json(asdict(checked))
     else:

@@ -8,8 +8,10 @@ from typer import Argument, Option
 import regraft
 from regraft.cli import options
 from regraft.cli.output import show, show_json, show_table
+from regraft.core.settings import DiagnoseSettings
 
 
+@options.with_flags(DiagnoseSettings)
 def diagnose(
     encoders: Annotated[
         list[str], Argument(metavar="ENCODER...", help="timm or hub names, folders that `pretrain` wrote, checkpoints.")
@@ -18,36 +20,21 @@ def diagnose(
     seen: Annotated[str | None, Option(metavar="DATA", help="Labelled images of the pretraining classes.")] = None,
     labels: options.Labels = None,
     task: options.Task = None,
-    protocol: Annotated[
-        str | None, Option(metavar="NAME", help="probe, which is fast; or linear, stagewise or twelve-domain.")
-    ] = None,
-    channels: Annotated[
-        str | None, Option(metavar="STAGE:N,N", help="Draw what excites these channels, as in layer4:0,17.")
-    ] = None,
-    size: options.Size = None,
-    max_images: Annotated[
-        int | None, Option(metavar="N", help="Use at most these of each set; 10,000 if unset.")
-    ] = None,
-    neighbours: Annotated[int | None, Option(metavar="K", help="The k of feature mixtureness.")] = None,
-    seed: options.Seed = None,
-    device: options.Device = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
     group_column: options.GroupColumn = None,
     out: Annotated[str | None, Option(metavar="FOLDER", help="Where to write; a new diagnosis-N if unset.")] = None,
     overwrite: options.Overwrite = False,
     json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Rank encoders and their stages on your images."""
-    from regraft.core.settings import DiagnoseSettings
     from regraft.pipeline import preflight
 
     out = out or next(name for number in count(1) if not Path(name := f"diagnosis-{number}").exists())
-    settings: dict[str, Any] = {"protocol": protocol, "channels": channels, "size": size, "max_images": max_images}
-    settings |= {"neighbours": neighbours, "seed": seed, "device": device}
     preflight.check_settings("diagnose", DiagnoseSettings, None, settings)
     preflight.check_out(out, overwrite=overwrite)
-    preflight.check_inputs(on, seen, labels, task=task, device=device)
+    preflight.check_inputs(on, seen, labels, task=task, device=settings["device"])
 
     from regraft.research.diagnosis.page import ranking_table
 

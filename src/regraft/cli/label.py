@@ -1,11 +1,13 @@
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
 import regraft
 from regraft.cli import options
+from regraft.core.settings import EncoderSettings
 
 
+@options.with_flags(EncoderSettings, "encoder", "size", "device")
 def label(
     images: Annotated[str, Argument(metavar="IMAGES", help="A folder of images.")],
     out: Annotated[
@@ -18,13 +20,12 @@ def label(
     model: Annotated[str | None, Option(metavar="FOLDER", help="A model whose answers you want to review.")] = None,
     port: Annotated[int, Option(metavar="N", help="The port on this machine. 0 takes any free one.")] = 0,
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
-    encoder: options.Encoder = None,
-    size: options.Size = None,
-    device: options.Device = None,
+    **settings: Any,
 ) -> None:
     """Label images on a page in your browser.
 
     A model learns as you go, and offers labels to accept. Gives a table for `fit --labels`. Ctrl-C ends it.
     """
-    settings: dict[str, Any] = {"task": task, "encoder": encoder, "size": size, "device": device}
-    regraft.label(images, out, classes=classes, model=model, port=port, browser=not no_browser, **settings)
+    regraft.label(
+        images, out, classes=classes, task=cast(Any, task), model=model, port=port, browser=not no_browser, **settings
+    )

@@ -1,11 +1,13 @@
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from regraft.cli import options
+from regraft.core.settings import RunSettings
 
 
+@options.with_flags(RunSettings, "device")
 def predict(
     model: options.ModelFolder,
     images: Annotated[list[str], Argument(metavar="IMAGES...", help="Image files, folders or Parquet.")],
@@ -20,16 +22,17 @@ def predict(
         str | None, Option(metavar="FOLDER", help="Copy the images here, into a folder for each class or tag.")
     ] = None,
     overwrite: options.Overwrite = False,
-    device: options.Device = None,
     json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Label images with a model.
 
     Gives a row for each image, with its class, tags, number or anomaly score. A detector gives COCO results.
     """
+    from regraft.core.progress import printing_to
     from regraft.pipeline import preflight
 
-    preflight.check_inputs(preflight.lone_path(images), model=model, device=device)
+    preflight.check_inputs(preflight.lone_path(images), model=model, device=settings["device"])
     preflight.check_new_file(out, [".csv", ".jsonl", ".json"], overwrite)
 
     from regraft.pipeline.predict import PredictionStream
@@ -42,9 +45,10 @@ def predict(
         draw=draw,
         sort_into=sort_into,
         overwrite=overwrite,
-        device=device or "auto",
+        device=settings["device"] or "auto",
     )
     if out is None:
-        stream.print(sys.stdout, json)
+        with printing_to(sys.stdout):
+            stream.print(sys.stdout, json)
     else:
         stream.save(stream.rows)

@@ -1,13 +1,15 @@
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import regraft
 from regraft.cli import options
 from regraft.cli.output import show, show_json, show_table
+from regraft.core.settings import RunSettings
 
 
+@options.with_flags(RunSettings, "device")
 def study(
     name: Annotated[str | None, Argument(metavar="NAME|FILE", help="A shipped study, or a TOML file.")] = None,
     listed: Annotated[bool, Option("--list", help="Show the shipped studies.")] = False,
@@ -24,8 +26,8 @@ def study(
     validate: Annotated[bool, Option("--validate", help="Score on held-out training images, not the test's.")] = False,
     estimate: Annotated[bool, Option("--estimate", help="Only say how long it would take.")] = False,
     overwrite: options.Overwrite = False,
-    device: options.Device = None,
     json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Run one of the papers' experiments, or your own, and write its table and figure."""
     if listed or name is None:
@@ -42,7 +44,7 @@ def study(
         validate=validate,
         estimate=estimate,
         overwrite=overwrite,
-        device=device or "auto",
+        device=settings["device"] or "auto",
     )
     if json:
         show_json(asdict(result) | {"folder": str(result.folder)})

@@ -1,14 +1,16 @@
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import regraft
 from regraft.cli import options
 from regraft.cli.output import show, show_json
+from regraft.core.settings import RunSettings
 
 
+@options.with_flags(RunSettings, "seed", "device")
 def suggest(
     images: Annotated[list[str], Argument(metavar="IMAGES...", help="The images to choose from.")],
     count: Annotated[int, Option(metavar="N", help="How many to pick.")] = 50,
@@ -18,9 +20,8 @@ def suggest(
         str | None, Option(metavar="FILE", help="A .csv file, in place of stdout. A contact sheet goes beside it.")
     ] = None,
     overwrite: options.Overwrite = False,
-    seed: options.Seed = None,
-    device: options.Device = None,
     json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Pick the images to label next.
 
@@ -28,14 +29,12 @@ def suggest(
     """
     from regraft.pipeline import preflight
 
-    preflight.check_inputs(preflight.lone_path(images), model=model, device=device)
+    preflight.check_inputs(preflight.lone_path(images), model=model, device=settings["device"])
     preflight.check_new_file(out, [".csv"], overwrite)
 
     from regraft.pipeline.suggest import write_suggestions
 
-    files = regraft.suggest(
-        images, count, model=model, random=random, out=out, overwrite=overwrite, seed=seed, device=device
-    )
+    files = regraft.suggest(images, count, model=model, random=random, out=out, overwrite=overwrite, **settings)
     if json:
         show_json(files)
     elif out is None:

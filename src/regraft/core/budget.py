@@ -28,6 +28,18 @@ def seconds_in(value: object) -> float:
     return seconds
 
 
+def latency_in(value: object) -> float:
+    """Return the time for one image in seconds. Text needs its unit, and a number stands for seconds."""
+    seconds = 0.0
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s)", value.strip().lower())):
+        seconds = float(match[1]) / (1000 if match[2] == "ms" else 1)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        seconds = float(value)
+    if not 0 < seconds < math.inf:
+        raise RegraftError(f"The setting latency is {value!r}. Give a time with its unit, such as 10ms or 0.1s.")
+    return seconds
+
+
 @dataclass(frozen=True)
 class Budget:
     """The moment, on the clock of `time.monotonic`, by which some work should be done."""

@@ -1,6 +1,6 @@
 """The settings as Python keywords, so that a user's type checker and editor know them.
 
-docs/settings.md describes each. None stands for a setting that is left open. A test holds these to `settings.py`.
+docs/settings.md describes each. None stands for a setting that is left open.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,16 @@ from regraft.core.files import PathLike
 
 ClassWeight = Literal["balanced"] | Mapping[Any, float]
 
+# From here to `FitArguments`, this file is written by `make settings`.
+
 
 class TrainingKeywords(TypedDict, total=False):
+    size: int | None
+    seed: int | None
+    device: str | None
     encoder: PathLike | None
     scratch: bool | None
     stem_stride: Literal[1, 2, 4] | None
-    size: int | None
-    augment: str | None
     epochs: int | None
     batch_size: int | None
     accumulate: int | None
@@ -32,8 +35,7 @@ class TrainingKeywords(TypedDict, total=False):
     drops: Sequence[float] | None
     warmup_epochs: float | None
     warmup_from: float | None
-    seed: int | None
-    device: str | None
+    augment: str | None
     precision: Literal["auto", "float32", "bfloat16", "float16"] | None
     compile: bool | None
     checkpoint_seconds: float | None
@@ -41,9 +43,9 @@ class TrainingKeywords(TypedDict, total=False):
 
 class FitKeywords(TrainingKeywords, total=False):
     cut: str | None
-    head: str | None
     time: str | float | None
     holdout: float | None
+    head: str | None
     cached_views: int | None
     drop_path: float | None
     standardise: bool | None
@@ -51,7 +53,6 @@ class FitKeywords(TrainingKeywords, total=False):
     normal: str | int | None
     recall: float | None
     false_alarms: float | None
-    # The rest are for a detector.
     short_side: int | None
     training_short_sides: Sequence[int] | None
     pyramid_width: int | None
@@ -63,20 +64,15 @@ class FitKeywords(TrainingKeywords, total=False):
     freeze_batch_norm: bool | None
 
 
-class FitArguments(FitKeywords, total=False):
-    """The settings, and the other keywords of `fit`. Its overloads share this list."""
-
-    out: PathLike | None
-    test: object
-    unlabelled: object
-    image_column: str | None
-    label_column: str | None
-    group_column: str | None
-    groups: Iterable[object] | None
-    class_weight: ClassWeight | None
-    recipe: PathLike | None
-    resume: bool
-    overwrite: bool
+class DistillKeywords(TrainingKeywords, total=False):
+    cut: str | None
+    time: str | float | None
+    holdout: float | None
+    latency: str | float | None
+    projector: str | None
+    freeze: str | None
+    cached_views: int | None
+    mixup: float | None
 
 
 class PretrainKeywords(TrainingKeywords, total=False):
@@ -99,10 +95,26 @@ class PretrainKeywords(TrainingKeywords, total=False):
 
 
 class DiagnoseKeywords(TypedDict, total=False):
-    protocol: str | None
     size: int | None
+    seed: int | None
+    device: str | None
+    protocol: str | None
     max_images: int | None
     neighbours: int | None
     channels: str | None
-    seed: int | None
-    device: str | None
+
+
+class FitArguments(FitKeywords, total=False):
+    """The settings, and the other keywords of `fit`. Its overloads share this list."""
+
+    out: PathLike | None
+    test: object
+    unlabelled: object
+    image_column: str | None
+    label_column: str | None
+    group_column: str | None
+    groups: Iterable[object] | None
+    class_weight: ClassWeight | None
+    recipe: PathLike | None
+    resume: bool
+    overwrite: bool

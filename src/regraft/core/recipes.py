@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from regraft.core.declaring import Settings
 from regraft.core.errors import RegraftError, unknown
 from regraft.core.files import PathLike, check_format, read_text
 from regraft.core.limits import RECIPE_BYTES
-from regraft.core.settings import Settings
 
 FORMAT = 1
 _SHIPPED = Path(__file__).parent.parent / "recipes"

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from regraft.core.declaring import Settings
 from regraft.core.errors import RegraftError, some
 from regraft.core.files import (
     HIDDEN_PREFIX,
@@ -24,7 +25,6 @@ from regraft.core.files import (
 from regraft.core.folders import commit, content_names, locked
 from regraft.core.migration import RUN_FORMAT, migrated_run
 from regraft.core.processes import on_first_process
-from regraft.core.settings import Settings
 
 RUN = "run.json"
 METRICS = "metrics.jsonl"

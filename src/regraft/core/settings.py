@@ -1,115 +1,27 @@
-"""Every setting of the commands that train. A recipe, a flag and a Python keyword share these names."""
+"""The settings of the commands that train. After a change, `make settings` updates the keywords and the manual."""
 
-import math
 import numbers
-import os
-import typing
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Literal
 
-from regraft.core.budget import seconds_in
-from regraft.core.errors import RegraftError, look_up, unknown
+from regraft.core.budget import latency_in, seconds_in
+from regraft.core.declaring import Settings, setting, typed
+from regraft.core.errors import RegraftError
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
-
-
-def within(default: Any, low: float, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    @classmethod
-    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
-        """Checked settings. Later layers win, and None stands for a value that was not given."""
-        given = {name: value for layer in layers for name, value in layer.items() if value is not None}
-        known, hints = {setting.name: setting for setting in fields(cls)}, typing.get_type_hints(cls)
-        values = {}
-        for name, value in given.items():
-            rules = look_up("setting", name, known).metadata
-            low, high = rules.get("range", (None, None))
-            values[name] = rules["read"](value) if "read" in rules else _typed(name, value, hints[name])
-            items = values[name] if isinstance(values[name], tuple) else (values[name],)
-            if low is not None and not all(low <= item <= high for item in items):
-                span = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-                raise RegraftError(f"The setting {name} is {value}. Make it {span}.")
-        return cls(**values)
-
-
-def _typed(name: str, value: Any, hint: Any) -> Any:
-    arguments = typing.get_args(hint)
-    if type(None) in arguments:
-        return _typed(name, value, arguments[0])
-    if typing.get_origin(hint) is Literal:
-        if value not in arguments:
-            raise unknown(name, value, map(str, arguments))
-        return value
-    if typing.get_origin(hint) is tuple:
-        if not isinstance(value, list | tuple):
-            raise RegraftError(f"The setting {name} is {value!r}. Make it a list, such as [0.5, 0.75].")
-        return tuple(_typed(name, item, arguments[0]) for item in value)
-    accepted, wanted = _KINDS[hint]
-    fits = isinstance(value, accepted) and isinstance(value, bool) == (hint is bool)
-    if not fits or (isinstance(value, float) and not math.isfinite(value)):
-        raise RegraftError(f"The setting {name} is {value!r}. Make it {wanted}.")
-    return os.fspath(value) if hint is str else hint(value)
-
-
-_KINDS: dict[type, tuple[Any, str]] = {
-    bool: (bool, "true or false"),
-    int: (numbers.Integral, "a whole number"),
-    float: (numbers.Real, "a number"),
-    str: (str | os.PathLike, "text"),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainSettings(Settings):
-    """The settings of the training loop."""
-
-    epochs: int = within(100, 1)
-    batch_size: int = within(128, 2)  # images an optimiser step, over all processes
-    accumulate: int = within(1, 1)  # parts that a batch is run in
-    optimiser: Literal["sgd", "adam", "adamw", "lars"] = "sgd"
-    lr: float = within(0.1, 0)
-    lr_batch_size: int = within(0, 0)  # the batch that `lr` is meant for; 0 leaves it unscaled
-    momentum: float = within(0.9, 0, 1)
-    nesterov: bool = True
-    weight_decay: float = within(0.0, 0)
-    decay_norms_and_biases: bool = False
-    clip_gradients: float = within(0.0, 0)  # the largest gradient norm; 0 leaves it alone
-    schedule: Literal["cosine", "step", "constant"] = "cosine"
-    drops: tuple[float, ...] = within((0.6, 0.8), 0, 1)  # shares of the run at which `step` divides by ten
-    warmup_epochs: float = within(0.0, 0)
-    warmup_from: float = within(0.0, 0, 1)  # as a share of `lr`
-    augment: str = "none"
-    seed: int = within(0, 0, 2**32 - 1)
-    device: str = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    compile: bool = False
-    checkpoint_seconds: float = within(60.0, 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class EncoderSettings(Settings):
-    """The settings that open an encoder."""
-
-    encoder: str = DEFAULT_ENCODER
-    scratch: bool = False
-    stem_stride: Literal[1, 2, 4] | None = None  # only for a ResNet without pretrained weights
-    size: int | None = within(None, 8, 4096)
-    seed: int = within(0, 0, 2**32 - 1)
+DEFAULT_STUDENT = "mobilenetv3_large_100.ra_in1k"
+Optimiser = Literal["sgd", "adam", "adamw", "lars"]
+_OWN = "by head or objective"
 
 
 def _class_name(value: object) -> str:
     """A class may be called 0, which a recipe or a program gives as a number."""
-    return str(value) if isinstance(value, numbers.Integral) else _typed("normal", value, str)
+    return str(value) if isinstance(value, numbers.Integral) else typed("normal", value, str)
 
 
 def _share(name: str, value: object) -> float:
-    share = _typed(name, value, float)
+    share = typed(name, value, float)
     if not 0 < share < 1:
         example = share / 100 if 1 < share < 100 else 0.95 if name == "recall" else 0.05
         raise RegraftError(
@@ -119,20 +31,75 @@ def _share(name: str, value: object) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(EncoderSettings, TrainSettings):
-    """The settings of `fit` for a model that gives one answer for each whole image."""
+class RunSettings(Settings):
+    """Every command that runs a network."""
 
-    cut: str | None = None
-    head: str = "joined"
-    time: float | None = field(default=None, metadata={"read": seconds_in})
-    holdout: float = within(0.2, 0, 0.9)  # the share of the labels that validates a trained head
-    cached_views: int = within(8, 0)  # of each image, for a head on a frozen stage; 0 augments live
-    drop_path: float = within(0.1, 0, 0.9)  # the rate of stochastic depth in a transformer head's last block
-    standardise: bool = True  # whether a transformer head scales each channel of its input to mean 0 and spread 1
-    score_each_epoch: bool = False  # whether a trained head's metrics are recorded after every epoch
-    normal: str | None = field(default=None, metadata={"read": _class_name})
-    recall: float | None = field(default=None, metadata={"read": partial(_share, "recall")})
-    false_alarms: float | None = field(default=None, metadata={"read": partial(_share, "false_alarms")})
+    size: int | None = setting(None, "The side of the square that images are resized to.", 8, 4096, flag="PX")
+    seed: int = setting(0, "The seed of every random choice.", 0, 2**32 - 1, flag="N")
+    device: str = setting("auto", "Where to run: auto, cpu, cuda, cuda:1 or mps.", flag="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings(RunSettings):
+    """The encoder of `fit`, `distill` and `pretrain`."""
+
+    encoder: str = setting(DEFAULT_ENCODER, "A timm or hub name, what regraft wrote, or a checkpoint.", flag="NAME")
+    scratch: bool = setting(False, "Keep the encoder's architecture, and drop its weights.", flag="")
+    stem_stride: Literal[1, 2, 4] | None = setting(None, "The stride of the stem of a ResNet from scratch.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(EncoderSettings):
+    """The training loop."""
+
+    epochs: int = setting(100, "Passes over the images.", 1, flag="N", usually="100; `finetune` 20, transformers 50")
+    batch_size: int = setting(128, "Images a step, over all processes.", 2, flag="N", usually="128, 16, 64 for those")
+    accumulate: int = setting(1, "The parts that a batch is run in, to save memory.", 1)
+    optimiser: Optimiser = setting("sgd", "Adam's weight decay is in the gradient, and AdamW's is not.", usually=_OWN)
+    lr: float = setting(0.1, "The peak learning rate.", 0, usually=_OWN)
+    lr_batch_size: int = setting(0, "The batch that `lr` is meant for. 0 leaves the rate unscaled.", 0, usually=_OWN)
+    momentum: float = setting(0.9, "The momentum of SGD and LARS.", 0, 1)
+    nesterov: bool = setting(True, "Whether SGD's momentum is Nesterov's.")
+    weight_decay: float = setting(0.0, "The weight decay.", 0, usually=_OWN)
+    decay_norms_and_biases: bool = setting(False, "Whether norms and biases decay too.")
+    clip_gradients: float = setting(0.0, "The largest gradient norm. 0 leaves it alone.", 0, usually=_OWN)
+    schedule: Literal["cosine", "step", "constant"] = setting("cosine", "How the rate falls.")
+    drops: tuple[float, ...] = setting((0.6, 0.8), "The shares of the run at which `step` divides by ten.", 0, 1)
+    warmup_epochs: float = setting(0.0, "A linear warm-up, for at most a fifth of the run.", 0, usually=_OWN)
+    warmup_from: float = setting(0.0, "The share of the rate that the warm-up starts from.", 0, 1)
+    augment: str = setting("none", "A [preset](pretraining.md#augmentation).", usually=_OWN)
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "See [machines](machines.md).")
+    compile: bool = setting(False, "Whether to train through `torch.compile`.")
+    checkpoint_seconds: float = setting(60.0, "The time between checkpoints.", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraftSettings(TrainSettings):
+    """`fit` and `distill`."""
+
+    cut: str | None = setting(None, "The stage to cut at, such as layer3 or block9, or pixels.", flag="STAGE")
+    time: float | None = setting(None, "Take up to this long, such as 90s or 10m.", flag="LENGTH", read=seconds_in)
+    holdout: float = setting(0.2, "The share of the images that a trained network is not shown, but scored on.", 0, 0.9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(GraftSettings):
+    """`fit`, for classes, tags, numbers and defects."""
+
+    head: str = setting("joined", "joined, linear, patches, finetune, or one like vit-4/2 or cct-2/3x1.", flag="NAME")
+    cached_views: int = setting(8, "The views of each image that a transformer trains on. 0 augments live.", 0)
+    drop_path: float = setting(0.1, "The chance that training skips a transformer head's last block.", 0, 0.9)
+    standardise: bool = setting(True, "Whether a transformer head scales its input's channels to mean 0, spread 1.")
+    score_each_epoch: bool = setting(False, "Whether `metrics.jsonl` gets a head's metrics, which steer nothing.")
+    normal: str | None = setting(
+        None, "The class that needs no attention, if it is not good, ok or normal.", flag="CLASS", read=_class_name
+    )
+    recall: float | None = setting(
+        None, "The share of the other classes to catch, such as 0.95.", flag="SHARE", read=partial(_share, "recall")
+    )
+    false_alarms: float | None = setting(
+        None, "The share of the normal class that may be flagged.", flag="SHARE", read=partial(_share, "false_alarms")
+    )
 
     def __post_init__(self) -> None:
         if self.recall and self.false_alarms:
@@ -142,62 +109,68 @@ class FitSettings(EncoderSettings, TrainSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectSettings(EncoderSettings, TrainSettings):
-    """The settings of `fit` for a detector. Those that are None are worked out from the data."""
+class DistillSettings(GraftSettings):
+    """`distill`, where the encoder is the student's."""
 
-    cut: str | None = None
-    time: float | None = field(default=None, metadata={"read": seconds_in})
-    encoder: str = "resnet18.a1_in1k"
-    head: Literal["mask-rcnn", "faster-rcnn"] | None = None
-    short_side: int | None = within(None, 8, 4096)
-    training_short_sides: tuple[int, ...] = within((), 8, 4096)  # each training image is resized to one of them
-    pyramid_width: int | None = within(None, 8, 1024)
-    anchor_size: float | None = within(None, 1, 1024)
-    anchor_ratios: tuple[float, ...] | None = within(None, 0.01, 100)
-    proposals: int | None = within(None, 1, 10_000)
-    training_proposals: int | None = within(None, 1, 20_000)
-    regions: int | None = within(None, 4, 10_000)
-    freeze_batch_norm: bool | None = None
-    holdout: float = within(0.1, 0, 0.9)
-    augment: str = "flip-scale"
-    epochs: int = within(24, 1)
-    batch_size: int = within(2, 2)
-    optimiser: Literal["sgd", "adam", "adamw", "lars"] = "adamw"
-    lr: float = within(4e-4, 0)
-    weight_decay: float = within(0.05, 0)
-    clip_gradients: float = within(5.0, 0)
-    warmup_epochs: float = within(1.0, 0)
+    latency: float | None = setting(
+        None, "The most that an image may take on one core, such as 10ms.", flag="LENGTH", read=latency_in
+    )
+    projector: Literal["none", "linear", "mlp"] = setting("mlp", "What lies between the student and the teacher.")
+    freeze: str | None = setting(None, "The last stage that is not trained.", usually="all but the last two maps")
+    cached_views: int = setting(2, "Fixed crops of each image for the teacher.", 0, 100, usually="2; with `time`, 16")
+    mixup: float = setting(0.5, "The largest share of another image that is blended into each.", 0, 0.5)
+    encoder: str = DEFAULT_STUDENT
+    augment: str = "gentle-crop"
+    epochs: int = 8
+    batch_size: int = 16
+    optimiser: Optimiser = "adamw"
+    lr: float = 2e-3
+    weight_decay: float = 0.05
+    warmup_epochs: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(EncoderSettings, TrainSettings):
-    """The settings of `pretrain`."""
+class PretrainSettings(TrainSettings):
+    """`pretrain`."""
 
+    objective: Literal["softmax", "cosine", "supcon", "moco", "byol"] = setting(
+        "softmax", "What to learn. MoCo and BYOL need no labels.", flag="NAME"
+    )
+    projector: Literal["mlp", "none", "linear", "fc-bn-fc", "fc-relu-fc", "bn-relu"] = setting(
+        "mlp", "The layers that are used only in training.", flag="NAME"
+    )
+    projector_hidden: int = setting(4096, "The projector's hidden width.", 1, 65536, usually="4096; MoCo 2048")
+    projector_out: int = setting(256, "The projector's output width.", 1, 65536, usually="256; MoCo 128")
+    projector_count: int = setting(1, "How many projectors are stacked.", 1, 16)
+    activation: Literal["relu", "leaky-relu"] = setting("relu", "That of the projector and the predictor.")
+    temperature: float = setting(0.07, "That of MoCo and SupCon.", 1e-4, usually="0.07; MoCo v2 0.2")
+    cosine_scale: float = setting(30.0, "The factor on the cosine softmax's logits.", 1e-4)
+    target_momentum: float = setting(
+        0.99, "That of MoCo, SupCon and BYOL.", 0, 1, usually="0.99; under 2,000 steps, 1 − 20 / steps, at least 0.9"
+    )
+    predictor: Literal["mlp", "linear"] = setting("mlp", "BYOL's predictor.", usually="linear without an MLP projector")
+    predictor_lr_factor: float = setting(1.0, "The predictor's multiple of `lr`.", 0, usually="10")
+    encoder_lr_factor: float = setting(
+        1.0, "The encoder's multiple of `lr`.", 0, usually="1 with `scratch` or `lr`; else 0.1, or a transformer's 0.02"
+    )
+    refresh_batch_norm: bool = setting(
+        False, "Whether BatchNorm ends with the statistics of plain images.", usually="for MoCo, SupCon and BYOL"
+    )
+    queue_size: int = setting(65536, "The most keys in the queue of MoCo and SupCon.", 2)
+    batch_norm_splits: int = setting(8, "The parts of a batch that MoCo and SupCon normalise apart.", 1)
+    snapshots: int = setting(10, "At how many points of the run, its end included, the encoder is kept.", 0)
     encoder: str = "resnet18.a1_in1k"
-    objective: Literal["softmax", "cosine", "supcon", "moco", "byol"] = "softmax"
-    projector: Literal["mlp", "none", "linear", "fc-bn-fc", "fc-relu-fc", "bn-relu"] = "mlp"
-    projector_hidden: int = within(4096, 1, 65536)
-    projector_out: int = within(256, 1, 65536)
-    projector_count: int = within(1, 1, 16)
-    activation: Literal["relu", "leaky-relu"] = "relu"
-    temperature: float = within(0.07, 1e-4)
-    cosine_scale: float = within(30.0, 1e-4)
-    target_momentum: float = within(0.99, 0, 1)
-    predictor: Literal["mlp", "linear"] = "mlp"
-    predictor_lr_factor: float = within(1.0, 0)
-    encoder_lr_factor: float = within(1.0, 0)
-    refresh_batch_norm: bool = False  # whether the encoder's BatchNorm statistics are taken anew, on plain images
-    queue_size: int = within(65536, 2)
-    batch_norm_splits: int = within(8, 1)
-    snapshots: int = within(10, 0)  # encoders kept along the run, for `diagnose`
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiagnoseSettings(Settings):
-    protocol: Literal["probe", "linear", "stagewise", "twelve-domain"] = "probe"
-    size: int | None = within(None, 8, 4096)
-    max_images: int = within(10_000, 16)  # of each set
-    neighbours: int | None = within(None, 1)  # the k of feature mixtureness
-    channels: str | None = None
-    seed: int = within(0, 0, 2**32 - 1)
-    device: str = "auto"
+class DiagnoseSettings(RunSettings):
+    """`diagnose`."""
+
+    protocol: Literal["probe", "linear", "stagewise", "twelve-domain"] = setting(
+        "probe", "How stages are scored. The probe is fast.", flag="NAME"
+    )
+    max_images: int = setting(10_000, "The most images of each set, evenly over the classes.", 16, flag="N")
+    neighbours: int | None = setting(
+        None, "The k of feature mixtureness.", 1, flag="K", usually="a fifth of the classes, at most 20"
+    )
+    channels: str | None = setting(None, "Draw what excites these channels, as in layer4:0,17.", flag="STAGE:N,N")

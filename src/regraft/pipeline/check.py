@@ -8,15 +8,14 @@ from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike
 from regraft.core.keywords import FitKeywords
 from regraft.core.progress import collected_warnings
+from regraft.core.run_folder import check_claimable
 from regraft.data import inventory
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.inventory import Contents, Finding, Survey
 from regraft.data.sources import Data, training_split
 from regraft.data.store import PixelStore
-from regraft.data.tables.columns import Columns
 from regraft.pipeline.reading import SCORED_SPLITS, Labels, Request, pinned_for_fit, read_images, read_labels
-from regraft.tasks.entry import LabelledData
 from regraft.tasks.registry import tasks_for
 
 
@@ -65,15 +64,10 @@ def check(
     >>> check(photos, ["cat", "dog"] * 5).splits["train"].classes
     {'cat': 5, 'dog': 5}
     """
-    request = Request(
-        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
-        settings=settings,
-        recipe=recipe,
-        task=task,
-        test=test,
-        unlabelled=unlabelled,
-        groups=groups,
-    )
+    return run_check(Request.of(locals()))
+
+
+def run_check(request: Request) -> Checked:
     pinned, surveys, error = pinned_for_fit(request), dict[str, Survey](), None
 
     def decode(name: str, scale: DepthScale | None, images: ImageSet) -> PixelStore:
@@ -81,9 +75,11 @@ def check(
         return replace(surveys[name].store, images=images.without_unreadable(surveys[name].unreadable))
 
     with collected_warnings() as warnings:
-        read = read_labels(request, tasks_for(request.source, task))
+        read = read_labels(request, tasks_for(request.source, request.task))
         entry = read.entry
         try:
+            if request.out is not None:
+                check_claimable(request.out, request.resume, request.overwrite)
             chosen = entry.settings(pinned)
             train = entry.for_training(training_split(read.splits), chosen)
             read_images(request, read, train, entry.classes(train, chosen), chosen, decode)

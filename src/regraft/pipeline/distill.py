@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
-from regraft.core.distill_settings import DistillKeywords, DistillSettings
 from regraft.core.errors import RegraftError
 from regraft.core.extras import require_extra
 from regraft.core.files import PathLike, read_versioned, write_json
+from regraft.core.keywords import DistillKeywords
 from regraft.core.processes import on_first_process
 from regraft.core.progress import collected_warnings, say
 from regraft.core.recipes import pinned_settings
 from regraft.core.run_folder import PLAN, REPORT
+from regraft.core.settings import DistillSettings
 from regraft.data.sources import Data, training_split
 from regraft.data.store import build_store
-from regraft.data.tables.columns import Columns
 from regraft.networks.augment.presets import preset_named
 from regraft.networks.encoders.model_files import checksum_of
 from regraft.networks.runtime.timing import milliseconds
@@ -24,7 +24,7 @@ from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.pipeline.reading import Request, read_images, read_labels
 from regraft.pipeline.running import score_and_save, started_job, training_data
 from regraft.tasks.distillation import Counts, Distillation, StudentChoice
-from regraft.tasks.entry import Ability, LabelledData
+from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel
 
 _TIMED_DEFAULTS = {"cached_views": 16, "epochs": 40}  # these are upper limits, for a machine that has time to spare
@@ -76,18 +76,7 @@ def distill(
     >>> student.classes
     ('across', 'checks', 'down')
     """
-    request = Request(
-        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
-        settings=settings,
-        recipe=recipe,
-        test=test,
-        unlabelled=unlabelled,
-        groups=groups,
-        out=out,
-        resume=resume,
-        overwrite=overwrite,
-    )
-    return run_distill(model, request)[0]
+    return run_distill(model, Request.of(locals()))[0]
 
 
 def run_distill(model: ModelOrFolder, request: Request) -> tuple[FittedModel[Any, Any], Comparison | None]:

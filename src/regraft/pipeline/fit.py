@@ -15,11 +15,10 @@ from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.sources import Data, training_split
 from regraft.data.store import build_store
-from regraft.data.tables.columns import Columns
 from regraft.pipeline.reading import Images, Request, pinned_for_fit, read_images, read_labels
 from regraft.pipeline.running import score_and_save, started_job, training_data
 from regraft.report.page import left_out, write_page
-from regraft.tasks.entry import Ability, LabelledData, TaskEntry
+from regraft.tasks.entry import Ability, TaskEntry
 from regraft.tasks.fitted_model import FittedModel
 from regraft.tasks.learner import Fitted, Learner
 from regraft.tasks.registry import tasks_for
@@ -110,20 +109,7 @@ def fit(
     >>> model.test.accuracy
     1.0
     """
-    request = Request(
-        source=LabelledData(data, labels, Columns(image_column, label_column, group_column)),
-        settings=settings,
-        recipe=recipe,
-        task=task,
-        test=test,
-        unlabelled=unlabelled,
-        groups=groups,
-        class_weight=class_weight,
-        out=out,
-        resume=resume,
-        overwrite=overwrite,
-    )
-    return run_fit(request)
+    return run_fit(Request.of(locals()))
 
 
 def run_fit(request: Request) -> FittedModel[Any, Any]:

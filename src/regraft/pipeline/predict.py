@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO, TypedDict, Unpack, overl
 
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike, atomic, new_file
+from regraft.core.folders import content_names
 from regraft.data.sources import Data, open_images
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.pipeline.sorting import Sorter
@@ -146,6 +147,6 @@ class PredictionStream:
 def _empty_folder(name: PathLike) -> Path:
     """Return the folder if it is new or empty. Even --overwrite allows no other, as it might hold the photos."""
     folder = Path(name).expanduser()
-    if folder.is_file() or any(folder.glob("*")):
+    if folder.is_file() or content_names(folder):
         raise RegraftError(f"{folder} is not an empty folder. Choose a new one for --draw.")
     return folder

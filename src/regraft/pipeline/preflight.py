@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.cluster import placement
+from regraft.core.declaring import Settings
 from regraft.core.errors import RegraftError, look_up
 from regraft.core.files import new_file
 from regraft.core.model_config import read_config
 from regraft.core.recipes import pinned_settings
 from regraft.core.run_folder import check_claimable
-from regraft.core.settings import Settings, TrainSettings
+from regraft.core.settings import TrainSettings
 from regraft.data.sources import existing_path
 from regraft.networks.augment.presets import preset_named
 from regraft.tasks.registry import TASKS

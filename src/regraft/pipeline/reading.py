@@ -5,9 +5,9 @@ It needs no torch.
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from regraft.data.image_set import ImageSet, Skipped, with_groups
 from regraft.data.images.depth import DepthScale
 from regraft.data.sources import Data, open_images, training_split
 from regraft.data.store import PixelStore
+from regraft.data.tables.columns import Columns
 from regraft.tasks.entry import Ability, LabelledData, Split, TaskEntry
 from regraft.tasks.registry import read_with_task, tasks_for
 
@@ -44,6 +45,13 @@ class Request:
     resume: bool = False
     overwrite: bool = False
     started: float = field(default_factory=time.monotonic)  # when its time limit begins to count
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Return the request among the arguments of a command, which have the same names."""
+        columns = Columns(*(arguments[f"{name}_column"] for name in ("image", "label", "group")))
+        own = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        return cls(source=LabelledData(arguments["data"], arguments["labels"], columns), **own)
 
 
 class Labels(NamedTuple):

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from regraft.core.budget import Budget
-from regraft.core.distill_settings import DistillSettings
 from regraft.core.errors import RegraftError
-from regraft.core.settings import FitSettings
+from regraft.core.settings import DistillSettings, FitSettings
 from regraft.data.image_set import ImageSet
 from regraft.networks.runtime.timing import milliseconds
 from regraft.tasks.fitted_model import FittedModel

@@ -17,7 +17,6 @@ from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 import regraft
 from regraft import RegraftError
-from regraft.core.settings import DetectSettings
 from regraft.data.images.depth import DepthScale
 from regraft.data.objects import masks
 from regraft.data.objects.sources import open_objects
@@ -25,6 +24,7 @@ from regraft.tasks.detection.average_precision import score
 from regraft.tasks.detection.batches import SceneBatches
 from regraft.tasks.detection.design import design_for
 from regraft.tasks.detection.entry import classes_in
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.train.loop import Loop
 
 SMALL = {"encoder": "resnet10-narrow", "scratch": True, "pyramid_width": 16, "regions": 16, "proposals": 30}

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core import limits
+from regraft.core.declaring import Settings, within
 from regraft.core.errors import RegraftError, look_up, some, unknown
 from regraft.core.files import PathLike
 from regraft.core.recipes import read_toml
-from regraft.core.settings import Settings, within
 from regraft.research.studies.trial_settings import Label, Plan, TrialSettings
 
 FORMAT = 1

@@ -6,9 +6,8 @@ from functools import cache
 
 import torch
 
-from regraft.core.distill_settings import DistillSettings
 from regraft.core.processes import process_count
-from regraft.core.settings import DetectSettings, DiagnoseSettings, EncoderSettings, FitSettings
+from regraft.core.settings import DiagnoseSettings, DistillSettings, EncoderSettings, FitSettings
 from regraft.features.branch import Branch
 from regraft.networks.encoders.encoder import PIXELS, Encoder, EncoderSpec
 from regraft.networks.encoders.opening import open_encoder
@@ -17,6 +16,7 @@ from regraft.networks.runtime.inference import Inference
 from regraft.research.diagnosis.linear_evaluation import PROTOCOLS
 from regraft.research.objectives.table import OBJECTIVES
 from regraft.research.studies.trials import Trial
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.tasks.whole_image.learners.table import learner_for
 from regraft.tasks.whole_image.model import head_on
 

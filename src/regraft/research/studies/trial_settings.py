@@ -5,18 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from regraft.core.distill_settings import DistillSettings
+from regraft.core.declaring import Settings, within
 from regraft.core.errors import RegraftError, look_up
 from regraft.core.recipes import pinned_settings
-from regraft.core.settings import (
-    DetectSettings,
-    DiagnoseSettings,
-    FitSettings,
-    PretrainSettings,
-    Settings,
-    within,
-)
+from regraft.core.settings import DiagnoseSettings, DistillSettings, FitSettings, PretrainSettings
 from regraft.networks.head_names import with_patch
+from regraft.tasks.detection.settings import DetectSettings
 
 # The special values of a study's `encoder`.
 PRETRAINED = "pretrained"  # the study pretrains it

@@ -6,9 +6,8 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from regraft.core.budget import Budget
-from regraft.core.distill_settings import DistillSettings
 from regraft.core.errors import RegraftError
-from regraft.core.settings import FitSettings
+from regraft.core.settings import DistillSettings, FitSettings
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.features.branch import Branch

@@ -10,7 +10,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError
-from regraft.core.settings import DetectSettings
 from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import UnreadableError, read_image
 from regraft.data.objects import masks
@@ -18,6 +17,7 @@ from regraft.data.objects.annotations import Annotation, SceneSet
 from regraft.networks.augment.views import as_images, pinned, sent
 from regraft.tasks.detection.design import DetectorDesign
 from regraft.tasks.detection.entry import AUGMENTATIONS
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.train.objective import Objective
 
 _BOX_UNITS_A_PIXEL = 4096  # boxes are passed as integers, because mixed precision would round floats

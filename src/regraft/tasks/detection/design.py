@@ -8,9 +8,9 @@ import numpy as np
 
 from regraft.core.errors import RegraftError
 from regraft.core.progress import say
-from regraft.core.settings import DetectSettings
 from regraft.data.objects.annotations import SceneSet
 from regraft.networks.encoders.encoder import POOLED, Encoder
+from regraft.tasks.detection.settings import DetectSettings
 
 USUAL_DETECTIONS = 100
 _LEVELS = 4

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from regraft.core.errors import RegraftError, look_up, some
-from regraft.core.settings import DetectSettings
 from regraft.core.text import natural_order
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.annotations import SceneSet, describe_scenes
 from regraft.data.objects.sources import holds_objects, open_objects
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.tasks.entry import Ability, Decode, LabelledData, Split, TaskEntry
 
 _EPOCHS_WITH_TIME = 100  # the clock then decides

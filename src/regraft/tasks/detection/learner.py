@@ -8,7 +8,6 @@ import numpy as np
 
 from regraft.core import cache
 from regraft.core.progress import say
-from regraft.core.settings import DetectSettings
 from regraft.core.text import counted
 from regraft.data.images.depth import DepthScale
 from regraft.data.objects.annotations import SceneSet
@@ -21,6 +20,7 @@ from regraft.tasks.detection.entry import classes_in
 from regraft.tasks.detection.model import Detector
 from regraft.tasks.detection.network import build_detector, freeze
 from regraft.tasks.detection.report import detector_report
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.tasks.detection.task import Detection
 from regraft.tasks.entry import Split
 from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData

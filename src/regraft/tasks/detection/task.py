@@ -8,13 +8,13 @@ from typing import Any, NotRequired, Self, TextIO, TypedDict
 import numpy as np
 
 from regraft.core.keywords import ClassWeight
-from regraft.core.settings import DetectSettings
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.annotations import Annotation, SceneSet
 from regraft.data.objects.sources import open_objects_with_ids
 from regraft.data.sources import Data, open_images
 from regraft.tasks.detection.average_precision import DetectionScores, score
 from regraft.tasks.detection.entry import DETECTION, classes_in
+from regraft.tasks.detection.settings import DetectSettings
 from regraft.tasks.task import Outputs, Task, images_needed, images_of
 
 

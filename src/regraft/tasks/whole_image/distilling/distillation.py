@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from regraft.core.budget import Budget
-from regraft.core.distill_settings import DistillSettings
 from regraft.core.errors import RegraftError, some
 from regraft.core.progress import warn
-from regraft.core.settings import DEFAULT_ENCODER
+from regraft.core.settings import DEFAULT_ENCODER, DistillSettings
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.features.branch import Branch

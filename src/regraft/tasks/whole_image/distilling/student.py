@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.core.distill_settings import DistillSettings
 from regraft.core.progress import warn
+from regraft.core.settings import DistillSettings
 from regraft.data.folds import sample_by_class
 from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, tensors

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from regraft.core import cache
 from regraft.core.budget import Budget
-from regraft.core.distill_settings import DistillSettings
 from regraft.core.processes import broadcast, process_count
 from regraft.core.progress import progress, warn
+from regraft.core.settings import DistillSettings
 from regraft.data.folds import Folds, rank_within_runs
 from regraft.data.image_set import ImageSet
 from regraft.data.images.reader import digest
