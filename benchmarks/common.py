@@ -31,7 +31,7 @@ TASKS = ("aerial", "characters", "flowers", "sketches", "steel", "textures")
 def arguments(description: str | None, data: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     if data:
-        parser.add_argument("data", type=Path, help="the folder that docs/results.md describes")
+        parser.add_argument("data", type=Path, help="the folder that benchmarks/README.md describes")
     return parser
 
 
