@@ -19,7 +19,9 @@ import regraft
 from regraft import RegraftError
 from regraft.data.objects import masks
 from regraft.data.objects.annotations import describe_scenes
-from regraft.data.objects.sources import holds_objects, open_objects, open_objects_for_scoring, open_objects_with_ids
+from regraft.data.objects.sources import holds_objects, open_objects, open_objects_with_ids
+from regraft.pipeline.reading import furthest_split
+from regraft.tasks.detection.entry import DETECTION
 
 WIDTH, HEIGHT = 100, 80
 NAMES = ["cat", "dog", "sea lion"]
@@ -225,7 +227,8 @@ def test_a_split_without_objects_is_not_the_one_to_score(tmp_path):
         write_yolo(tmp_path / "yolo" / split, tmp_path / "yolo" / split, scenes)
     write(tmp_path / "yolo" / "classes.txt", "\n".join(NAMES))
     for data in ("coco", "yolo"):
-        assert objects_of(open_objects_for_scoring(tmp_path / data)) == SCENES["validation"]
+        splits = open_objects(tmp_path / data)
+        assert objects_of(splits[furthest_split(DETECTION, splits)]) == SCENES["validation"]
 
 
 @pytest.mark.parametrize(
@@ -352,9 +355,9 @@ def test_darknets_lists_keep_the_splits_apart(tmp_path):
     assert_reads_back(SCENES, tmp_path)
 
 
-def test_a_split_that_repeats_the_training_images_is_not_scored(yolo, caplog):
+def test_a_split_that_repeats_the_training_images_is_not_scored(yolo):
     assert list(read(write(yolo / "data.yaml", f"train: images/june\nval: images/june\nnames: {NAMES}"))) == ["train"]
-    assert "named again for validation" in caplog.text
+    assert "named again for validation" in str(open_objects(yolo / "data.yaml")["train"].images.skipped)
 
 
 def test_classes_go_by_number_until_they_are_named(tmp_path, caplog):

@@ -18,9 +18,11 @@ from torchvision.datasets import ImageFolder
 from regraft import RegraftError
 from regraft.data.copies.duplicates import duplicate_groups, joint_groups, warn_of_conflicts
 from regraft.data.folds import hold_out, sample_by_class
-from regraft.data.sources import open_for_scoring, open_images, open_splits
+from regraft.data.sources import open_images, open_splits
 from regraft.data.store import build_store
 from regraft.data.tables.columns import Columns
+from regraft.pipeline.reading import furthest_split
+from regraft.tasks.whole_image.entry import CLASSIFICATION
 
 
 def tree(root, *names):
@@ -69,7 +71,7 @@ def test_split_folders(tmp_path):
         "test": [("3.png", "a")],
         "unlabelled": [("4.png", None)],
     }
-    assert listing(open_for_scoring(tmp_path)) == [("3.png", "a")]
+    assert listing(open_splits(tmp_path)[furthest_split(CLASSIFICATION, open_splits(tmp_path))]) == [("3.png", "a")]
     assert len(open_images(tmp_path)) == 4
 
 

@@ -140,3 +140,14 @@ def test_check_gives_the_verdict_of_fit(tmp_path_factory, counts, scored, fault,
             return str(error)
 
     assert verdict(regraft.check) == verdict(regraft.fit)
+
+
+def test_class_folders_with_boxes_can_still_be_classified(tmp_path):
+    box = "<bndbox><xmin>2</xmin><ymin>2</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    for image in list(write_classes(tmp_path, 3).glob("*/*")):
+        voc = f"<annotation><filename>{image.name}</filename><object><name>bar</name>{box}</object></annotation>"
+        image.with_suffix(".xml").write_text(voc)
+    with pytest.raises(RegraftError, match="--task classification"):
+        regraft.check(tmp_path)
+    model = regraft.fit(tmp_path, task="classification", **TINY)
+    assert regraft.evaluate(model, tmp_path).images == 9

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import RegraftError, some
-from regraft.core.progress import say
 from regraft.core.text import counted
 from regraft.data.image_set import UNLABELLED, ImageSet, Splits, with_groups
 from regraft.data.images.items import FileItem
@@ -23,7 +22,6 @@ __all__ = [
     "Data",
     "Splits",
     "describe",
-    "open_for_scoring",
     "open_images",
     "open_splits",
     "training_split",
@@ -89,16 +87,6 @@ def training_split(splits: Splits) -> ImageSet:
             "In a table, write train in the rows to learn from."
         )
     return splits["train"]
-
-
-def open_for_scoring(data: Data, labels: Any = None, columns: Columns = ANY_COLUMNS) -> ImageSet:
-    """Return the labelled images to score a model on: the test split, else the validation split, else all."""
-    splits = open_splits(data, labels, columns)
-    usable = [name for name in ("test", "validation", "train") if name in splits and splits[name].classes]
-    name = usable[0] if usable else next(iter(splits))
-    if len(splits) > 1:
-        say(f"Scoring the {name} split.")
-    return splits[name].labelled()
 
 
 def open_images(data: Data) -> ImageSet:

@@ -90,7 +90,7 @@ def run_distill(model: ModelOrFolder, request: Request) -> tuple[FittedModel[Any
         teacher, run = opened(model, str(job.fabric.device)), job.run
         entry = teacher.task_definition.entry
         entry.require(Ability.DISTILL)
-        if not entry.can_read(request.source):
+        if not entry.takes(request.source):
             raise RegraftError(f"This data does not suit a {entry.model_kind}. Give it {entry.labels_needed}.")
         labels = read_labels(request, [entry])
         say(labels.understood)

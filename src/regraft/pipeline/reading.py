@@ -103,7 +103,7 @@ def read_labels(request: Request, among: list[TaskEntry[Any]]) -> Labels:
 
 
 def read_for_scoring(entry: TaskEntry[Any], source: LabelledData) -> dict[str, Any]:
-    if not entry.can_read(source):
+    if not entry.takes(source):
         raise RegraftError(f"A {entry.model_kind} cannot be scored on this data. Give it {entry.labels_needed}.")
     return entry.read(source)
 

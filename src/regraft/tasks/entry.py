@@ -4,6 +4,7 @@ Nothing here needs torch, so `check` gives the verdict of `fit` without it, and 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from pkgutil import resolve_name
@@ -96,6 +97,10 @@ class TaskEntry(Generic[Labelled]):
         """Return whether the data is laid out as this task needs. No image is read."""
         raise NotImplementedError
 
+    def takes(self, source: LabelledData) -> bool:
+        """Return whether it can use the data once the task is known. That may be data which calls for another task."""
+        return self.can_read(source)
+
     def settings(self, pinned: Mapping[str, Any]) -> Any:
         """Return the settings that follow from those that the user gave, or stop if the task cannot use them."""
         if pinned.keys() & {"normal", "recall", "false_alarms"}:
@@ -169,6 +174,15 @@ class OneLabelEntry(TaskEntry[ImageSet]):
 
     def can_read(self, source: LabelledData) -> bool:
         return not holds_objects(source.data, source.labels)
+
+    def takes(self, source: LabelledData) -> bool:
+        """Images with boxes may lie in class folders too."""
+        with suppress(RegraftError):
+            if self.can_read(source):
+                return True
+        with suppress(RegraftError):
+            return any(len(images.classes) > 1 or self.suits(images) for images in self.read(source).values())
+        return False
 
     def read(self, source: LabelledData) -> dict[str, ImageSet]:
         columns = self.labels.columns(source.columns)

@@ -30,7 +30,7 @@ def tasks_for(source: LabelledData, name: str | None) -> list[TaskEntry[Any]]:
     """Return the task that the user has named, or else all that the layout of the data allows, the usual one first."""
     if name is None:
         return [entry for entry in TASKS.values() if entry.can_read(source)]
-    if not (entry := task_named(name)).can_read(source):
+    if not (entry := task_named(name)).takes(source):
         raise RegraftError(f"--task {name} needs {entry.labels_needed}, and this data has none. Leave --task out.")
     return [entry]
 

@@ -83,7 +83,6 @@ def scene_set(split: StatedSplit, spellings: Mapping[str, str]) -> SceneSet:
     ids = split.category_ids or {name: number for number, name in enumerate(classes, 1)}
     spelt = known_spellings(ids, classes)
     images = replace(images, skipped=(*images.skipped, *skipped), unused=tuple(split.unused))
-    images.warn_of_skipped()
     return SceneSet(images, scenes, {spelt.get(name, name): own for name, own in ids.items()}, has_masks, split.layout)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import RegraftError, some
-from regraft.core.progress import say
 from regraft.data.folders import child_folders, holds_images, names_in
 from regraft.data.memory import is_data_frame
 from regraft.data.objects.annotations import SceneSet
@@ -37,17 +36,6 @@ def open_objects(data: Any, labels: Any = None, columns: Columns = ANY_COLUMNS) 
     splits = _stated(data, labels, columns)
     spellings = class_spellings(splits) if splits else {}
     return {name: scene_set(split, spellings) for name, split in splits.items()}
-
-
-def open_objects_for_scoring(data: Any, labels: Any = None, columns: Columns = ANY_COLUMNS) -> SceneSet:
-    """Return the split to score: test, else validation, else train. One without objects comes last."""
-    splits = _stated(data, labels, columns)
-    if not splits:
-        raise RegraftError(f"{data} has no annotated objects. Name a folder or a file that has.")
-    name = max(reversed(splits), key=lambda name: any(image.shapes for image in splits[name].images))
-    if len(splits) > 1:
-        say(f"Scoring the {name} split.")
-    return scene_set(splits[name], class_spellings(splits))
 
 
 def open_objects_with_ids(data: Any) -> SceneSet | None:
@@ -131,7 +119,7 @@ def _in_folder(root: Path, top: Path, wrappers: int = 0) -> Parser | None:
     if parse and others and all(_in_folder(own, top, _MOST_WRAPPERS) for own in others):
         raise RegraftError(
             f"Each of {some(own.name for own in (first, *others))} in {root} holds annotated objects. Name one, such "
-            f"as {first}. If a file lies beside each image, add --labels {top} to read them all, or move those "
-            "files away to use the folders as classes."
+            f"as {first}. If a file lies beside each image, add --labels {top} to read them all, or add "
+            "--task classification to use the folders as classes."
         )
     return None if others else parse

@@ -11,7 +11,7 @@ from regraft.data.image_set import ImageSet
 from regraft.data.objects.annotations import SceneSet, describe_scenes
 from regraft.data.objects.sources import holds_objects, open_objects
 from regraft.tasks.detection.settings import DetectSettings
-from regraft.tasks.entry import Ability, Decode, LabelledData, Split, TaskEntry
+from regraft.tasks.entry import Ability, LabelledData, TaskEntry
 
 _EPOCHS_WITH_TIME = 100  # the clock then decides
 _ZOOMS = (5 / 6, 1.0, 7 / 6)  # with only a few image sizes, the device can reuse the kernels that it has tuned
@@ -55,6 +55,8 @@ class DetectionEntry(TaskEntry[SceneSet]):
         return labelled.images
 
     def with_images(self, labelled: SceneSet, images: ImageSet) -> SceneSet:
+        if len(images) != len(labelled):  # reading the objects has already left out those that cannot be read
+            raise RegraftError(f"An image in {images.origin} changed during the run. Restore it.")
         return replace(labelled, images=images)
 
     def has_labels(self, labelled: SceneSet) -> bool:
@@ -72,6 +74,7 @@ class DetectionEntry(TaskEntry[SceneSet]):
         return {name: counts[name] for name in classes_in(labelled)}
 
     def for_scoring(self, labelled: SceneSet, classes: Sequence[str]) -> SceneSet:
+        labelled = labelled.spelt_as(classes)
         present = classes_in(labelled)
         if not set(present) & set(classes):
             found = f"the classes {some(present)}, and shares none with the training images ({some(classes)})"
@@ -79,13 +82,6 @@ class DetectionEntry(TaskEntry[SceneSet]):
                 f"{labelled.images.origin} has {found if present else 'no objects'}. Check its annotations."
             )
         return labelled
-
-    def decoded(self, labelled: SceneSet, decode: Decode) -> Split[SceneSet]:
-        """Reading the objects has already left out the unreadable images, and has said so."""
-        store = decode(replace(labelled.images, skipped=()))
-        if len(store) != len(labelled):
-            raise RegraftError(f"An image in {labelled.images.origin} changed during the run. Restore it.")
-        return Split(labelled, store)
 
 
 DETECTION = DetectionEntry(

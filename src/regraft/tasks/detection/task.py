@@ -82,8 +82,7 @@ class Detection(Task[SceneSet]):
         """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
         truth = open_objects_with_ids(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
         if truth is not None:
-            images = replace(truth.images, skipped=())  # reading the objects has named those
-            return ImagesToSearch(images, [scene.id for scene in truth.scenes], truth.category_ids)
+            return ImagesToSearch(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
         images = open_images(data)
         return ImagesToSearch(images, range(1, len(images) + 1), self.category_ids)
 
