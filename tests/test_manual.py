@@ -55,7 +55,7 @@ def blocks(page, language):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """Those of the README and the tutorial run from the wheel, in tests/install."""
     require_default_encoder()
-    monkeypatch.setattr(published, "_USUAL_SIZE", 42)  # the default encoder's, for speed
+    monkeypatch.setattr(published, "USUAL_SIZE", 42)  # the default encoder's, for speed
     monkeypatch.setattr(loop, "TIMED", loop.QUICK)  # larger networks take long to open, and have tests of their own
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos" / "train", 2), write_classes(tmp_path / "photos" / "test", 1, seed=1)

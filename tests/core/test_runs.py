@@ -17,7 +17,7 @@ from regraft import RegraftError
 from regraft.core.folders import current_file, locked
 from regraft.core.run_folder import claimed_run
 from regraft.core.settings import FitSettings
-from regraft.train.loop import Loop
+from regraft.train.objective import Objective
 
 SMALL = TINY | {"encoder": "test_resnet", "stem_stride": 4, "device": "cpu", "precision": "float32"}
 TRAINED = SMALL | {"epochs": 2, "batch_size": 18}
@@ -117,15 +117,9 @@ def test_a_killed_overwrite_resumes(commands, finished, model, change, flags):
 
 
 def test_an_interrupted_overwrite_goes_on_from_its_checkpoint(commands, model, monkeypatch, capsys):
-    step = Loop._step
+    stops = [signal.SIGINT]
     fine_tune = partial(commands["fit"], out=model, head="finetune", **TRAINED)
-
-    def interrupted(self, *arguments):
-        step(self, *arguments)
-        if self.step == 1:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(Loop, "_step", interrupted)
+    monkeypatch.setattr(Objective, "after_step", lambda self, done: stops and signal.raise_signal(stops.pop()))
     with pytest.raises(KeyboardInterrupt):
         fine_tune(overwrite=True)
     assert regraft.load(model).head == "joined"

@@ -133,10 +133,10 @@ def test_many_copies_of_one_photo_are_one_set():
 
 
 def test_the_pairs_checked_grow_in_step_with_the_images(monkeypatch):
-    monkeypatch.setattr(neighbours, "_EXACT_UP_TO", 64)
-    monkeypatch.setattr(neighbours, "_LEAF_SIZE", 64)
-    checked, check = [], near_duplicates._are_copies
-    monkeypatch.setattr(near_duplicates, "_are_copies", lambda *args: checked.append(len(args[1])) or check(*args))
+    monkeypatch.setattr(neighbours, "EXACT_UP_TO", 64)
+    monkeypatch.setattr(neighbours, "LEAF_SIZE", 64)
+    checked, check = [], near_duplicates.are_copies
+    monkeypatch.setattr(near_duplicates, "are_copies", lambda *args: checked.append(len(args[1])) or check(*args))
     random = np.random.default_rng(0)
     originals = random.integers(0, 250, (200, 16, 16), np.uint8)
     nearly_blank = random.integers(254, 256, (300, 16, 16), np.uint8)

@@ -727,3 +727,16 @@ def test_repeats_and_spellings_are_checked_whatever_the_format(tmp_path, caplog,
     assert "sea lion" in splits["test"].category_ids
     assert "'Sea" in caplog.text
     assert splits["test"].spelt_as(["SEA LION"]).scenes[0].annotations[0].label == "SEA LION"
+
+
+def test_boxes_that_read_as_sizes_and_as_corners_stop_until_they_are_clipped(tmp_path):
+    def read_with_area(box):
+        file = write_coco(tmp_path / FILE, tmp_path, [[(0, box)]] * 4)
+        content = json.loads(file.read_text())
+        for annotation in content["annotations"]:
+            annotation["area"] = box[2] * box[3]
+        return read(write(file, json.dumps(content)))
+
+    with pytest.raises(RegraftError, match=r"would all fit as two corners.*clip them"):
+        read_with_area((40, 10, 90, 30))
+    assert objects_of(read_with_area((40, 10, 60, 30))["train"]) == [[(0, (40, 10, 60, 30))]] * 4

@@ -139,7 +139,7 @@ def test_a_mapped_file_is_read_a_batch_at_a_time(tmp_path, monkeypatch):
     features, labels = np.random.default_rng(0).normal(size=(20_000, 128)).astype(np.float32), np.arange(20_000) % 5
     whole = scale_free(torch.from_numpy(features).requires_grad_(), torch.from_numpy(labels))
     np.save(tmp_path / "features.npy", features)
-    monkeypatch.setattr(moments, "_BATCH_VALUES", 30_000)
+    monkeypatch.setattr(moments, "BATCH_VALUES", 30_000)
     tracemalloc.start()
     in_batches = scale_free(np.load(tmp_path / "features.npy", mmap_mode="r"), labels)
     peak = tracemalloc.get_traced_memory()[1]

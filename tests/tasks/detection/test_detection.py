@@ -25,7 +25,7 @@ from regraft.tasks.detection.batches import SceneBatches
 from regraft.tasks.detection.design import design_for
 from regraft.tasks.detection.entry import classes_in
 from regraft.tasks.detection.settings import DetectSettings
-from regraft.train.loop import Loop
+from regraft.train.objective import Objective
 
 SMALL = {"encoder": "resnet10-narrow", "scratch": True, "pyramid_width": 16, "regions": 16, "proposals": 30}
 
@@ -112,10 +112,10 @@ def test_other_convolutional_families(scenes, encoder, tmp_path):
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(scenes, tmp_path, monkeypatch):
-    settings, step = SMALL | {"epochs": 2, "checkpoint_seconds": 0, "resume": True}, Loop._step
+    settings = SMALL | {"epochs": 2, "checkpoint_seconds": 0, "resume": True}
     regraft.fit(scenes, out=tmp_path / "whole", **settings)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Loop, "_step", lambda self, *batch: 1 / (3 - self.step) and step(self, *batch))
+        patch.setattr(Objective, "after_step", lambda self, done: 1 / (done < 0.7))
         regraft.fit(scenes, out=tmp_path / "stopped", **settings)
     regraft.fit(scenes, out=tmp_path / "stopped", **settings)
     assert_same_weights(tmp_path / "whole", tmp_path / "stopped")

@@ -97,7 +97,7 @@ def _pairs_of_copies(signatures: Signatures, rows: np.ndarray, turned_too: bool)
         descriptors[start : start + _BATCH] = _descriptors(_spectra(signatures.take(rows[start : start + _BATCH])))
     pairs = neighbour_pairs(descriptors, _NEIGHBOURS)
     batches = np.array_split(pairs, len(pairs) // _BATCH + 1)
-    return pairs[np.concatenate([_are_copies(signatures, rows[batch], turned_too) for batch in batches])]
+    return pairs[np.concatenate([are_copies(signatures, rows[batch], turned_too) for batch in batches])]
 
 
 def _spectra(signatures: np.ndarray) -> np.ndarray:
@@ -122,7 +122,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-3)
 
 
-def _are_copies(signatures: Signatures, pairs: np.ndarray, turned_too: bool) -> np.ndarray:
+def are_copies(signatures: Signatures, pairs: np.ndarray, turned_too: bool) -> np.ndarray:
     """Return whether each pair of rows shows one picture. Each check runs on the pairs that passed the last."""
     firsts, seconds = signatures.take(pairs[:, 0]), signatures.take(pairs[:, 1])
     first, second = _spectra(firsts), _spectra(seconds)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_EXACT_UP_TO = 4096  # vectors; so few are all compared with each other
+EXACT_UP_TO = 4096  # vectors; so few are all compared with each other
 _TREES = 8
-_LEAF_SIZE = 512
+LEAF_SIZE = 512
 _ROWS_AT_ONCE = 8192
 
 
@@ -20,9 +20,9 @@ def neighbour_pairs(vectors: np.ndarray, neighbours: int) -> np.ndarray:
     scores = np.full((count, neighbours), -np.inf, np.float32)
     for leaf in _leaves(vectors):
         members = vectors[leaf]
-        for start in range(0, len(leaf), _LEAF_SIZE):
-            rows = leaf[start : start + _LEAF_SIZE]
-            products = members[start : start + _LEAF_SIZE] @ members.T
+        for start in range(0, len(leaf), LEAF_SIZE):
+            rows = leaf[start : start + LEAF_SIZE]
+            products = members[start : start + LEAF_SIZE] @ members.T
             np.fill_diagonal(products[:, start:], -np.inf)
             nearest[rows], scores[rows] = _with_closer(nearest[rows], scores[rows], leaf, products)
     rows, places = np.nonzero(np.isfinite(scores))
@@ -48,14 +48,14 @@ def _with_closer(
 
 def _leaves(vectors: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the rows in each leaf of each tree. Splitting at the median bounds the leaves, even of equal vectors."""
-    if len(vectors) <= _EXACT_UP_TO:
+    if len(vectors) <= EXACT_UP_TO:
         yield np.arange(len(vectors))
         return
     random = np.random.default_rng(0)
     nodes = [np.arange(len(vectors))] * _TREES
     while nodes:
         rows = nodes.pop()
-        if len(rows) <= _LEAF_SIZE:
+        if len(rows) <= LEAF_SIZE:
             yield rows
             continue
         # The line through two members follows the data, so it also parts images that all look much alike.

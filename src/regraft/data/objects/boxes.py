@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from regraft.core.errors import RegraftError
-from regraft.core.progress import warn
 from regraft.data.objects.stated import CENTRE_AND_SIZE, CORNER_AND_SIZE, TWO_CORNERS, Shape
 
 Box = tuple[float, float, float, float]  # x and y of the top left corner, width, height
@@ -97,8 +96,10 @@ def _convention_by_numbers(stated: Sequence[StatedBox], convention: str, subject
     if not _are_many((np.maximum(-start, end - sizes) > 0.02 * sizes + 1).any(axis=1)):
         return None
     if fits_size.mean() > 0.5:  # but a converter may have worked out the areas from the wrong numbers
-        warn(f"{subject} often overhang their images, and are clipped. Check that they are not two corners.")
-        return None
+        raise RegraftError(
+            f"{subject} often overhang their images, and would all fit as two corners. If they are corners, convert "
+            f"them to {convention}. If not, clip them to their images."
+        )
     return TWO_CORNERS
 
 

@@ -33,7 +33,7 @@ _REVISIONS = {
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
 }
 _WEIGHTS = "model.safetensors"
-_USUAL_SIZE = 224
+USUAL_SIZE = 224
 _NOT_FOUND = "Check its name. If it is private, log in with `hf auth login`."
 _CURE_OF_STATUS = {
     401: _NOT_FOUND,
@@ -56,11 +56,11 @@ def published_spec(name: str) -> EncoderSpec:
     """
     bare, at, revision = name.partition("@")
     if bare in _DINOV2 or name in OWN:
-        return EncoderSpec(_DINOV2.get(bare, bare), _USUAL_SIZE, origin=name)
+        return EncoderSpec(_DINOV2.get(bare, bare), USUAL_SIZE, origin=name)
     if bare == SIGLIP:
         half, options = (0.5,) * 3, {"act_layer": "gelu_tanh"}
         return EncoderSpec(
-            "vit_base_patch16_siglip_224", _USUAL_SIZE, mean=half, std=half, origin=name, model_args=options
+            "vit_base_patch16_siglip_224", USUAL_SIZE, mean=half, std=half, origin=name, model_args=options
         )
     timm_name = _timm_name(bare)
     model_args: dict[str, Any] = {}
@@ -87,7 +87,7 @@ def published_spec(name: str) -> EncoderSpec:
                 "facebook/dinov2-small, a folder that `regraft pretrain` wrote, or a checkpoint file."
             )
         config = found.to_dict()
-    size = _USUAL_SIZE if "dinov2" in architecture else config["input_size"][-1]  # DINOv2 states 518, but takes any
+    size = USUAL_SIZE if "dinov2" in architecture else config["input_size"][-1]  # DINOv2 states 518, but takes any
     return EncoderSpec(
         architecture, size, mean=tuple(config["mean"]), std=tuple(config["std"]), origin=name, model_args=model_args
     )

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from regraft.core.errors import RegraftError
 
 Array = Any  # a NumPy array, a memory map, a tensor on any device, or nested lists
-_BATCH_VALUES = 8_000_000
+BATCH_VALUES = 8_000_000
 
 
 def batches(features: Array) -> Iterator[tuple[slice, np.ndarray]]:
@@ -17,7 +17,7 @@ def batches(features: Array) -> Iterator[tuple[slice, np.ndarray]]:
     features = features if hasattr(features, "shape") else np.asarray(features)
     if len(features.shape) != 2 or 0 in features.shape:
         raise RegraftError(f"The features have the shape {tuple(features.shape)}. Pass (images, channels).")
-    step = max(1, _BATCH_VALUES // features.shape[1])
+    step = max(1, BATCH_VALUES // features.shape[1])
     for start in range(0, len(features), step):
         rows = slice(start, start + step)
         batch = features[rows]
