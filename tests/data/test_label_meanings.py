@@ -87,6 +87,8 @@ def test_lists_and_recurring_parts_are_tags_unasked(column, cells):
     [
         (["[0 2]", "[1]", "[]", ""], None, [["0", "2"], ["1"], []]),
         (["[1. 0. 1.]", "[0. 1. 0.]", "tensor([0, 0, 0])"], None, [["0", "2"], ["1"], []]),
+        (["[ True False]", "[ True  True]"], None, [["0"], ["0", "1"]]),
+        (["0 1 0", "1 1 0"], "multilabel", [["1"], ["0", "1"]]),
         (["[1, 0]", "[0, 1]"], None, ["0", "1"]),
         (['["a;b"]', '["c d", "e"]'], None, [["a;b"], ["c d", "e"]]),
         (["a;b", "a", "b", ""], None, [["a", "b"], ["a"], ["b"], []]),
@@ -119,6 +121,8 @@ def test_what_cells_mean(column, cells, task, expected):
         (["bar ring", "ring", "bar"], "multilabel", TAGS),
         (["bar, ring", "ring", "bar"], "multilabel", TAGS),
         (["0 2", "1 2", "0", "2"], "multilabel", [["0", "2"], ["1", "2"], ["0"], ["2"]]),
+        (["a b", "b c", "a c"], "multilabel", [["a", "b"], ["b", "c"], ["a", "c"]]),
+        (["a+b", "a", "b"], "classification", ["a+b", "a", "b"]),
         (["3", "14", "15", "92", "65"], "regression", [3, 14, 15, 92, 65]),
         (["3%", "14%", "15%", "92%", "65%"], "classification", ["3%", "14%", "15%", "92%", "65%"]),
     ],
@@ -137,6 +141,9 @@ def test_two_readings_stop_and_naming_the_task_works(column, cells, task, expect
         ("[0 1 ... 9]", ["[1]"], r"'\[0 1 \.\.\. 9\]'", "[0 9]", ["0", "9"]),
         ("[0.2, 0.8]", ["[1]"], "not a label of a whole image", "[1, 2]", ["1", "2"]),
         ("a|b", ["a;c", "c;d", "d"], r"both ; and \|", '["a|b"]', ["a|b"]),
+        ("[‘a’, ‘b’]", ["['a']"], "starts like a list", '["a", "b"]', ["a", "b"]),
+        ("a/b", ["a;b", "a", "b"], "unclear which tags 'a/b'", '["a/b"]', ["a/b"]),
+        ("(a;b)", ["a;b", "a", "b"], "unclear which tags", "b;a", ["a", "b"]),
         ("a\nb", ["c"], "several lines", "ab", "ab"),
         ("007", ["7", "8"], "'007', '7'.* one class or two", "a007", "a007"),
         ("1.10", ["1.1", "1.9"] * 2, "'1.1', '1.10'", "v1.10", "v1.10"),
@@ -192,6 +199,7 @@ def test_the_name_of_a_class_is_never_parsed(tmp_path, table):
         ("file,bar,ring\n0,1,1\n1,,1\n2,1,\n3,,", [*TAGS, []]),
         ("file,bar,Unlabeled,ring\n0,1,0,1\n1,0,0,1\n2,1,0,0\n3,0,1,0", TAGS),
         ("file,bar,Unlabeled,ring\n0,1,0,0\n1,0,0,1\n2,0,1,0", ["bar", "ring"]),
+        ("file,bar,target,ring\n0,1,0,0\n1,0,1,0\n2,0,0,1", ["bar", "target", "ring"]),
         ("file,label,was_cancelled\n0,a,false\n1,b,\n2,c,true", ["a", "b"]),
         ("image,choice,annotation_id\n0,bar;ring,1\n1,ring,2\n2,bar,3\n3,,", TAGS),
         ("file,label,confidence\n0,ant,0.9\n1,b,1\n0,Ant,1", ["ant", "b"]),
@@ -208,6 +216,7 @@ def test_columns_of_marks_and_rows_without_a_label(table, text, expected):
         ("file,bar,ring\n0,1,1\n1,,1\n2,1,", "3,1,-1", "'-1'.*column 'ring'"),
         ("file,tag,Confidence\n0,bar,1\n0,ring,1\n1,ring,1\n2,bar,1", "3,ring,0", "'Confidence'.*line 6"),
         ("file,tag,gesehen\n0,bar,1\n0,ring,1\n1,ring,1\n2,bar,1", "2,ring,-1", "'gesehen'.*line 6"),
+        ("file,bar,ring,confidence\n0,1,1,1\n1,0,1,1\n2,1,0,1", "3,1,0,0", "'confidence'"),
         ("file,tags,is_uncertain\n0,bar;ring,no\n1,ring,\n2,bar,no", "3,bar,yes", "'is_uncertain'"),
         ("file,tags,status\n0,bar;ring,done\n1,ring,\n2,bar,done", "3,bar,Rejected", "'status'"),
     ],
@@ -228,6 +237,8 @@ def test_a_table_of_boxes_trains_no_classifier_until_they_are_deleted(table, box
 def test_a_second_column_of_labels_and_an_open_quote_are_not_passed_over(table):
     with pytest.raises(RegraftError, match="--label-column"):
         table("file,label,label_2\n0,a,b\n1,b,")
+    with pytest.raises(RegraftError, match="--label-column"):
+        table("file,label,corrected_label\n0,a,b\n1,b,")
     with pytest.raises(RegraftError, match=r"Line 3 .* Close its quote"):
         table('file,label,note\n0,a,\n1,b,"odd\n2,c,')
     assert table('file,label,note\n0,a,\n1,b,"very\nodd"\n2,c,') == ["a", "b", "c"]

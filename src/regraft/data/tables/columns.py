@@ -41,14 +41,12 @@ class Columns:
         return columns_called(header, self.image, _IMAGE_NAMES)
 
     def label_candidates(self, header: Sequence[str]) -> list[int]:
-        """Return the positions of the columns that may hold the label. `label_2` is one, beside `label`."""
+        """Return the positions of the columns that may hold the label, as `label_2` may beside `label`."""
         found = columns_called(header, self.label, _LABEL_NAMES)
         if self.label is None and found:
-            found += [
-                i
-                for i, name in enumerate(header)
-                if column_key(name)[:-1] == column_key(header[found[0]]) and name[-1].isdigit()
-            ]
+            key = column_key(header[found[0]])
+            rival = re.compile(rf"{key}\d|(corrected|new|final|second(ary)?|other|extra){key}s?")
+            found += [i for i, name in enumerate(header) if rival.fullmatch(column_key(name))]
         return found
 
 

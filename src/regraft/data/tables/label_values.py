@@ -9,7 +9,8 @@ from regraft.data.split_names import split_named
 from regraft.data.tables import label_cells as cells
 from regraft.data.tables.columns import Columns, Table, column_key
 
-_BARE_LIST = re.compile(r"""[\[{]((?:(?!\.\.\.)[^\[\]{}'"])*)[\]}]""")  # as Java, Go and PostgreSQL print names
+_BARE_LIST = re.compile(r"""[\[{]((?:(?!\.\.\.)[^\[\]{}'"‘“])*)[\]}]""")  # as Java, Go and PostgreSQL print names
+_MARKS = re.compile(r"\[ ?(True|False)(,? (True|False))+\]|[01]( [01]){2,}")  # a mark for each class
 
 
 class Labels(NamedTuple):
@@ -96,6 +97,8 @@ def _with_lists_parsed(values: list[Any], origin: str) -> list[Any]:
     """Return the values with a list for each text that is one. `[a, b]` counts if most of the texts have brackets."""
     texts = {value: cells.label_text(value) for value in set(filter(lambda value: isinstance(value, str), values))}
     lists = {value: own for value, text in texts.items() if (own := cells.list_in(text)) is not None}
+    for value in (value for value, text in texts.items() if _MARKS.fullmatch(text)):
+        lists[value] = [int(mark in ("1", "True")) for mark in re.findall(r"\w+", value)]
     found = {value: _BARE_LIST.fullmatch(text) for value, text in texts.items() if value not in lists}
     bare = {value: match[1] for value, match in found.items() if match}
     if bare and len(bare) + len(lists) > len(texts) / 2:
@@ -117,11 +120,11 @@ def _fault(value: Any, names: Sequence[object] | None, has_lists: bool) -> str:
     """Return why a value is no label, with the cure, or "" if it is one."""
     is_list = isinstance(value, list)
     if isinstance(value, str) and names is None:
-        if cells.LIST_OPENING.match(value) and (has_lists or re.search(r"""['"]|^.[\[{(]""", value)):
+        if cells.LIST_OPENING.match(value) and (has_lists or re.search(r"""['"‘“]|^.[\[{(]""", value)):
             return 'which starts like a list but is none. Write it like ["a", "b"], or without brackets.'
         return "which spans several lines. Close its quote, or remove the line break." if "\n" in value else ""
     for item in value if is_list else [value]:
-        if isinstance(item, list | dict | bytes) or (is_list and isinstance(item, float)):
+        if isinstance(item, list | dict) or (is_list and isinstance(item, float)):
             return "which is not a label of a whole image. Give one name or number for each image, or a list of names."
         if names and item is not None and item not in (range(len(names)) if isinstance(item, int) else names):
             return f"but names only {len(names)} classes, such as {quoted(names[0])}. Correct it."

@@ -29,19 +29,21 @@ _CANCELLED = {"wascancelled", "cancelled", "canceled", "skipped"}
 # Columns that give way to any other as the label: row numbers and Label Studio's bookkeeping.
 _NOT_LABELS = {"", "unnamed:0", "index", "id", "imageid", *_CANCELLED}
 _NOT_LABELS |= {"annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement"}
+_NEVER_CLASSES = {"confidence", "verified"}  # among columns of marks, these speak of the others
 _REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks", "width", "height", "date"}
 _CAPTIONS = {"text", "caption", "prompt"}  # in Hugging Face's metadata files
 # Names of columns in which a no, or a yes, speaks against the label of its row; and words that do so in any column.
 _AFFIRMING = re.compile(
     r"(is|label|tag)?(conf(idence)?(score|level)?|prob(ability)?|certain(ty)?|sure|presen(t|ce)|verified|confirmed"
-    r"|correct|approved|accepted|keep|included?|usable)"
+    r"|exists|correct|approved|accepted|keep|included?|usable)"
 )
 _DENYING = re.compile(
     r"(is)?(absent|negat(ive|ed)|uncertain|unsure|doubtful|ambiguous|wrong|incorrect|rejected|excluded?|ignored?"
     r"|deleted|discard(ed)?)"
 )
 _DOUBTS = {"uncertain", "unsure", "not sure", "doubtful", "rejected"}
-_ANSWERS = dict.fromkeys(("y", "x", "present", "positive"), 1) | dict.fromkeys(("n", "absent", "negative", "low"), 0)
+_ANSWERS = dict.fromkeys(("y", "x", "present", "pos", "positive"), 1)
+_ANSWERS |= dict.fromkeys(("n", "absent", "neg", "negative", "low"), 0)
 _BOXES = ["xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "xtl ytl xbr ybr", "left top right bottom", "bbox"]
 _BOXES += [
     f"{place} {size}"
@@ -91,6 +93,8 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
     split, splits = ([], empty) if is_roboflow else _stated_splits(table, others, has_label=bool(named))
     others = [i for i in others if i not in split]
 
+    if columns.label is None and len(named) == 1 and len(others) > 1 and _is_one_of_each(table, [*named, *others]):
+        named, others = [], sorted([*named, *others])  # one of the classes is called `target` or `label`
     label = named
     if not named and columns.label is None:
         label = [i for i in others if header[i]] if is_roboflow else _unnamed_labels(table, others, labels_optional)
@@ -182,6 +186,7 @@ def _unnamed_labels(table: Table, others: list[int], labels_optional: bool) -> l
     left = [
         i for i in others if table.header[i] and (len(others) == 1 or column_key(table.header[i]) not in _NOT_LABELS)
     ]
+    left = [i for i in left if column_key(table.header[i]) not in _NEVER_CLASSES] or left
     counts = {i: Counter(filter(None, table.texts(i))) for i in left}
     filled = [i for i in left if counts[i]]
     if len(filled) < 2:
@@ -197,6 +202,14 @@ def _unnamed_labels(table: Table, others: list[int], labels_optional: bool) -> l
         advice = f"If {table.names(marks)} mark the classes with 1 and 0, delete {table.names(rivals)}."
         raise UnclearColumnsError(table.origin, table.header, advice)
     return marks
+
+
+def _is_one_of_each(table: Table, positions: Sequence[int]) -> bool:
+    """Return whether every row has a 1 in exactly one of these columns, and 0 in the others."""
+    rows = zip(*map(table.texts, positions), strict=True)
+    return all(map(table.is_yes_or_no, positions)) and all(
+        sum(bool(mark_in(cell)) for cell in row) == 1 for row in rows
+    )
 
 
 def _may_be_labels(table: Table, position: int) -> bool:

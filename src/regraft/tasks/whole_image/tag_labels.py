@@ -15,6 +15,8 @@ from regraft.data.tables.columns import Columns
 from regraft.tasks.labels import LabelReader
 from regraft.tasks.whole_image.number_labels import are_numbers
 
+_OTHER_SEPARATORS = "[,+/&、，；]"  # of these, only a comma is read
+
 
 class TagLabels(LabelReader):
     def columns(self, named: Columns) -> Columns:
@@ -26,7 +28,7 @@ class TagLabels(LabelReader):
             return True
         joined = [cell for cell in train.cells if re.search(cells.TAG_SEPARATOR, cell)]
         if not joined and not are_numbers(train):
-            joined = _made_of_others(train.cells, ",") or _made_of_others(train.cells, " ")
+            joined = _made_of_others(train.cells, _OTHER_SEPARATORS) or _made_of_others(train.cells, " ")
         if joined:
             raise RegraftError(
                 f"A label such as {quoted(min(joined))} in {train.origin} could be several tags or one class. "
@@ -78,8 +80,25 @@ def _with_listed_tags(images: ImageSet, known: Sequence[str]) -> ImageSet:
     tags_of_labels = _tags_of_labels(images, set(known))
     counts = _counts(images, tags_of_labels)
     limits.CLASSES.check(len(counts), images.origin)
+    for cell, tags in zip(images.classes, tags_of_labels, strict=True):
+        if (
+            any(tag not in known and _is_badly_cut(tag, counts) for tag in tags)
+            and images.cells
+            and not cells.list_in(cell)
+        ):
+            raise RegraftError(
+                f"It is unclear which tags {quoted(cell)} in {images.origin} holds. "
+                'Put ; between tags, without quotes or brackets, or write a list such as ["a/b", "c"].'
+            )
     spellings = one_spelling(counts, images.origin, known)
     return images.relabelled([cells.tags_cell(map(spellings.get, tags, tags)) for tags in tags_of_labels]).as_cells()
+
+
+def _is_badly_cut(tag: str, tags: Collection[str]) -> bool:
+    """Return whether a tag still has its quotes or half a bracket, or is other tags with a separator between them."""
+    parts = [part.strip() for part in re.split(_OTHER_SEPARATORS, tag)]
+    is_joined = len(parts) > 1 and all(part in tags for part in parts)
+    return is_joined or tag.count("(") != tag.count(")") or tag[0] == tag[-1] == "'"
 
 
 def _made_of_others(labels: Collection[str], separator: str) -> list[str]:
@@ -88,6 +107,8 @@ def _made_of_others(labels: Collection[str], separator: str) -> list[str]:
     uses = Counter(part for own in parts.values() for part in own)
     joined = [label for label, own in parts.items() if len(own) > 1]
     found = [label for label in joined if all(uses[part] > 1 for part in parts[label])]
-    # "red apple", "red pear", "green apple" and "green pear" are classes: no part stands alone, and all have two.
-    varies = any(part in parts for label in found for part in parts[label]) or len({len(parts[x]) for x in found}) > 1
+    # "red apple", "red pear", "green apple" and "green pear" are classes: no part stands alone or changes place.
+    lists = [cells.tags_in(label, separator) for label in found]
+    places = {(part, place) for own in lists for place, part in enumerate(own)}
+    varies = any(part in parts for part, _ in places) or len(places) > len({part for part, _ in places})
     return found if varies and len(found) >= len(joined) / 2 else []
