@@ -367,3 +367,35 @@ def test_what_regraft_writes_it_reads_back(tmp_path_factory, photos, stems, know
 def test_no_line_of_a_table_starts_a_formula(tmp_path):
     save_table(tmp_path / "rows.csv", ["file", "label"], [("a\r=1+1", " =1"), ("\n=1", "@x")])
     assert (tmp_path / "rows.csv").read_bytes() == b'file,label\n"a\r=1+1",\' =1\n"\'\n=1",\'@x\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "task", "problem", "cured", "cured_task", "first"),
+    [
+        (
+            "t.json",
+            '{"0.png": "a", "1.png": "b", "0.png": "b"}',
+            None,
+            "two different",
+            ('"0.png": "b"', '"2": "b"'),
+            None,
+            "a",
+        ),
+        ("t.csv", "file,label\n0,1:30\n1,2:15\n2,0:45\n3,3:05", None, "like times", ("", ""), "classification", "1:30"),
+        (
+            "t.csv",
+            "file,labels\n0,a:1;b:0\n1,a:0;b:1",
+            "multilabel",
+            "a mark",
+            ("a:1;b:0\n1,a:0;b:1", "a\n1,b"),
+            "multilabel",
+            ["a"],
+        ),
+    ],
+)
+def test_labels_with_a_second_reading_stop(photos, tmp_path, name, text, task, problem, cured, cured_task, first):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RegraftError, match=problem):
+        understood(photos, tmp_path / name, task)
+    (tmp_path / name).write_text(text.replace(*cured))
+    assert understood(photos, tmp_path / name, cured_task)[0] == first

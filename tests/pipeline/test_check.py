@@ -151,3 +151,8 @@ def test_class_folders_with_boxes_can_still_be_classified(tmp_path):
         regraft.check(tmp_path)
     model = regraft.fit(tmp_path, task="classification", **TINY)
     assert regraft.evaluate(model, tmp_path).images == 9
+
+
+def test_classes_are_counted_as_fit_spells_them():
+    checked = regraft.check(striped_set(2)[0], ["cat", "cat", "Cat", "dog", "dog", "dog"])
+    assert checked.splits["train"].classes == {"cat": 3, "dog": 3}

@@ -109,7 +109,7 @@ def _inventory(read: Labels, surveys: dict[str, Survey]) -> tuple[dict[str, Cont
             survey.contents,
             images=survey.contents.images + passed_over,
             unlabelled=passed_over + (0 if has_labels and not images.classes else survey.contents.unlabelled),
-            classes=entry.class_counts(labelled) if has_labels else survey.contents.classes,
+            classes=entry.class_counts(entry.with_images(labelled, survey.store.images)) if has_labels else {},
         )
         findings += inventory.faults_of_files(name, images, survey)
         if name in SCORED_SPLITS and not has_labels:

@@ -187,7 +187,9 @@ class Task(ABC, Generic[Labelled]):
     def answer_text(self, outputs: Outputs) -> str:
         """Return one image's answer for a caption."""
         _, answer, *_ = astuple(self.row("", outputs | {"unfamiliar": False}))
-        return significant(answer) if isinstance(answer, float) else str(self.cell(answer) or "none")
+        if isinstance(answer, list):
+            return ", ".join(answer) or "none"
+        return significant(answer) if isinstance(answer, float) else str(answer)
 
     def label_value(self, cell: str) -> Any:
         """Return a label as a row of `predict` would hold it."""

@@ -219,8 +219,15 @@ def _read_json(path: Path, columns: Columns) -> list[Table]:
 
 
 def _parsed(text: str, subject: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        for key, value in pairs if len(members) < len(pairs) else ():
+            if members[key] != value:
+                raise RegraftError(f"{subject} gives {quoted(key)} two different values. Keep one of them.")
+        return members
+
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise RegraftError(f"{subject} is not valid JSON ({error}). Correct it, or export it again.") from None
 

@@ -22,6 +22,7 @@ _WITH_UNIT = re.compile(
     r"(?P<digits>[+-]?[\d.,]+(?:[ '’][\d.,]+)*(?:[eE][+-]?\d+)?) ?"
     r"(?P<unit>(?:(?:[^\W\d_]|[%‰°$€£¥₹])\D{0,12}[23]?)?)"
 )
+_OTHER_MEASURE = re.compile(r"[<>~≈]? ?\d[\d.,]*(?: ?[:/–-] ?\d[\d.,]*)*")
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"  # with this thousands separator and this decimal mark
 
@@ -39,6 +40,13 @@ class NumberLabels(LabelReader):
             raise RegraftError(
                 f"The labels in {train.origin} are whole numbers, such as {quoted(single[0])}, and most occur once. "
                 "Add --task regression to predict a number, or --task classification if each is a class."
+            )
+        counts = train.label_counts() if train.cells else {}
+        others = [cell for cell, count in counts.items() if count == 1 and _OTHER_MEASURE.fullmatch(cell)]
+        if len(others) >= max(_FEWEST_WHOLE_NUMBERS, len(counts) / 2):
+            raise RegraftError(
+                f"The labels in {train.origin} look like times, fractions or ranges, such as {quoted(others[0])}, and "
+                "most occur once. Write each as one number, or add --task classification if each is a class."
             )
         return False
 

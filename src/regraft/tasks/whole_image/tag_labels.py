@@ -90,6 +90,12 @@ def _with_listed_tags(images: ImageSet, known: Sequence[str]) -> ImageSet:
                 f"It is unclear which tags {quoted(cell)} in {images.origin} holds. "
                 'Put ; between tags, without quotes or brackets, or write a list such as ["a/b", "c"].'
             )
+    weighted = [tag for tag in counts if tag not in known and re.fullmatch(r".+[:=] ?(0|1|[01]?\.\d+)", tag)]
+    if weighted and len(weighted) == len(counts) and not any(map(cells.list_in, images.classes)):
+        raise RegraftError(
+            f"Each tag in {images.origin} ends in a mark or a probability, as in {quoted(weighted[0])}. List only the "
+            'tags that an image has. If the number is part of the name, write lists such as ["a:1", "b:0"].'
+        )
     spellings = one_spelling(counts, images.origin, known)
     return images.relabelled([cells.tags_cell(map(spellings.get, tags, tags)) for tags in tags_of_labels]).as_cells()
 
