@@ -1,5 +1,6 @@
 """A branch that reads whole frames in their own aspect ratio, tile by tile, and gives a vector for each patch."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.reader import Decoded, read_all
+from regraft.data.images.reader import Decoded, UnreadableError, read_all
 from regraft.features.branch import Branch
 from regraft.features.tiling import Tiling
 from regraft.networks.augment.views import as_images
@@ -18,6 +19,7 @@ from regraft.networks.patches import centred_patches, joined_maps
 from regraft.networks.runtime.inference import Inference
 
 Result = TypeVar("Result")
+_MOST_GROWTH = 50  # of a thin image's frame over the usual area, which bounds the memory that it takes
 
 
 class TiledBranch(nn.Module):
@@ -55,7 +57,13 @@ class TiledBranch(nn.Module):
                 return image
             return image, work(as_images(torch.from_numpy(np.array(image.pixels)[None]).to(inference.device)))
 
-        decoded = read_all(images.items, max(self.tiling.usual_frame), scale, keep_aspect=self.tiling.frame)
+        def frame(aspect: float) -> tuple[int, int]:
+            size = self.tiling.frame(aspect)
+            if math.prod(size) > _MOST_GROWTH * math.prod(self.tiling.usual_frame):
+                raise UnreadableError(f"it is {max(aspect, 1 / aspect):.0f} times as long as wide: cut it into pieces")
+            return size
+
+        decoded = read_all(images.items, max(self.tiling.usual_frame), scale, keep_aspect=frame)
         return inference.run(network, compute, list(decoded) if len(images) == 1 else decoded)
 
     def to_json(self) -> dict[str, Any]:

@@ -34,8 +34,11 @@ class Tiling:
         >>> Tiling.planned(448, aspect=0.4, stride=14)
         Tiling(stride=14, tile=20, rows=51, columns=20)
         """
-        rows, columns = _grid(max(1, round(size / stride)) ** 2, aspect, least=1)
-        largest = min(rows, columns, max(1, _LARGEST_TILE // stride))
+        patches = max(1, round(size / stride)) ** 2
+        short = max(1, round(math.sqrt(patches / max(aspect, 1 / aspect))))
+        long = max(short, round(patches / short))
+        rows, columns = (short, long) if aspect >= 1 else (long, short)
+        largest = min(short, max(1, _LARGEST_TILE // stride))
         tiles = range(min(largest, max(1, _SMALLEST_TILE // stride)), largest + 1)
         work = {tile: len(_starts(rows, tile)) * len(_starts(columns, tile)) * tile**2 for tile in tiles}
         tile = max(tile for tile in tiles if work[tile] <= _WASTE_FOR_A_LARGER_TILE * min(work.values()))
@@ -53,13 +56,31 @@ class Tiling:
         """The width and height in pixels."""
         return self.columns * self.stride, self.rows * self.stride
 
+    @property
+    def usual_aspects(self) -> tuple[float, float]:
+        """The least and the most width over height that get the usual frame, whose sides are whole patches."""
+        rounding = 1 + 1.5 / min(self.rows, self.columns)
+        return self.columns / self.rows / rounding, self.columns / self.rows * rounding
+
+    @property
+    def overlap(self) -> int:
+        return _overlap(self.tile)
+
     def frame(self, aspect: float) -> tuple[int, int]:
-        """Return the width and height to resize an image to. It keeps its aspect ratio, and gets the usual area."""
-        aspect = round(float(np.float32(aspect)), 4) or 1e-4  # as the pixel store holds it
-        if abs(math.log(aspect * self.rows / self.columns)) <= 1 / self.tile + 0.05:
+        """Return the width and height to resize an image to, which keep its aspect ratio.
+
+        It gets the usual area, or more if its shorter side would then be less than a tile.
+
+        >>> Tiling.planned(448, aspect=1.0, stride=14).frame(2.0)
+        (896, 448)
+        """
+        aspect = float(np.float32(aspect))  # as the pixel store holds it
+        if self.usual_aspects[0] <= aspect <= self.usual_aspects[1]:
             return self.usual_frame
-        rows, columns = _grid(self.rows * self.columns, aspect, least=self.tile)
-        return columns * self.stride, rows * self.stride
+        elongation = max(aspect, 1 / aspect)
+        short = max(self.tile, round(math.sqrt(self.rows * self.columns / elongation)))
+        sides = round(short * elongation) * self.stride, short * self.stride
+        return sides if aspect >= 1 else sides[::-1]
 
     def mapped(self, encode: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:
         """Return one map for each frame, in which every patch comes from the tile where it is most central.
@@ -81,16 +102,13 @@ class Tiling:
         return torch.cat(strips, dim=2)
 
 
-def _grid(patches: int, aspect: float, least: int) -> tuple[int, int]:
-    """Return rows and columns with about that product and that ratio."""
-    short = max(least, round(math.sqrt(patches / max(aspect, 1 / aspect))))
-    long = max(short, round(patches / short))
-    return (short, long) if aspect >= 1 else (long, short)
+def _overlap(tile: int) -> int:
+    return min(_OVERLAP, tile // 4)
 
 
 def _starts(length: int, tile: int) -> list[int]:
     """Return where evenly spaced tiles start, along a side of `length` patches."""
-    steps = math.ceil((length - tile) / (tile - min(_OVERLAP, tile // 4)))
+    steps = math.ceil((length - tile) / (tile - _overlap(tile)))
     return [round(step * (length - tile) / max(1, steps)) for step in range(steps + 1)]
 
 

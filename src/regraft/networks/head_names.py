@@ -6,7 +6,6 @@ from typing import NamedTuple
 from regraft.core.errors import RegraftError, unknown
 
 SIMPLE_HEADS = ("linear", "joined", "patches", "finetune")
-ANOMALY_HEADS = ("patches", "memory", "whole")  # in the order of the prior
 FAMILIES = ("vit", "cvt", "cct")
 SLIM = "-slim"  # ends the name of a transformer that is narrower than the papers'
 _NAME = re.compile(r"(vit|cvt)-([1-9]\d?)/([1-9]\d{0,3})|(cct)-([1-9]\d?)/([1-9]\d?)x([1-9])")

@@ -17,7 +17,6 @@ _TOP_SHARE = 0.01
 _MOST_TOP_PATCHES = 10  # a defect does not grow with the frame
 _PATCH_SIDES = (8, 16)  # pixels. Finer maps say little, and coarser ones lose small details.
 _STAGES = 3
-_PATCHES_AT_ONCE = 2048
 
 
 def patch_stages(encoder: Encoder, cut: str | None) -> list[str]:
@@ -54,43 +53,17 @@ def top_count(patches: int) -> int:
 
 
 def top_mean(scores: Tensor, dim: int = -1) -> Tensor:
-    return scores.topk(top_count(int(scores.shape[dim])), dim=dim).values.mean(dim=dim)
+    if not isinstance(patches := scores.shape[dim], torch.SymInt):
+        return scores.topk(top_count(int(patches)), dim=dim).values.mean(dim=dim)
+    # In a graph for frames of any shape, their number of patches is known only when it runs.
+    count = (_TOP_SHARE * torch.scalar_tensor(patches, dtype=torch.float64)).round().clamp(1, _MOST_TOP_PATCHES).float()
+    highest = F.pad(scores.movedim(dim, -1), (0, _MOST_TOP_PATCHES), value=-1e30).topk(_MOST_TOP_PATCHES).values
+    return (highest * (torch.arange(_MOST_TOP_PATCHES) < count)).sum(dim=-1) / count
 
 
 def squared_distances(patches: Tensor, memory: Tensor) -> Tensor:
     """Return (..., patches, memory) for vectors in the last dimension."""
     return F.linear(patches, -2 * memory, memory.square().sum(dim=1)) + patches.square().sum(dim=-1, keepdim=True)
-
-
-class AnomalyHead(nn.Module):
-    """A score for each patch: a linear function of it, plus its squared distance from the nearest one in a memory.
-
-    The image's score is the mean of its highest patches, or with `pools_all` of all. An empty memory adds nothing.
-    """
-
-    scales: Tensor  # of each channel, which give the stages an equal say
-    weight: Tensor
-    bias: Tensor
-    memory: Tensor
-    memory_weight: Tensor
-
-    def __init__(self, channels: int, memory_size: int, pools_all: bool) -> None:
-        super().__init__()
-        self.pools_all = pools_all
-        self.register_buffer("scales", torch.ones(channels))
-        self.register_buffer("weight", torch.zeros(channels))
-        self.register_buffer("bias", torch.tensor(0.0))
-        self.register_buffer("memory", torch.zeros(memory_size, channels))
-        self.register_buffer("memory_weight", torch.tensor(1.0))
-
-    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the scores of the images and of their patches, given what `centred_patches` gives."""
-        patches = patches * self.scales
-        scores = F.linear(patches, self.weight[None])[..., 0] + self.bias
-        if len(self.memory):
-            nearest = [squared_distances(part, self.memory).amin(dim=2) for part in patches.split(_PATCHES_AT_ONCE, 1)]
-            scores = scores + self.memory_weight * torch.cat(nearest, dim=1)
-        return scores.mean(dim=1) if self.pools_all else top_mean(scores), scores
 
 
 class PatchHead(Head):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from PIL import Image
 import regraft
 from regraft import RegraftError
 from regraft.features.tiling import Tiling
+from regraft.pipeline.exporting.tiles import GraphTiling
 from regraft.tasks.anomaly import learner as anomaly
 from regraft.tasks.anomaly.heads import Scorer, best_scorer
 from regraft.tasks.patch_bags import Background, MatchedFilters, Sample
@@ -40,18 +42,27 @@ def fitted(parts, tmp_path_factory):
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
-@given(size=st.integers(8, 1500), usual=st.floats(0.05, 20), aspect=st.floats(0.001, 1000))
-def test_tiles_join_into_the_frame_that_they_were_cut_from(size, usual, aspect):
-    tiling = Tiling.planned(size, usual, stride=28)
+@given(size=st.integers(8, 1500), usual=st.floats(0.05, 20), sides=st.tuples(*[st.integers(200, 4000)] * 2))
+def test_tiles_join_into_the_frame_that_they_were_cut_from(size, usual, sides):
+    tiling, aspect = Tiling.planned(size, usual, stride=28), sides[0] / sides[1]
     width, height = tiling.frame(aspect)
-    assert width * height <= 2 * max(size, 28) ** 2
+    assert max(width / height / aspect, height / width * aspect) <= 1.001 + 1.5 * 28 / min(width, height)
+    assert width * height <= 2 * max(size, 28) ** 2 or min(width, height) == 28 * tiling.tile
     places = torch.arange(2.0 * width * height).view(2, 1, height, width)
     assert torch.equal(tiling.mapped(lambda tiles: tiles[..., ::28, ::28], places), places[..., ::28, ::28])
+
+    def from_its_corner(tiles):
+        return (tiles - tiles[..., :1, :1])[..., ::28, ::28]
+
+    in_graph = GraphTiling(**asdict(tiling))
+    assert in_graph.frame_for(*sides) == (width, height)
+    assert torch.equal(in_graph.mapped(from_its_corner, places), tiling.mapped(from_its_corner, places))
 
 
 def test_a_frame_keeps_its_aspect_ratio():
     tiling = Tiling.planned(448, 1.0, stride=14)
     assert (tiling.frame(1.02), tiling.tile) == ((448, 448), 32)
+    assert [tiling.frame(aspect) for aspect in (4 / 3, 1 / 4)] == [(602, 448), (448, 1792)]
     width, height = Tiling.planned(2000, 1.5, stride=14).frame(0.25)
     assert (width / height, width * height) == pytest.approx((0.25, 2000**2), rel=0.03)
 
@@ -117,13 +128,37 @@ def test_drawing_gives_a_picture_and_a_map_of_the_whole_frame(fitted, parts, tmp
 
 def test_the_onnx_file_has_the_score_the_map_and_the_threshold(fitted, parts, tmp_path):
     files = [next((parts / "test" / kind).iterdir()) for kind in ("good", "defect", "good")]
-    session = onnxruntime.InferenceSession(regraft.export(fitted[1], tmp_path / "finder.onnx"))
+    mixed = [np.array(Image.open(files[1]))[:, :width] for width in (96, 40)]
+    session = onnxruntime.InferenceSession(regraft.export(fitted[1], tmp_path / "finder.onnx", images=mixed))
     scores, maps, is_defect = session.run(None, {"images": np.stack([Image.open(file) for file in files])})
     assert scores == pytest.approx([row.score for row in fitted[0].predict(files)], rel=0.05, abs=0.3)
     assert is_defect.tolist() == [False, True, False]
     assert maps.shape == (3, 15, 22)
     stated = session.get_modelmeta().custom_metadata_map["threshold"]
     assert float(stated) == pytest.approx(fitted[0].operating_point.threshold)
+    for size, grid in (((120, 120), (18, 18)), ((600, 120), (15, 75)), ((120, 360), (45, 15))):
+        frame = tuple(8 * side for side in grid[::-1])
+        for own, tolerance in ((frame, 0.005), (size, 0.05)):
+            batch = np.stack([Image.open(file).resize(own) for file in files])
+            scores, maps, _ = session.run(None, {"images": batch})
+            assert maps.shape == (3, *grid)
+            expected = [row.score for row in fitted[0].predict(batch)]
+            assert scores == pytest.approx(expected, rel=tolerance, abs=6 * tolerance)
+
+
+def test_a_portable_file_says_which_shapes_it_takes(fitted, parts, tmp_path):
+    images, path = sorted((parts / "test" / "good").iterdir())[:2], tmp_path / "finder.onnx"
+    square = save(tmp_path / "square.png", Image.open(images[0]).crop((0, 0, 64, 64)))
+    with pytest.raises(RegraftError, match=r"only images in the shape of 176×120, unlike .*square\.png"):
+        regraft.export(fitted[0], path, portable=True, images=[*images, square])
+    regraft.export(fitted[0], path, portable=True, images=images)
+    least, most = json.loads((tmp_path / "finder.onnx.json").read_text())["input"]["aspects"]
+    assert 1.3 < least < 96 / 64 < most < 1.7
+
+
+def test_an_image_too_thin_for_the_memory_is_refused_and_not_squeezed(fitted):
+    thin, usual = fitted[0].predict([np.zeros((2, 2000, 3), np.uint8), inspected_set(1, 0)[0][0]])
+    assert (thin.error, usual.label) == ("it is 1000 times as long as wide: cut it into pieces", "good")
 
 
 def test_a_student_sets_its_threshold_on_images_that_its_encoder_has_not_seen(fitted, parts, tmp_path):

@@ -5,6 +5,8 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,10 @@ from onnxscript import optimizer
 from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError
+from regraft.features.tiled import TiledBranch
 from regraft.networks.augment.views import as_images
 from regraft.pipeline.exporting.portable import PortableNetwork
+from regraft.pipeline.exporting.tiles import GraphTiling
 from regraft.tasks.fitted_model import FittedModel
 
 INPUT = "images"
@@ -29,10 +33,15 @@ class _FromPixels(nn.Module):
 
     def __init__(self, model: FittedModel[Any, Any]) -> None:
         super().__init__()
-        self.network, self.frame, self.names = model.network, model.frame, output_names(model)
+        self.network, self.frame, self.names = deepcopy(model.network), model.frame, output_names(model)
+        self.tiling: GraphTiling | None = None
+        for branch in self.network.modules():
+            if isinstance(branch, TiledBranch):
+                branch.tiling = self.tiling = GraphTiling(**asdict(branch.tiling))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        images = F.interpolate(as_images(pixels), self.frame[::-1], mode="bicubic", antialias=True)
+        frame = self.tiling.frame_for(pixels.shape[2], pixels.shape[1]) if self.tiling else self.frame
+        images = F.interpolate(as_images(pixels), frame[::-1], mode="bicubic", antialias=True)
         outputs = self.network(images.clamp(0, 1))
         return tuple(outputs[name] for name in self.names)
 

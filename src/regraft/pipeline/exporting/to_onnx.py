@@ -11,18 +11,20 @@ import numpy as np
 import onnx
 from PIL import Image
 
-from regraft.core.errors import RegraftError
+from regraft.core.errors import RegraftError, some
 from regraft.core.files import move_over, staging_in, write_bytes, write_with_description, writing_errors_named
 from regraft.core.progress import progress, say
 from regraft.core.text import counted, significant
 from regraft.data.folds import groups_of
 from regraft.data.images.reader import Decoded, read_all
 from regraft.data.sources import open_images
+from regraft.data.store import PixelStore
 from regraft.networks.runtime.inference import Inference
 from regraft.networks.runtime.timing import milliseconds
 from regraft.pipeline.exporting.graphs import INPUT, flexible_graph, output_names, portable_graph
 from regraft.pipeline.exporting.int8 import has_token_products, quantised
 from regraft.pipeline.exporting.running import Session
+from regraft.pipeline.exporting.tiles import tiling_of
 from regraft.tasks.entry import Split
 from regraft.tasks.fitted_model import FittedModel, readable_outputs
 from regraft.tasks.task import Outputs
@@ -47,12 +49,14 @@ def write_onnx(
             f"{counted(count, 'distinct image')} cannot show whether 8 bits lose a point. Add {_LEAST_IMAGES - count} "
             "to --images, which need no labels, or leave --int8 out."
         )
+    if portable and images:
+        _require_usual_shape(model, images.store)
     model = copy(model)
     model.network, model.inference = deepcopy(model.network).cpu(), Inference.on("cpu", "float32")
     graph = portable_graph(model) if portable else flexible_graph(model)
     with writing_errors_named(path), staging_in(path.parent) as staging:
         file = _saved(graph, staging, path.name)
-        _check_on_blotches(Session(file), model, path)
+        _check_on_blotches(Session(file), model, path, portable)
         if images:
             files = (_saved(each, staging, path.name) for each in _quantised(graph, portable)) if int8 else iter([file])
             file = _first_that_agrees(files, model, images, path)
@@ -60,6 +64,16 @@ def write_onnx(
         megabytes = sum(each.stat().st_size for each in file.parent.iterdir()) / 1e6
         _publish(file, path, _description(model) if portable else None)
     say(f"The file has {significant(megabytes)} MB. An image takes {milliseconds(seconds)} on one core.")
+
+
+def _require_usual_shape(model: FittedModel[Any, Any], store: PixelStore) -> None:
+    if tiling := tiling_of(model.network):
+        rows = [row for row, aspect in enumerate(store.aspects) if tiling.frame(aspect) != model.frame]
+        if others := [store.images.items[row].name for row in rows]:
+            raise RegraftError(
+                "A --portable file takes only images in the shape of {}×{}, ".format(*model.frame)
+                + f"unlike {some(others, 3)}. Leave --portable out, or leave those out of --images."
+            )
 
 
 def _saved(graph: onnx.ModelProto, staging: Path, name: str) -> Path:
@@ -88,13 +102,17 @@ def _publish(file: Path, path: Path, description: dict[str, Any] | None) -> None
         weights.unlink()
 
 
-def _check_on_blotches(session: Session, model: FittedModel[Any, Any], path: Path) -> None:
+def _check_on_blotches(session: Session, model: FittedModel[Any, Any], path: Path, portable: bool) -> None:
     """Compare the file with `predict` on blotches from coarse to fine, in two batch sizes other than the traced one."""
-    random, name = np.random.default_rng(0), model.task_definition.output_names[0]
+    random, name, sizes = np.random.default_rng(0), model.task_definition.output_names[0], [model.frame] * 4
+    if not portable and (tiling := tiling_of(model.network)):
+        other = tiling.frame(0.6 * tiling.usual_aspects[0])
+        if tiling.frame(other[0] / other[1]) == other:  # else it is resized again, and Pillow rounds as it resizes
+            sizes[0] = other
     blotches = (Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)) for n in (2, 4, 8, 32))
-    images = np.stack([np.asarray(each.resize(model.frame)) for each in blotches])
+    images = [np.asarray(each.resize(size)) for each, size in zip(blotches, sizes, strict=True)]
     ours = np.stack([readable_outputs(*each)[name] for each in model.each_image(open_images(images))])
-    theirs = np.concatenate([session.run(batch, [name])[0] for batch in (images[:1], images[1:])])
+    theirs = np.concatenate([session.run(np.stack(batch), [name])[0] for batch in (images[:1], images[1:])])
     gap = np.abs(theirs - ours).max() / max(1, np.abs(ours).max())
     if not gap <= model.export_tolerance:
         raise RegraftError(
@@ -115,8 +133,8 @@ def _first_that_agrees(files: Iterator[Path], model: FittedModel[Any, Any], imag
     task, ours = model.task_definition, model.outputs(images.store)
     has_labels, groups = task.entry.has_labels(images.labelled), groups_of(images.store)
     for file in files:
-        outputs = _outputs_of_file(Session(file), model, images)
-        theirs = {name: values.astype(np.asarray(ours[name][0]).dtype) for name, values in outputs.items()}
+        theirs = _outputs_of_file(Session(file), model, images)
+        theirs |= {name: np.array(theirs[name], own.dtype) for name, own in ours.items() if isinstance(own, np.ndarray)}
         changed = int((~task.agreement(ours, theirs)).sum())
         loss = changed / len(images)
         figures = f"The file changes the model's answer for {changed:,} of {counted(len(images), 'image')}."
@@ -134,18 +152,22 @@ def _first_that_agrees(files: Iterator[Path], model: FittedModel[Any, Any], imag
 
 def _outputs_of_file(session: Session, model: FittedModel[Any, Any], images: Split[Any]) -> Outputs:
     names, items, by_image = model.task_definition.output_names, images.store.images.items, []
+    framing = tiling.frame if (tiling := tiling_of(model.network)) else lambda _: model.frame
     with progress("Checking the file", len(items)) as advance:
-        for frame in read_all(items, max(model.frame), model.scale, keep_aspect=lambda _: model.frame):
+        for frame in read_all(items, max(model.frame), model.scale, keep_aspect=framing):
             if not isinstance(frame, Decoded):
                 raise RegraftError(f"An image in {images.store.images.origin} changed during the run. Restore it.")
-            by_image.append(session.run(frame.pixels[None], names))
+            by_image.append([batch[0] for batch in session.run(frame.pixels[None], names)])
             advance(1)
-    return dict(zip(names, map(np.concatenate, zip(*by_image, strict=True)), strict=True))
+    return dict(zip(names, map(list, zip(*by_image, strict=True)), strict=True))
 
 
 def _description(model: FittedModel[Any, Any]) -> dict[str, Any]:
     """Return what a program must know to use the portable file."""
     taken = {"name": INPUT, "shape": [1, 3, *model.frame[::-1]], "type": "float32", "colours": "RGB, from 0 to 1"}
     taken["resizing"] = "the whole upright image, resized to that shape with an antialiased bicubic filter"
+    if tiling := tiling_of(model.network):
+        taken["aspects"] = tiling.usual_aspects
+        taken["resizing"] = f"only if its width over height is within `aspects` (never stretch it): {taken['resizing']}"
     facts = {"format": _DESCRIPTION_FORMAT, "task": model.task, "classes": model.classes}
     return facts | {"input": taken, "outputs": output_names(model)} | model.export_facts()

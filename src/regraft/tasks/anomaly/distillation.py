@@ -14,11 +14,12 @@ from regraft.features.branch import Branch
 from regraft.features.tiled import TiledBranch
 from regraft.features.tiling import Tiling
 from regraft.networks.encoders.opening import open_encoder, resized_encoder
-from regraft.networks.patches import AnomalyHead, patch_side, patch_stages
+from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.anomaly.entry import ANOMALY
 from regraft.tasks.anomaly.learner import AnomalyContext, fit_anomaly_model
-from regraft.tasks.anomaly.model import AnomalyModel, AnomalyNetwork
+from regraft.tasks.anomaly.model import AnomalyModel
+from regraft.tasks.anomaly.network import AnomalyHead, AnomalyNetwork
 from regraft.tasks.anomaly.patch_distillation import PatchDistillation
 from regraft.tasks.anomaly.patch_targets import MOST_FRAMES, PatchCrops, PatchTargets, patch_targets
 from regraft.tasks.anomaly.task import Anomaly

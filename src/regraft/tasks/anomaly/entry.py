@@ -12,11 +12,11 @@ from regraft.core.settings import FitSettings
 from regraft.data.copies.duplicates import joint_groups
 from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
-from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.tasks.alarm import normal_class
 from regraft.tasks.anomaly.labels import DEFECT, AnomalyLabels
 from regraft.tasks.entry import Ability, OneLabelEntry, Split, first_rows_of
 
+ANOMALY_HEADS = ("patches", "memory", "whole")  # in the order of the prior
 LEAST_DEFECTS = 3  # for a head that learns from them
 _MOST_COPIES = 4
 

@@ -16,7 +16,8 @@ from regraft.core.progress import progress
 from regraft.data.folds import Folds
 from regraft.features.ridge import GroupedRidgeCV
 from regraft.networks.heads import standardising_head
-from regraft.networks.patches import AnomalyHead, top_mean
+from regraft.networks.patches import top_mean
+from regraft.tasks.anomaly.network import AnomalyHead
 from regraft.tasks.patch_bags import Background, Bags, MatchedFilters, Sample
 from regraft.tasks.statistics.ranking import auroc
 

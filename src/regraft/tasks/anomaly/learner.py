@@ -29,13 +29,13 @@ from regraft.features.tiling import Tiling
 from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.encoders.opening import open_encoder, resized_encoder
 from regraft.networks.encoders.weights import load_weights
-from regraft.networks.head_names import ANOMALY_HEADS
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.alarm import operating_point
-from regraft.tasks.anomaly.entry import LEAST_DEFECTS
+from regraft.tasks.anomaly.entry import ANOMALY_HEADS, LEAST_DEFECTS
 from regraft.tasks.anomaly.heads import Scorer, best_scorer, fit_scorers
-from regraft.tasks.anomaly.model import AnomalyModel, AnomalyNetwork
+from regraft.tasks.anomaly.model import AnomalyModel
+from regraft.tasks.anomaly.network import AnomalyNetwork
 from regraft.tasks.anomaly.report import anomaly_report
 from regraft.tasks.anomaly.task import Anomaly
 from regraft.tasks.fitted_model import THUMBNAIL_SIDE

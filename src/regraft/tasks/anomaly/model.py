@@ -4,39 +4,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.features.tiled import TiledBranch
-from regraft.networks.patches import AnomalyHead
 from regraft.networks.runtime.inference import Inference
+from regraft.tasks.anomaly.network import AnomalyHead, AnomalyNetwork
 from regraft.tasks.anomaly.task import Anomaly, AnomalyPrediction, AnomalyScores
 from regraft.tasks.fitted_model import FittedModel
 from regraft.tasks.heat_maps import anomaly_heat, save_heat_map
 from regraft.tasks.task import Outputs
 
 _MOST_MEMORY_PATCHES = 100_000
-
-
-class AnomalyNetwork(nn.Module):
-    """From frames with values between 0 and 1 to each one's score, its map of patch scores, and the decision."""
-
-    threshold: Tensor
-
-    def __init__(self, branch: TiledBranch, head: AnomalyHead) -> None:
-        super().__init__()
-        self.branch = branch
-        self.head = head
-        self.register_buffer("threshold", torch.tensor(0.0))
-
-    def forward(self, frames: Tensor) -> dict[str, Tensor]:
-        patches = self.branch(frames)
-        with torch.autocast(frames.device.type, enabled=False):  # only the encoder gains from half precision
-            scores, patch_scores = self.head(patches.float())
-        maps = patch_scores.unflatten(1, (frames.shape[2] // self.branch.tiling.stride, -1))
-        return {"score": scores, "map": maps, "defect": scores > self.threshold}
 
 
 class AnomalyModel(FittedModel[AnomalyPrediction, AnomalyScores]):
