@@ -86,15 +86,24 @@ def test_a_number_has_no_probabilities(regressor):
         regressor.probabilities(measured_set(1)[0])
 
 
-def test_intervals_hold_nine_in_ten_where_errors_grow_with_the_value():
-    scores = torch.rand(4000, 1) * 4
-    truth = scores + (0.1 + scores / 4) * torch.randn(4000, 1)
+@pytest.mark.parametrize("spread", [lambda s: 0.3 + s / 4, lambda s: 1.2 - (s - 2).abs() / 3], ids=["rising", "humped"])
+def test_intervals_hold_nine_in_ten_in_each_third_of_the_range(spread):
+    random, calibration = torch.Generator().manual_seed(0), ConformalInterval(Encoding("none", 0, 0, 1, False))
+    scores = torch.rand(6000, 1, generator=random).sort(dim=0).values * 4
+    truth, inside = scores + spread(scores) * torch.randn(6000, 1, generator=random), []
+    for start in range(40):
+        # A head's own choices make its out-of-fold errors about a twentieth smaller than those on new images.
+        calibration.fit(scores[start::40], truth.lerp(scores, 0.05)[start::40])
+        answers = calibration(scores)
+        inside.append((answers["low"] <= truth[:, 0]) & (truth[:, 0] <= answers["high"]))
+    thirds = torch.stack(inside).float().view(40, 3, -1).mean(dim=(0, 2))
+    assert 0.88 < thirds.mean() < 0.92 and thirds.min() > 0.85
+
+
+def test_an_interval_that_was_stored_as_a_line_is_that_line():
     calibration = ConformalInterval(Encoding("none", 0, 0, 1, is_non_negative=False))
-    calibration.fit(scores[:1000], truth[:1000])
-    answers = calibration(scores[1000:])
-    is_inside = (answers["low"] <= truth[1000:, 0]) & (truth[1000:, 0] <= answers["high"])
-    for half in (scores[1000:, 0] < 2, scores[1000:, 0] >= 2):
-        assert is_inside[half].float().mean().item() == pytest.approx(0.9, abs=0.03)
+    calibration.load_state_dict({"line": torch.tensor([1.0, 0.5, 0.25])})
+    assert calibration(torch.tensor([[-4.0], [0.0], [100.0]]))["high"].tolist() == [-3.75, 1, 151]
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

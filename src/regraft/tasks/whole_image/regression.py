@@ -25,6 +25,9 @@ COVERAGE = 0.9
 _BANDS = 5  # of values, as strata
 _LEAST_A_BAND = 4
 _NARROWEST = 0.3  # of the mean error: no interval is built on less, however the errors fall with the value
+_KNOTS = (0.1, 0.5, 0.9)  # quantiles of the scores
+_PRIOR_SIZES = (0.85, 1.0, 1.15)  # of the errors at the knots, over their mean: they mostly grow with the value
+_PRIOR_IMAGES = 8  # that this prior is worth at each knot
 _CHANCE_R2_TIMES_IMAGES = 4  # unrelated values correlate by less than 2 / √n, 19 times in 20
 _LEAST_DOUBT = 2.5  # half-widths of the interval, from which a label is worth a look
 
@@ -124,35 +127,57 @@ class Encoding:
 class ConformalInterval(Calibration):
     """The value in the labels' units, and an interval whose width follows the out-of-fold errors.
 
-    The errors' size is modelled as a line in the score. The half-width is that line, times the factor under which nine
-    in ten errors lie (split conformal prediction with normalised residuals).
+    The errors' size is a line through three knots, for low, middle and high scores. The half-width is that size, times
+    the factor under which nine in ten errors lie (conformal prediction with normalised residuals).
     """
 
-    line: Tensor  # the half-width's intercept, slope and least value
+    knots: Tensor
+    half_widths: Tensor  # at the knots
+    line: Tensor  # an intercept, a slope and a least value: all that models of formats 1 to 3 have
 
     def __init__(self, encoding: Encoding) -> None:
         super().__init__()
         self.encoding = encoding
+        self.register_buffer("knots", torch.zeros(3))
+        self.register_buffer("half_widths", torch.zeros(3))
         # Without held-out images, the interval is as wide as that of the labels themselves.
         self.register_buffer("line", torch.tensor([1.645, 0.0, 0.0]))
+        self.register_load_state_dict_pre_hook(_add_missing_knots)
 
     def fit(self, scores: Tensor, targets: Tensor) -> None:
-        scores = scores.detach()[:, 0]
-        errors, centred = (scores - targets[:, 0]).abs() + 1e-6, scores - scores.mean()
-        slope = (centred * errors).sum() / centred.square().sum().clamp(min=1e-12)
-        noise = errors.var(correction=0) / centred.square().sum().clamp(min=1e-12)
-        slope *= slope**2 / (slope**2 + noise + 1e-12)  # a slope that may be chance is mostly dropped
-        self.line = torch.stack([errors.mean() - slope * scores.mean(), slope, _NARROWEST * errors.mean()])
-        rank = min(len(errors), math.ceil((len(errors) + 1) * COVERAGE))
-        self.line *= (errors / self.half_width(scores)).kthvalue(rank).values
+        scores, count = scores.detach()[:, 0].float(), len(scores)
+        errors, self.knots = (scores - targets[:, 0]).abs() + 1e-6, scores.quantile(torch.tensor(_KNOTS))
+        basis, prior = self._basis(scores), errors.mean() * torch.tensor(_PRIOR_SIZES)
+        least = _NARROWEST * errors.mean()
+        solver = torch.linalg.solve(basis.T @ basis + _PRIOR_IMAGES * torch.eye(3), basis.T)
+        sizes = prior + solver @ (errors - basis @ prior)
+        # Each error is measured against the size that the other images give, as a new image's would be.
+        left_out = errors - (errors - basis @ sizes) / (1 - (basis * solver.T).sum(dim=1))
+        factor = (errors / left_out.maximum(least)).kthvalue(min(count, math.ceil((count + 1) * COVERAGE))).values
+        # These images have also chosen the encoding, the stages' weights and the penalty, so new ones err by more.
+        factor *= 1.03 + 0.2 / math.sqrt(count)
+        self.half_widths, self.line = factor * sizes.maximum(least), torch.zeros(3)
+
+    def _basis(self, scores: Tensor) -> Tensor:
+        """Return the share of each knot in the half-width at each score, as (images, 3)."""
+        low, middle, high = self.knots.unbind()
+        below = ((middle - scores) / (middle - low + 1e-6)).clamp(0, 1)
+        above = ((scores - middle) / (high - middle + 1e-6)).clamp(0, 1)
+        return torch.stack([below, 1 - below - above, above], dim=1)
 
     def half_width(self, scores: Tensor) -> Tensor:
-        return torch.maximum(self.line[0] + self.line[1] * scores, self.line[2])
+        line = torch.maximum(self.line[0] + self.line[1] * scores, self.line[2])
+        return line + (self._basis(scores) * self.half_widths).sum(dim=1)
 
     def forward(self, scores: Tensor) -> dict[str, Tensor]:
         centre, decode = scores[:, 0], self.encoding.decode
         half = self.half_width(centre)
         return {"value": decode(centre), "low": decode(centre - half), "high": decode(centre + half)}
+
+
+def _add_missing_knots(module: nn.Module, weights: dict[str, Tensor], prefix: str, *others: object) -> None:
+    for name in ("knots", "half_widths"):
+        weights.setdefault(prefix + name, torch.zeros(3))
 
 
 class Regression(ImageTask):
