@@ -87,19 +87,18 @@ def test_the_command_writes_an_ordinary_model_and_compares_it(model_folder, phot
 
 def test_no_label_reaches_the_score_of_its_own_image(monkeypatch):
     """With another label on one image, the teacher's answers change, but not that image's out-of-fold scores."""
-    monkeypatch.setattr(grafting, "stage_weights", lambda head, *others: head.shares)
     solved, grafted = spied(monkeypatch, grafting, "solve_head"), spied(monkeypatch, distillation, "graft_head")
     images, labels = striped_set(4)
     regraft.distill(regraft.fit(images, labels, **TINY), images, labels, unlabelled=striped_set(16, 1)[0], **QUICK)
-    context, transfer = grafted[0][0]
+    context, transfer, teacher = grafted[0][0]
     assert len(transfer.held_out) == 12 and len(transfer.store) == 48
     assert not {bytes(each) for each in transfer.store.digests} & {bytes(each) for each in context.train.digests}
 
     flipped = replace(context)
     flipped.probe.targets[0] = flipped.probe.targets[0].roll(1)
     answers = transfer.outputs | {"probabilities": np.roll(transfer.outputs["probabilities"], 1, axis=1)}
-    grafting.graft_head(flipped, replace(transfer, outputs=answers))
-    (_, before), (_, after) = solved
+    grafting.graft_head(flipped, replace(transfer, outputs=answers), teacher)
+    before, after = (sum(scores for _, scores in calls) for calls in (solved[:3], solved[3:]))
     torch.testing.assert_close(after[0], before[0], atol=1e-4, rtol=0)
     assert (after - before).abs().max() > 0.01
 
@@ -116,18 +115,23 @@ def test_labels_that_mean_nothing_are_stated_to_be_unlearnable():
 
 
 def test_the_head_and_its_folds_are_those_of_scikit_learn(teacher, photos, more, monkeypatch):
-    solved = spied(monkeypatch, grafting, "solve_head")
-    regraft.distill(teacher, photos / "train", unlabelled=more, **QUICK)
-    (((head, stages, probe, folds, teachers), out_of_fold),) = solved
-    features, count = head.embed(stages).double().numpy(), len(probe.rows)
+    solve, checked = grafting.solve_head, []
 
-    def fitted(answers, without=()):
-        rows = np.setdiff1d(np.arange(len(features)), without)
-        return Ridge(alpha=0.1).fit(features[rows], torch.cat([probe.targets.double(), answers]).numpy()[rows])
+    def compared(head, stages, probe, folds, teachers):
+        out_of_fold, features = solve(head, stages, probe, folds, teachers), head.embed(stages).double().numpy()
 
-    np.testing.assert_allclose(head(stages)[:count], fitted(teachers[0]).predict(features[:count]), atol=1e-4)
-    for rows, answers in zip(folds, teachers[1:], strict=True):
-        np.testing.assert_allclose(out_of_fold[rows], fitted(answers, rows).predict(features[rows]), atol=1e-4)
+        def answers_of(answers, without=()):
+            rows, targets = np.setdiff1d(np.arange(len(features)), without), torch.cat([probe.targets, answers]).numpy()
+            return Ridge(alpha=0.1).fit(features[rows], targets[rows]).predict(features)
+
+        np.testing.assert_allclose(head(stages), answers_of(teachers[0]), atol=1e-4)
+        for rows, answers in zip(folds, teachers[1:], strict=True):
+            np.testing.assert_allclose(out_of_fold[rows], answers_of(answers, rows)[rows], atol=1e-4)
+            checked.extend(rows)
+        return out_of_fold
+
+    monkeypatch.setattr(grafting, "solve_head", compared)
+    assert regraft.distill(teacher, photos / "train", unlabelled=more, **QUICK).validation.images == len(checked)
 
 
 @pytest.mark.parametrize("labelled", [tagged_set, measured_set])
@@ -160,12 +164,14 @@ def test_teacher_and_student_see_the_same_crops(teacher, photos, monkeypatch):
     )
 
 
-def test_a_teacher_that_was_trained_on_the_labels_leaves_the_accuracy_unstated(photos, caplog):
+def test_a_teacher_that_was_trained_on_the_labels_leaves_the_accuracy_unstated(photos, tmp_path, caplog):
     teacher = regraft.fit(photos / "train", head="finetune", epochs=1, **TINY)
     student = regraft.distill(teacher, photos / "train", **QUICK)
     assert (student.validation, student.out_of_fold) == (None, [])
     assert "give --test" in caplog.text
     assert regraft.distill(teacher, photos / "train", test=photos / "test", **QUICK).test.images == 18
+    student.save(tmp_path / "student")  # whose encoder has learnt those labels at second hand
+    assert regraft.distill(tmp_path / "student", photos / "train", **QUICK).validation is None
 
 
 def test_a_threshold_is_the_students_own(photos, more):
@@ -173,15 +179,22 @@ def test_a_threshold_is_the_students_own(photos, more):
     student = regraft.distill(teacher, photos / "train", unlabelled=more, test=photos / "test", **QUICK)
     assert student.operating_point.threshold != teacher.operating_point.threshold
     assert student.test.recall > 0.7
-    assert regraft.distill(teacher, photos / "test", holdout=0, **QUICK).operating_point is None
+    with pytest.raises(RegraftError, match="keep holdout above 0"):
+        regraft.distill(teacher, photos / "test", holdout=0, **QUICK)
+    tuned = regraft.fit(photos / "train", normal="down", recall=0.8, head="finetune", epochs=1, **TINY)
+    with pytest.raises(RegraftError, match="no image is left to set a student's threshold"):
+        regraft.distill(tuned, photos / "train", **QUICK)
 
 
-def test_a_teacher_of_other_labels_is_noticed(teacher, caplog):
-    images, labels = striped_set(8, seed=3)
-    regraft.distill(teacher, images, np.array(teacher.classes)[labels], **QUICK)
-    assert "does not seem to have learnt" not in caplog.text
-    regraft.distill(teacher, images, np.array(teacher.classes)[labels - 1], **QUICK)
-    assert "does not seem to have learnt" in caplog.text
+def test_the_figure_holds_for_a_teacher_of_other_labels_or_of_fewer(teacher, capsys):
+    (images, labels), (new, truth), names = striped_set(8, seed=3), striped_set(10, seed=4), np.array(teacher.classes)
+    regraft.distill(teacher, images, names[labels], **QUICK)
+    assert "has not learnt all" not in capsys.readouterr().err
+    student = regraft.distill(teacher, images, names[labels - 1], unlabelled=striped_set(20, seed=5)[0], **QUICK)
+    assert student.validation.accuracy == pytest.approx(regraft.evaluate(student, new, names[truth - 1]).accuracy, 0.15)
+    capsys.readouterr()
+    regraft.distill(regraft.fit(images[::2], labels[::2], **TINY), images, labels, **QUICK)
+    assert "has not learnt all" in capsys.readouterr().err
 
 
 def test_a_stopped_run_resumes_to_the_same_student(teacher, photos, more, tmp_path, monkeypatch, without_page):

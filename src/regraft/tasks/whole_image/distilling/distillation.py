@@ -16,7 +16,6 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.encoders.encoder import POOLED, Encoder
 from regraft.networks.encoders.opening import open_encoder
-from regraft.networks.head_names import head_family
 from regraft.networks.pooling import SPREAD
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.distillation import (
@@ -29,7 +28,12 @@ from regraft.tasks.distillation import (
     largest_within_latency,
 )
 from regraft.tasks.learner import Job, TrainingData
-from regraft.tasks.whole_image.distilling.student import MOST_REFERENCES, graft_head, train_student
+from regraft.tasks.whole_image.distilling.student import (
+    MOST_REFERENCES,
+    embedding_depends_on_labels,
+    graft_head,
+    train_student,
+)
 from regraft.tasks.whole_image.distilling.transfer_set import MOST_IMAGES, TransferSet, transfer_set
 from regraft.tasks.whole_image.learners.context import FitContext
 from regraft.tasks.whole_image.model import Model, head_on, store_at
@@ -80,6 +84,20 @@ class WholeImageDistillation(Distillation[TransferSet]):
             raise RegraftError(
                 f"{data.train.labelled.origin} has too few labelled images to set a student's confidence on. Give at "
                 f"least {_LEAST_IMAGES} distinct images or groups, with two or more of a class."
+            )
+        is_fair = not embedding_depends_on_labels(self.teacher)
+        if (alarm := self.teacher.task_definition.alarm) and not self.job.settings.holdout:
+            raise alarm.lacks_held_out_images()
+        if alarm and not is_fair:
+            raise RegraftError(
+                "This teacher's features were trained on the labels, so no image is left to set a student's threshold "
+                "on. Fit the teacher with --head joined, or without --recall and --false-alarms."
+            )
+        if not (is_fair or data.images_to_score):
+            warn(
+                "This teacher's features were trained on the labels, so no labelled image can test the student "
+                "fairly, and its confidence may be too high. To learn its accuracy, give --test images that the "
+                "teacher has not seen."
             )
 
     def choose(self, timed: Timer) -> StudentChoice:
@@ -144,24 +162,13 @@ class WholeImageDistillation(Distillation[TransferSet]):
             images_to_score=data.images_to_score,
         )
         history = train_student(context, targets, self.job.settings)
-        grafted = graft_head(context, targets)
-        model, counts = grafted.model, targets.counts
-        model.held_out = grafted.out_of_fold
-        if head_family(self.teacher.head) not in ("joined", "linear"):
-            model.held_out = None
-            if not data.images_to_score:
-                warn(
-                    "This teacher's features were trained on the labels, so no labelled image can test the student "
-                    "fairly, and its confidence may be too high. To learn its accuracy, give --test images that the "
-                    "teacher has not seen."
-                )
-        if model.operating_point and not model.held_out:
-            model.operating_point = None
-            warn("The student's threshold was set on images that it has learnt from. Check it with `regraft evaluate`.")
+        (model, surrogate_outputs), counts = graft_head(context, targets, self.teacher), targets.counts
+        if (alarm := context.task.alarm) and not model.held_out:
+            raise alarm.lacks_held_out_images()
         return Student(
             model=model,
             held_out=model.held_out,
-            teacher_outputs=grafted.surrogate_outputs,
+            teacher_outputs=surrogate_outputs,
             history=history,
             encoder_learnt=counts._replace(labelled=counts.labelled - len(targets.held_out)),
             head_learnt=f"{counted(counts.labelled, 'label')}, and the teacher's answers for the rest",

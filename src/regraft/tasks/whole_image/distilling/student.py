@@ -7,20 +7,19 @@
 The teacher's answers depend on every label, but its embeddings on none. So labels reach the student only through the
 head, which is cheap to solve again. Each fold is scored by a head that has learnt from a surrogate teacher: a ridge
 head on the real teacher's embeddings, fitted without that fold. Only images that the student's encoder has never seen
-are scored, as it imitates the teacher far better on the others.
+are scored, as it imitates the teacher far better on the others. The stages' weights that score an image are chosen
+without it too.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.core.progress import warn
+from regraft.core.progress import say
 from regraft.core.settings import DistillSettings
 from regraft.data.folds import sample_by_class
-from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, tensors
 from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.networks.augment.presets import preset_named
@@ -30,7 +29,7 @@ from regraft.networks.heads import JoinedHead, standardising_head
 from regraft.networks.pooling import base_stage, joint_embedding
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.learner import MARGIN
-from regraft.tasks.task import Evaluation, Outputs
+from regraft.tasks.task import Outputs
 from regraft.tasks.whole_image.distilling.transfer_set import TransferSet
 from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
 from regraft.tasks.whole_image.learners.context import SAMPLE_IMAGES, FitContext
@@ -38,6 +37,7 @@ from regraft.tasks.whole_image.learners.costs import finishing_seconds, solving_
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import kernel_weights
 from regraft.tasks.whole_image.model import Model
+from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES as MOST_REFERENCES_OF_FIT
 from regraft.train.batches import LiveViews
 from regraft.train.distillation import FeatureDistillation
 from regraft.train.loop import History
@@ -49,19 +49,18 @@ _MOST_SURROGATE_LABELS = 1000
 _FOLDS = 10
 _FOLDS_OF_MANY_LABELS = 4
 _MANY_LABELS = 400
+_NEARLY_ALL = 0.9  # of the labels
 _NEGLIGIBLE_ERROR = 0.005  # a mean square, of probabilities or standardised values
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Grafted:
-    model: Model[Any, Any]
-    out_of_fold: Evaluation[Any] | None  # on the held-out images
-    surrogate_outputs: Outputs  # for the same images, each from a surrogate teacher that was fitted without it
+def embedding_depends_on_labels(teacher: Model[Any, Any]) -> bool:
+    """Return whether the teacher's embedding is its head's, and not that of stages which no label has trained.
 
-
-def student_branch(context: FitContext) -> Branch:
-    """Return the stages that the head reads."""
-    return context.with_spreads(context.branch)
+    A search leaves an adapted encoder out of the embedding. The first release did not, and had no `inverse_kernel`.
+    """
+    detector, is_alone = teacher.network.ood_detector, len(teacher.network.branches) == 1
+    is_frozen = detector.inverse_kernel is None and is_alone and teacher.head in ("joined", "linear")
+    return detector.compared is None and not is_frozen
 
 
 def train_student(context: FitContext, transfer: TransferSet, settings: DistillSettings) -> History:
@@ -91,40 +90,57 @@ def _last_frozen_stage(encoder: Encoder, settings: DistillSettings) -> str:
 
 
 def _grafting_seconds(context: FitContext, transfer: TransferSet) -> float:
-    branch = student_branch(context)
+    branch = context.with_spreads(context.branch)
     pace, width = context.seconds_per_image(branch), sum(shape[0] for shape in branch.shapes)
     labelled = len(context.train)
     images = labelled + min(len(transfer.rows_without_label), _MOST_ANSWERS)
     surrogates = _fold_count(labelled) * solving_seconds(min(labelled, _MOST_SURROGATE_LABELS), width)
-    return finishing_seconds(context, pace) + MARGIN * pace * images + 2 * solving_seconds(images, width) + surrogates
+    return finishing_seconds(context, pace) + MARGIN * pace * images + 5 * solving_seconds(images, width) + surrogates
 
 
-def graft_head(context: FitContext, transfer: TransferSet) -> Grafted:
-    """Return the finished student. `context.train` holds the labelled images of the transfer set, in its order."""
-    task, probe, branch = context.task, context.probe, student_branch(context)
+def graft_head(context: FitContext, transfer: TransferSet, teacher: Model[Any, Any]) -> tuple[Model[Any, Any], Outputs]:
+    """Return the finished student, and for its held-out images the outputs of surrogates that were fitted without them.
+
+    `context.train` holds the labelled images of the transfer set, in its order.
+    """
+    task, probe, branch = context.task, context.probe, context.with_spreads(context.branch)
     answered = transfer.rows_without_label[:_MOST_ANSWERS]
     extractor = FeatureExtractor(context.inference, cache="none")
     labelled = tensors(extractor([branch], context.train))
     others = tensors(extractor([branch], transfer.store.subset(answered)))
     stages = [torch.cat(pair) for pair in zip(labelled, others, strict=True)]
-    answers = task.soft_targets({name: values[answered] for name, values in transfer.outputs.items()})
+
+    def answers_of(surrogate: _Surrogate) -> Tensor:
+        return task.soft_targets(surrogate(transfer.embeddings[answered]))
 
     # Where nothing was held out, the confidence is still better set on images that the encoder has seen than on none.
     held_out = transfer.held_out[probe.folds.validated[transfer.held_out]]
     scored = held_out if len(held_out) else np.flatnonzero(probe.folds.validated)
-    head = standardising_head(stages, task.output_count)
-    head.shares.copy_(stage_weights(head, stages, probe, scored, answers))
-
     folds = [scored[rows] for rows in probe.folds.subset(scored).merged(_fold_count(len(probe.rows)))]
     surrogates = [_Surrogate(probe, transfer, fold) for fold in folds]
-    embeddings = transfer.embeddings[answered]
-    teachers = [answers, *(task.soft_targets(surrogate(embeddings)) for surrogate in surrogates)]
-    out_of_fold = solve_head(head, stages, probe, folds, teachers)
+    surrogate_outputs = _out_of_fold_outputs(surrogates, folds, transfer)
+    answers = task.soft_targets({name: values[answered] for name, values in transfer.outputs.items()})
+    if _is_behind(teacher, probe, transfer, scored, surrogate_outputs):
+        say("The teacher has not learnt all these labels, so its last layer is fitted to them before it teaches.")
+        answers = answers_of(_Surrogate(probe, transfer, np.arange(0)))
 
+    head, out_of_fold = standardising_head(stages, task.output_count), torch.zeros(probe.targets.shape)
+    for half in range(min(2, len(folds))):
+        own = np.concatenate(folds[half::2])
+        if len(rest := np.setdiff1d(scored, own)):
+            weights = stage_weights(head, stages, probe, rest, answers_of(_Surrogate(probe, transfer, own)), own)
+            head.shares.copy_(weights)
+        out_of_fold += solve_head(head, stages, probe, folds[half::2], [answers, *map(answers_of, surrogates[half::2])])
+    head.shares.copy_(stage_weights(head, stages, probe, scored, answers, np.arange(0)))
+    solve_head(head, stages, probe, [], [answers])
+
+    # Stages that have learnt from labels, through the teacher's embedding, must not pass for frozen ones in turn.
+    is_fair = not embedding_depends_on_labels(teacher)
     compared = [place for place, stage in enumerate(branch.stages) if stage == base_stage(stage)]
 
     def embedded(rows: np.ndarray) -> Embedded:
-        return Embedded(rows, joint_embedding([labelled[place][rows] for place in compared]))
+        own = [stage[rows] for stage in labelled]
+        return Embedded(rows, joint_embedding([own[place] for place in compared]) if is_fair else head.embed(own))
 
     model, evaluation = calibrated_model(
         context,
@@ -132,26 +148,25 @@ def graft_head(context: FitContext, transfer: TransferSet) -> Grafted:
         head=head,
         cut=context.branch.stages[-1],
         references=embedded(sample_by_class(probe.folds.strata, MOST_REFERENCES, least_a_class=1)),
-        compared=compared,
+        compared=compared if is_fair else None,
         held_out=embedded(scored),
         scores=out_of_fold[scored],
         is_cross_validated=True,
     )
-    if not len(held_out):
-        return Grafted(model=model, out_of_fold=None, surrogate_outputs={})
-    surrogate_outputs = _out_of_fold_outputs(surrogates, folds, transfer)
-    _warn_if_teacher_is_behind(context, transfer, scored, surrogate_outputs)
-    return Grafted(model=model, out_of_fold=evaluation, surrogate_outputs=surrogate_outputs)
+    model.held_out = evaluation if is_fair and len(held_out) else None
+    return model, surrogate_outputs if model.held_out else {}
 
 
 def _fold_count(labelled: int) -> int:
     return _FOLDS_OF_MANY_LABELS if labelled > _MANY_LABELS else _FOLDS
 
 
-def stage_weights(head: JoinedHead, stages: list[Tensor], probe: Probe, scored: np.ndarray, answers: Tensor) -> Tensor:
+def stage_weights(
+    head: JoinedHead, stages: list[Tensor], probe: Probe, scored: np.ndarray, answers: Tensor, left_out: np.ndarray
+) -> Tensor:
     """Weigh the stages as `fit` does. Only `scored` images count, as the trained stages look too good on the others."""
     scored = scored[sample_by_class(probe.folds.strata[scored], SAMPLE_IMAGES // 2, least_a_class=1)]
-    rest = np.setdiff1d(np.arange(len(stages[0])), scored)
+    rest = np.setdiff1d(np.arange(len(stages[0])), np.concatenate([scored, left_out]))
     rest = rest[:: len(rest) // (SAMPLE_IMAGES - len(scored)) + 1]
     targets = torch.cat([probe.targets.float(), answers])
     ridge = probe.subset(scored).ridge.with_pseudo_labels(targets[rest], torch.ones(len(rest)))
@@ -206,15 +221,13 @@ def _out_of_fold_outputs(surrogates: list[_Surrogate], folds: list[np.ndarray], 
     return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 
-def _warn_if_teacher_is_behind(
-    context: FitContext, transfer: TransferSet, rows: np.ndarray, surrogate_outputs: Outputs
-) -> None:
-    """A surrogate that beats the teacher on the teacher's own training images flatters the student."""
-    task, targets = context.task, context.probe.targets[rows]
+def _is_behind(
+    teacher: Model[Any, Any], probe: Probe, transfer: TransferSet, rows: np.ndarray, surrogate_outputs: Outputs
+) -> bool:
+    """Return whether the teacher has learnt fewer labels than the surrogates, or others. They would then flatter it."""
+    learnt = len(teacher.network.ood_detector.references)  # one for each of its training images, up to a limit
+    if learnt not in (MOST_REFERENCES, MOST_REFERENCES_OF_FIT) and learnt < _NEARLY_ALL * len(probe.rows):
+        return True
+    task, targets = probe.task, probe.targets[rows]
     teacher_error = (task.soft_targets(transfer.labelled_outputs)[rows] - targets).square().mean()
-    surrogate_error = (task.soft_targets(surrogate_outputs) - targets).square().mean()
-    if teacher_error > surrogate_error + _NEGLIGIBLE_ERROR:
-        warn(
-            "The teacher does not seem to have learnt these labels, so the student may do worse than is stated for "
-            "held-out images. Fit the teacher to them first."
-        )
+    return bool(teacher_error > (task.soft_targets(surrogate_outputs) - targets).square().mean() + _NEGLIGIBLE_ERROR)
