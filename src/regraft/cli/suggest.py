@@ -38,6 +38,6 @@ def suggest(
     if json:
         show_json(files)
     elif out is None:
-        write_suggestions(files, sys.stdout)
+        write_suggestions(files, sys.stdout, random)
     else:
         show(f"Table: {out}\nContact sheet: {Path(out).with_suffix('.html')}")

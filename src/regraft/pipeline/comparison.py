@@ -108,10 +108,11 @@ def compared(
 ) -> Comparison:
     """Set the two side by side, on the split that both were scored on, or else on the student's held-out images."""
     if evaluation and not split:  # the teacher has learnt these images, so its own answers for them would say nothing
-        teacher, split = (
-            replace(teacher, outputs=student.teacher_outputs),
-            "held-out" if student.teacher_outputs else "stated",
-        )
+        assert student.held_out
+        held_out, scored = ([id(item) for item in own.labelled.items] for own in (student.held_out, evaluation))
+        rows = np.flatnonzero(np.isin(held_out, scored))  # fewer, if only some were picked at random
+        teacher = replace(teacher, outputs=outputs_of_row(student.teacher_outputs, rows))
+        split = "held-out" if student.teacher_outputs else "stated"
     return Comparison(
         task=student.model.task_definition,
         teacher=teacher,

@@ -13,6 +13,7 @@ from regraft.core.progress import collected_warnings, say, warn
 from regraft.core.run_folder import REPORT
 from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.image_set import UNLABELLED, ImageSet
+from regraft.data.images.items import ways_picked
 from regraft.data.sources import Data, training_split
 from regraft.data.store import build_store
 from regraft.pipeline.reading import Images, Request, pinned_for_fit, read_images, read_labels
@@ -156,13 +157,13 @@ def _most_unlabelled(entry: TaskEntry[Any], learner: Learner[Any], images: Image
 
 
 def _warn_if_hand_picked(train: ImageSet) -> None:
+    """Only a table's column `picked` can tell how its images were chosen."""
     without_label = int((train.labels == UNLABELLED).sum()) + train.without_row
     labelled = int((train.labels != UNLABELLED).sum())
-    if labelled < _HAND_PICKED_SHARE * (labelled + without_label):
+    if labelled < _HAND_PICKED_SHARE * (labelled + without_label) and not any(ways_picked(train.items)):
         warn(
-            f"Only {labelled:,} of the {labelled + without_label:,} images have a label. If they are typical or easy "
-            "ones, such as `regraft suggest` picks, the model does worse on the rest than the figures say. To check, "
-            "label a few that `regraft suggest --random` picks, and run `regraft evaluate` on those."
+            f"Only {labelled:,} of the {labelled + without_label:,} images have a label, and the figures hold for "
+            "images like those. For a figure of them all, also label some that `regraft suggest --random` picks."
         )
 
 

@@ -8,17 +8,20 @@ import numpy as np
 
 from regraft.core.budget import Budget
 from regraft.core.processes import on_first_process
-from regraft.core.progress import warn
+from regraft.core.progress import say, warn
 from regraft.core.run_folder import claimed_run
+from regraft.core.text import counted
 from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts
 from regraft.data.folds import Folds, random_sample
 from regraft.data.image_set import ImageSet
+from regraft.data.images.items import TYPICAL, ways_picked
 from regraft.data.store import PixelStore, build_store
 from regraft.networks.runtime.inference import Inference
 from regraft.pipeline.reading import Images, Request
+from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel
 from regraft.tasks.learner import Job, TrainingData
-from regraft.tasks.task import Evaluation, Task
+from regraft.tasks.task import LEAST_IMAGES, Evaluation, Task
 from regraft.train.launching import launch
 
 
@@ -70,6 +73,20 @@ def _new_images(images: ImageSet, labelled: list[PixelStore]) -> PixelStore | No
     return store.subset(rows)
 
 
+def fair_part(model: FittedModel[Any, Any], held_out: Evaluation[Any] | None) -> Evaluation[Any] | None:
+    """Return the held-out images that stand for new ones. Of those that `suggest` picked, only the random ones do."""
+    entry = model.task_definition.entry
+    if not held_out or Ability.SUGGEST not in entry.abilities:
+        return held_out
+    if held_out.at_random:
+        say(f"The figures are from the {counted(len(held_out.at_random.labelled), 'image')} picked at random.")
+    elif TYPICAL in ways_picked(entry.images(held_out.labelled).items):
+        warn(f"No figure is stated, as it needs {LEAST_IMAGES} images picked at random. `regraft suggest` picks more.")
+    else:
+        return held_out
+    return held_out.at_random
+
+
 def score_and_save(
     job: Job[Any], model: FittedModel[Any, Any], held_out: Evaluation[Any] | None, scored: Mapping[str, Any]
 ) -> Evaluation[Any] | None:
@@ -82,7 +99,7 @@ def score_and_save(
     if (alarm := model.task_definition.alarm) and model.operating_point:
         for text in alarm.shortfalls(model.operating_point):
             warn(text)
-    evaluation = model.evaluation(scored["validation"]) if "validation" in scored else held_out
+    evaluation = model.evaluation(scored["validation"]) if "validation" in scored else fair_part(model, held_out)
     model.validation = evaluation and evaluation.scores
     save()  # first, as scoring the test images may take long
     if "test" in scored:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 import numpy as np
+from torch import Tensor
 
 from regraft.core.csv_output import write_table
 from regraft.core.errors import RegraftError
@@ -13,6 +14,7 @@ from regraft.core.progress import collected_warnings, say, warn
 from regraft.core.settings import FitSettings
 from regraft.data.folds import random_sample
 from regraft.data.image_set import ImageSet
+from regraft.data.images.items import RANDOM, TYPICAL
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
 from regraft.features.branch import Branch
@@ -28,6 +30,7 @@ from regraft.tasks.entry import Ability
 _MOST_COMPARED = 5000
 _MOST_PICKS = 2500
 _THUMBNAIL_SIDE = 160
+_PICKS_A_RANDOM_ONE = 3
 
 
 def suggest(
@@ -43,14 +46,17 @@ def suggest(
 ) -> list[str]:
     """Pick the images that are most worth labelling: those that best stand for all of them.
 
+    Those are easier than the rest, so every third pick is drawn at random. The table marks which, and `fit` states its
+    accuracy from them.
+
     Args:
         images: Files, folders, Parquet, or images in memory.
         count: How many to pick, up to 2,500.
         model: A model of what is labelled so far, or its folder or file. Its images count as picked already.
-        random: Pick at random among the images that `model` has not learnt from, to check its accuracy on them.
+        random: Draw every pick at random, among the images that `model` has not learnt from.
         out: A .csv table to write, for you to fill in. A page with the pictures goes beside it.
         overwrite: Replace those two files.
-        seed: The seed of `random`, and of the sample that is taken from more than 5,000 images.
+        seed: The seed of the random picks, and of the sample that is taken from more than 5,000 images.
         device: Where to run the encoder.
 
     Returns:
@@ -79,36 +85,35 @@ def suggest(
         found = found.subset(random_sample(len(found), _MOST_COMPARED, settings.seed))
         if random:
             store, picks = _at_random(found, count, fitted, settings.seed)
-        elif fitted:
-            store, embeddings, known = fitted.embeddings(found)
-            picks = representatives(embeddings, count, known)
         else:
-            store, picks = _representatives(found, count, settings)
+            store, embeddings, known = fitted.embeddings(found) if fitted else _embeddings(found, settings)
+            picks = representatives(embeddings, count, known, _is_random_turn, settings.seed)
         if len(picks) < count:
             warn(f"{found.origin} holds only {len(picks):,} distinct images that are not labelled yet.")
     picked = store.subset(np.array(picks, np.int64))
     files = [item.name for item in picked.images.items]
     if table and sheet:
         with atomic(table) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-            write_suggestions(files, file)
+            write_suggestions(files, file, random)
         write_contact_sheet(sheet, picked, table.name, warnings, is_random=random)
-    if not random:
-        say(
-            "These are typical images, so the accuracy that `fit` states for them will be too high. "
-            "`regraft suggest --random` picks a few to check it on."
-        )
     return files
 
 
-def write_suggestions(files: Sequence[str], out: TextIO) -> None:
-    write_table(("file", "label"), ((file, "") for file in files), out)
+def write_suggestions(files: Sequence[str], out: TextIO, is_all_random: bool) -> None:
+    ways = (RANDOM if is_all_random or _is_random_turn(turn) else TYPICAL for turn in range(len(files)))
+    write_table(("file", "label", "picked"), ((file, "", way) for file, way in zip(files, ways, strict=True)), out)
 
 
-def _representatives(images: ImageSet, count: int, settings: FitSettings) -> tuple[PixelStore, list[int]]:
+def _is_random_turn(turn: int) -> bool:
+    """The two kinds take turns, so that whoever stops labelling early has both."""
+    return (turn + 1) % _PICKS_A_RANDOM_ONE == 0
+
+
+def _embeddings(images: ImageSet, settings: FitSettings) -> tuple[PixelStore, Tensor, None]:
     encoder = open_encoder(settings)
     store = build_store(images, encoder.spec.size)
     features = FeatureExtractor(Inference.on(settings.device))([Branch(encoder, encoder.stages)], store)
-    return store, representatives(joint_embedding(tensors(features)), count)
+    return store, joint_embedding(tensors(features)), None
 
 
 def _at_random(images: ImageSet, count: int, model: Any, seed: int) -> tuple[PixelStore, list[int]]:

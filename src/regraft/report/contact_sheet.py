@@ -11,14 +11,12 @@ from regraft.report.page import Section, write_page
 
 def write_contact_sheet(path: Path, picked: PixelStore, table: str, warnings: Sequence[str], is_random: bool) -> None:
     pictures = [thumbnail(picked, row, f"Row {row + 2}") for row in range(len(picked))]
-    reading = f"Write each image's label in its row of {table}, and pass that file to "
-    if is_random:
-        reading += "regraft evaluate --labels. They were picked at random, so they show how the model really does."
-    else:
-        reading += (
-            "regraft fit --labels. The most useful come first. They are typical images, so the accuracy that fit "
-            "states for them will be too high: regraft suggest --random picks a few to check it on."
-        )
+    reading = f"Write each image's label in its row of {table}, and pass that file to regraft fit --labels. " + (
+        "They were picked at random, so regraft evaluate --labels also shows on them how a model really does."
+        if is_random
+        else "The most useful come first. Skip none, and keep the column 'picked': it marks the images that were "
+        "picked at random, from which fit states the accuracy."
+    )
     answer = f"Label {'these' if len(picked) > 1 else 'this'} {counted(len(picked), 'image')} next."
     write_page(
         path,

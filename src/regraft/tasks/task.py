@@ -143,6 +143,7 @@ class Evaluation(Generic[Labelled]):
     labelled: Labelled
     outputs: Outputs
     scores: TaskScores
+    at_random: "Evaluation[Labelled] | None" = None  # the part that is marked as picked at random, if there is one
 
 
 class Task(ABC, Generic[Labelled]):
@@ -225,5 +226,5 @@ class Task(ABC, Generic[Labelled]):
     def from_json(cls, config: dict[str, Any]) -> Self: ...
 
 
-def outputs_of_row(outputs: Outputs, row: int) -> Outputs:
+def outputs_of_row(outputs: Outputs, row: int | np.ndarray) -> Outputs:
     return {name: values[row] for name, values in outputs.items()}

@@ -393,7 +393,7 @@ def test_suggest_skips_what_is_labelled_and_its_table_goes_to_fit(photos, model_
     assert "not labelled yet" in caplog.text
     assert (tmp_path / "next.html").read_text().count("<img") == len(files)
     rows = list(csv.reader((tmp_path / "next.csv").open()))
-    assert rows == [["file", "label"], *([file, ""] for file in files)]
+    assert [row[:2] for row in rows] == [["file", "label"], *([file, ""] for file in files)]
     (tmp_path / "next.csv").write_text("file,label\n" + "".join(f"{file},{file.split('/')[-2]}\n" for file in files))
     assert len(regraft.fit(photos / "test", tmp_path / "next.csv", **TINY).classes) == 3
     for arguments, message in [({"count": 0}, "between 1 and"), ({"out": tmp_path / "next.csv"}, "already exists")]:

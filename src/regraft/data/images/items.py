@@ -1,11 +1,13 @@
 """One image, wherever it lies: in a file, in memory or in a torch Dataset."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from regraft.core.text import canonical
+
+RANDOM, TYPICAL = "random", "typical"  # how an image was picked for labelling
 
 
 class Item(Protocol):
@@ -32,6 +34,7 @@ class FileItem:
 
     path: str
     group: str = ""
+    picked: str = ""  # RANDOM or TYPICAL, if its table says
 
     @property
     def name(self) -> str:
@@ -76,3 +79,8 @@ class MemoryItem:
 
     def stamp(self) -> None:
         return None
+
+
+def ways_picked(items: Iterable[Item]) -> list[str]:
+    """Return how each image was picked for labelling, or an empty string where nothing says."""
+    return [getattr(item, "picked", "") for item in items]

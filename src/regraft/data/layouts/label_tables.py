@@ -40,6 +40,7 @@ class _Row:
     label: str
     group: str
     split: str
+    picked: str
 
     @property
     def place(self) -> str:
@@ -92,7 +93,8 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         are_cells |= own.are_cells
         for n, written in enumerate(table.texts(image)):
             if written.strip("./\\ ") and written.casefold() not in _TOTALS:
-                rows.append(_Row(table, n, written, own.labels[n], own.groups[n], own.splits[n] or table.split))
+                split = own.splits[n] or table.split
+                rows.append(_Row(table, n, written, own.labels[n], own.groups[n], split, own.picks[n]))
             else:
                 skipped.append(Skipped(f"{table.place(n)} of {name}", "names no image"))
 
@@ -106,7 +108,7 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         folder_name, folder_split = folder_splits.get(os.path.dirname(path), ("", ""))
         is_class_folder = folder_name.casefold() == row.label.casefold()
         split = row.split or (not is_class_folder and folder_split) or "train"
-        found.append((FileItem(path, row.group), row.label, split))
+        found.append((FileItem(path, row.group, row.picked), row.label, split))
 
     if folder and any(os.path.abspath(path) not in by_file for path in images):
         photos, masks = without_masks(folder, images)
@@ -206,5 +208,5 @@ def _merged(first: _Row, repeat: _Row, columns: Columns) -> _Row:
                 "Keep one of them, or add --task multilabel if an image can have several labels."
             )
         label = tags_cell(tags + more)
-    kept = first if first.label else repeat
+    kept = replace(first if first.label else repeat, picked=first.picked or repeat.picked)
     return replace(kept, label=label, group=first.group or repeat.group, split=first.split or repeat.split)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from regraft.core.errors import RegraftError, quoted, some, unknown
+from regraft.data.images.items import RANDOM, TYPICAL
 from regraft.data.split_names import split_in, split_named, words_of
 from regraft.data.tables.columns import (
     ONE_HOT_TABLE,
@@ -63,6 +64,7 @@ class Labelling:
     labels: list[str]
     groups: list[str]
     splits: list[str]
+    picks: list[str]  # RANDOM or TYPICAL, as `suggest` marks its rows
     columns_used: str = "images only"  # in words, for the user
     unused: tuple[str, ...] = ()
     are_cells: bool = False  # as in `Labels`
@@ -71,7 +73,7 @@ class Labelling:
 def without_labels(table: Table) -> Labelling:
     """Return the labelling for work that wants only a table's images."""
     nothing = [""] * len(table.row_numbers)
-    return Labelling(nothing, nothing, nothing)
+    return Labelling(nothing, nothing, nothing, nothing)
 
 
 def read_labelling(table: Table, image: int, columns: Columns, labels_optional: bool = False) -> Labelling:
@@ -91,7 +93,9 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
     named = [] if is_roboflow else [i for i in columns.label_candidates(header) if i != image]
     others = [i for i in range(len(header)) if i not in (image, *named, *group, *table.bulky)]
     split, splits = ([], empty) if is_roboflow else _stated_splits(table, others, has_label=bool(named))
-    others = [i for i in others if i not in split]
+    ways = {i: [text.casefold() for text in table.texts(i)] for i in others if column_key(header[i]) == "picked"}
+    picked = [i for i, own in ways.items() if {RANDOM, TYPICAL} & set(own)][:1]
+    others = [i for i in others if i not in (*split, *picked)]
 
     if columns.label is None and len(named) == 1 and len(others) > 1 and _is_one_of_each(table, [*named, *others]):
         named, others = [], sorted([*named, *others])  # one of the classes is called `target` or `label`
@@ -119,13 +123,15 @@ def read_labelling(table: Table, image: int, columns: Columns, labels_optional: 
             _refuse_denials(table, i, texts, repeats)
 
     roles = {"images": [image], "labels one-hot" if is_one_hot else "labels": label, "splits": split, "groups": group}
-    rest = [i for i in range(len(header)) if i not in (image, *label, *group, *split)]
+    roles["random picks"] = picked
+    rest = [i for i in range(len(header)) if i not in (image, *label, *group, *split, *picked)]
     unused = [f"column {quoted(header[i])}" for i in rest if header[i]]
     unused += [f"column {i + 1}, which has no name" for i in rest if not header[i] and any(table.texts(i))]
     return Labelling(
         labels=texts,
         groups=[label_text(text) for text in table.texts(group[0])] if group else empty,
         splits=splits,
+        picks=[way if way in (RANDOM, TYPICAL) else "" for way in ways[picked[0]]] if picked else empty,
         columns_used=", ".join(f"{role} in {table.names(own)}" for role, own in roles.items() if own),
         unused=(*unused, *table.unused),
         are_cells=labels.are_cells,

@@ -1,15 +1,17 @@
 """The last step of every learner of whole images: from a trained head to a model whose confidence can be trusted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from regraft.data.folds import Folds
+from regraft.data.images.items import RANDOM, ways_picked
 from regraft.features.branch import Branch
 from regraft.networks.heads import Head
-from regraft.tasks.task import Evaluation, Outputs
+from regraft.tasks.task import Evaluation, Outputs, outputs_of_row
 from regraft.tasks.whole_image.learners.context import FitContext
 from regraft.tasks.whole_image.model import Model
 from regraft.tasks.whole_image.network import Network
@@ -60,8 +62,14 @@ def calibrated_model(
         calibration.fit(scores, targets)
         point = calibration.set_threshold(scores, targets, folds.groups)
         outputs = _cross_fitted_outputs(task, scores, targets, folds)
-        metrics = task.metrics(images, outputs, folds.groups)
-        evaluation = Evaluation(images, outputs, task.cross_validated(metrics) if is_cross_validated else metrics)
+
+        def evaluated(rows: np.ndarray) -> Evaluation[Any]:
+            own, own_outputs = images.subset(rows), outputs_of_row(outputs, rows)
+            metrics = task.metrics(own, own_outputs, folds.groups[rows])
+            return Evaluation(own, own_outputs, task.cross_validated(metrics) if is_cross_validated else metrics)
+
+        drawn = np.flatnonzero([way == RANDOM for way in ways_picked(images.items)])
+        evaluation = replace(evaluated(np.arange(len(images))), at_random=evaluated(drawn) if len(drawn) else None)
 
     if task.alarm and point is None:
         raise task.alarm.lacks_held_out_images()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from regraft.core.text import counted
+from regraft.data.images.items import RANDOM, ways_picked
 from regraft.networks.encoders.encoder import PIXELS
 from regraft.networks.pooling import base_stage
 from regraft.report.figures import Line, line_chart
@@ -47,6 +48,8 @@ def _the_model(results: FitResults) -> Section:
         held_out = "images that were kept out of training"
     else:
         held_out = "the training images, each answered by a model that was fitted without it"
+    if not results.has_validation_split and RANDOM in ways_picked(results.train.images.items):
+        held_out += ". Only those that were picked at random count"
     terms = [("What it is", _description(results)), ("Learnt from", counted(len(results.train), "labelled image"))]
     if results.validation:
         terms.append(("Held-out images", f"{results.validation}. These are {held_out}."))

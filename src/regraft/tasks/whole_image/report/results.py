@@ -54,7 +54,7 @@ class FitResults:
 
     @property
     def can_cross_validate(self) -> bool:
-        """Whether there are enough training images to state a figure from them."""
+        """Whether the training images are enough for a figure."""
         return len(np.unique(self.groups)) >= LEAST_IMAGES
 
     @property
