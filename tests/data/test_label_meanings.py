@@ -374,10 +374,10 @@ def test_no_line_of_a_table_starts_a_formula(tmp_path):
     [
         (
             "t.json",
-            '{"0.png": "a", "1.png": "b", "0.png": "b"}',
+            '[{"file": "0.png", "label": "a", "label": "b"}, {"file": "1.png", "label": "b"}]',
             None,
             "two different",
-            ('"0.png": "b"', '"2": "b"'),
+            ('"a", "label": "b"', '"a"'),
             None,
             "a",
         ),

@@ -10,6 +10,7 @@ from typing import Any
 from regraft.core import limits
 from regraft.core.errors import RegraftError
 from regraft.core.extras import require_extra
+from regraft.core.files import unreadable
 from regraft.data.tables.label_cells import cell_text
 
 Rows = dict[int, dict[int, str]]  # the text of each filled cell, by its row from 1 and its column from 0
@@ -35,6 +36,8 @@ def read_sheets(path: Path) -> list[tuple[str, Rows]]:
             return list(_sheets(reader, path))
     except RegraftError:
         raise
+    except PermissionError as error:
+        raise unreadable(path, error) from None
     except Exception as error:  # a damaged workbook raises errors of every kind
         raise RegraftError(f"{path} cannot be read as a workbook ({error}). Open it, and save as CSV UTF-8.") from None
 
