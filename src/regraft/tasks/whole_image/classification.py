@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -175,7 +175,8 @@ class Classification(ImageTask):
         is_defect, is_flagged = self.is_defect(labelled), answers != self.classes.index(self.alarm.normal)
         recall, false_alarms = (float(is_flagged[own].mean()) if own.any() else None for own in (is_defect, ~is_defect))
         needed = scores.images_needed | images_needed(groups, [("defect", is_defect), ("normal image", ~is_defect)])
-        return ThresholdedScores(**vars(scores) | {"images_needed": needed}, recall=recall, false_alarms=false_alarms)
+        scores = replace(scores, images_needed=needed)
+        return ThresholdedScores(**vars(scores), recall=recall, false_alarms=false_alarms)
 
 
 def _weighting(class_weight: ClassWeight | None, classes: Sequence[str]) -> tuple[float, dict[str, float]]:
