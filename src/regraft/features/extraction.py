@@ -83,7 +83,7 @@ class FeatureExtractor:
                 array[rows] = values.reshape(len(rows), *array.shape[1:])
         if processes > 1:
             for array in features:
-                _fill_in_from_other_processes(array)
+                fill_in_from_other_processes(array)
         return features
 
     def draws(self, branch: Branch, store: PixelStore, view: View, count: int, seed: int) -> list[Features]:
@@ -173,7 +173,8 @@ def tensors(features: Sequence[np.ndarray], rows: np.ndarray | slice = slice(Non
     return [torch.from_numpy(np.asarray(stage[rows])) for stage in features]
 
 
-def _fill_in_from_other_processes(array: np.ndarray) -> None:
+def fill_in_from_other_processes(array: np.ndarray) -> None:
+    """Complete an array of which each process has computed every n-th row, starting at its rank."""
     processes = process_count()
     step = processes * max(1, _VALUES_A_MESSAGE * len(array) // max(1, array.size))
     for start in range(0, len(array), step):

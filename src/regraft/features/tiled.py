@@ -33,9 +33,11 @@ class TiledBranch(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """Return (frames, patches, channels), row by row, for frames of a size that the tiling has given."""
-        return centred_patches(
-            self.tiling.mapped(lambda tiles: joined_maps(self.branch(tiles), self.tiling.tile), frames)
-        )
+        return centred_patches(self.tiling.mapped(self.of_tiles, frames))
+
+    def of_tiles(self, tiles: Tensor) -> Tensor:
+        """Return the joined stages of some tiles, as (tiles, channels, rows, columns)."""
+        return joined_maps(self.branch(tiles), self.tiling.tile)
 
     def grid(self, aspect: float) -> tuple[int, int]:
         """Return the rows and columns of patches in an image of that width over height."""

@@ -19,15 +19,13 @@ _PATCH_SIDES = (8, 16)  # pixels. Finer maps say little, and coarser ones lose s
 _STAGES = 3
 
 
-def patch_stages(encoder: Encoder, cut: str | None) -> list[str]:
-    """Return the stages whose patches are read: the deepest three, up to the cut, that are fine enough."""
+def patch_stages(encoder: Encoder, cut: str | None, count: int = _STAGES, coarsest: int = _PATCH_SIDES[1]) -> list[str]:
+    """Return the stages whose patches are read: the deepest `count`, up to the cut, that are fine enough."""
     maps = [stage for stage in encoder.stages_through(cut or POOLED) if stage not in (PIXELS, POOLED)]
     if not maps:
         raise RegraftError(f"Patches are read from a network's stages, and --cut {cut} leaves none. Leave it out.")
-    suited = [
-        stage for stage in maps if _PATCH_SIDES[0] <= patch_side(encoder, stage) <= _PATCH_SIDES[1] or stage == cut
-    ]
-    return suited[-_STAGES:] or maps[-1:]
+    suited = [stage for stage in maps if _PATCH_SIDES[0] <= patch_side(encoder, stage) <= coarsest or stage == cut]
+    return suited[-count:] or maps[-1:]
 
 
 def patch_side(encoder: Encoder, stage: str) -> int:
