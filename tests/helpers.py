@@ -152,6 +152,24 @@ def write_scenes(folder, count, seed=0, ids=(0, 7)):
     return folder
 
 
+def painted_set(count, seed=0):
+    """Noise with a red disc and a thin green bar, and the masks that number them 1 and 2."""
+    random, (y, x) = np.random.default_rng(seed), np.mgrid[:48, :64]
+    images, masks = random.integers(0, 90, (count, 48, 64, 3), np.uint8), np.zeros((count, 48, 64), np.uint8)
+    for mask in masks:
+        top, left, radius, bar = random.integers((12, 12, 7, 2), (36, 52, 14, 56))
+        mask[np.hypot(y - top, x - left) < radius], mask[:, bar : bar + 6] = 1, 2
+    images[masks == 1, 0], images[masks == 2, 1] = 230, 230
+    return images, masks
+
+
+def write_painted(folder, count, seed=0):
+    for number, (pixels, mask) in enumerate(zip(*painted_set(count, seed), strict=True)):
+        save(folder / "images" / f"{number}.png", pixels), save(folder / "masks" / f"{number}.png", mask)
+    (folder / "classes.txt").write_text("background\ndisc\n<bar>\n")
+    return folder
+
+
 def weights_of(folder):
     return load_file(folder / "model.safetensors")
 

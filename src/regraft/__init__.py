@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from regraft.research.studies.runner import study
     from regraft.tasks.anomaly.model import AnomalyModel
     from regraft.tasks.detection.model import Detector
+    from regraft.tasks.segmentation.model import Segmenter
     from regraft.tasks.whole_image.model import Model
     from regraft.web.labelling.command import label
 
@@ -33,6 +34,7 @@ __all__ = [
     "Model",
     "RegraftError",
     "Regressor",
+    "Segmenter",
     "check",
     "diagnose",
     "distill",
@@ -57,6 +59,7 @@ _HOMES = {
     "Model": "tasks.whole_image.model",
     "RegraftError": "core.errors",
     "Regressor": "pipeline.estimators",
+    "Segmenter": "tasks.segmentation.model",
     "diagnose": "research.diagnosing",
     "label": "web.labelling.command",
     "pretrain": "research.pretraining",

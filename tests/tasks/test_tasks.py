@@ -16,6 +16,7 @@ from helpers import (
     tagged_set,
     write_classes,
     write_labelled,
+    write_painted,
     write_parts,
     write_scenes,
 )
@@ -56,6 +57,11 @@ EXAMPLES = {
         lambda folder, seed: write_scenes(folder, 4, seed),
         TINY | {"size": 96, "epochs": 1, "pyramid_width": 8, "regions": 8, "proposals": 10},
         ["box_ap", "mask_ap"],
+    ),
+    "segmentation": Example(
+        lambda folder, seed: write_painted(folder, 4, seed),
+        TINY | {"epochs": 1, "batch_size": 80, "cached_views": 4},
+        ["mean_iou", "share_error"],
     ),
 }
 
@@ -176,6 +182,9 @@ def _distilled(model, images, folder):
 USES = {
     Ability.DRAW: lambda model, images, folder: (
         regraft.predict(model, images, draw=folder) and len(list(folder.glob("*.jpg"))) == model.test.images
+    ),
+    Ability.MASKS: lambda model, images, folder: (
+        regraft.predict(model, images, masks=folder) and len(list(folder.glob("*.png"))) == model.test.images
     ),
     Ability.SORT: lambda model, images, folder: (
         regraft.predict(model, images, sort_into=folder) and len(list(folder.rglob("*.png"))) >= model.test.images

@@ -10,13 +10,16 @@ from regraft.core.declaring import Declaration, Settings
 
 Command = Callable[..., None]
 
-Data = Annotated[str, Argument(metavar="DATA", help="Class folders, splits, a table, Parquet, or boxes.")]
+Data = Annotated[str, Argument(metavar="DATA", help="Class folders, splits, a table, Parquet, masks or boxes.")]
 ModelFolder = Annotated[str, Argument(metavar="MODEL", help="A folder that `fit` wrote, or its model.safetensors.")]
 
 Task = Annotated[
-    str | None, Option(metavar="NAME", help="classification, multilabel, regression, anomaly or detection.")
+    str | None,
+    Option(metavar="NAME", help="classification, multilabel, regression, anomaly, segmentation or detection."),
 ]
-Labels = Annotated[str | None, Option(metavar="TABLE", help="A CSV table that labels the images under DATA.")]
+Labels = Annotated[
+    str | None, Option(metavar="TABLE", help="A CSV table or a folder of masks that labels the images under DATA.")
+]
 ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of images.")]
 LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of labels.")]
 GroupColumn = Annotated[

@@ -16,8 +16,9 @@ def predict(
     ] = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Add p_NAME for each class or tag.")] = False,
     draw: Annotated[
-        str | None, Option(metavar="FOLDER", help="Where to draw each image with its heat map or boxes.")
+        str | None, Option(metavar="FOLDER", help="Where to draw each image with its heat map, boxes or mask.")
     ] = None,
+    masks: Annotated[str | None, Option(metavar="FOLDER", help="Where to write a segmenter's masks, as PNG.")] = None,
     sort_into: Annotated[
         str | None, Option(metavar="FOLDER", help="Copy the images here, into a folder for each class or tag.")
     ] = None,
@@ -27,7 +28,7 @@ def predict(
 ) -> None:
     """Label images with a model.
 
-    Gives a row for each image, with its class, tags, number or anomaly score. A detector gives COCO results.
+    Gives a row for each image, with its class, tags, number, score or areas. A detector gives COCO results.
     """
     from regraft.core.progress import printing_to
     from regraft.pipeline import preflight
@@ -43,6 +44,7 @@ def predict(
         out=out,
         probabilities=probabilities,
         draw=draw,
+        masks=masks,
         sort_into=sort_into,
         overwrite=overwrite,
         device=settings["device"] or "auto",

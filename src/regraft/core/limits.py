@@ -22,6 +22,7 @@ class Limit:
 PIXELS = Limit(500_000_000, "pixels", "Shrink it or cut it into tiles.")
 IMAGES = Limit(50_000_000, "images", "Use a part of them.")
 CLASSES = Limit(100_000, "classes", "Check that the labels are classes, not names of single images.")
+PIXEL_CLASSES = Limit(255, "classes", "Check that the masks hold classes, and not a number for each object.")
 CLASS_NAME = Limit(500, "characters", "Shorten it.")
 TABLE_BYTES = Limit(4_000_000_000, "bytes", "Keep only the image and label columns, or use Parquet.")
 WORKBOOK_BYTES = Limit(500_000_000, "bytes when unpacked", "Save the sheet of labels as CSV UTF-8.")

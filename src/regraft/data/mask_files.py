@@ -64,7 +64,7 @@ def holds_masks(folder: Path, files: Sequence[str], photos: Sequence[str]) -> bo
     if "".join(words_of(folder.name)) == "groundtruth":
         return True
     beside = [own for own in child_folders(folder.parent) if own.name.casefold() in IMAGE_FOLDERS]
-    if beside and set(map(_photo_name, photos)).issuperset(map(_mask_name, _sample(files))):
+    if beside and set(map(photo_name, photos)).issuperset(map(mask_name, _sample(files))):
         return True
     return all(map(_looks_like_mask, _sample(files))) and not all(map(_looks_like_mask, _sample(photos)))
 
@@ -81,13 +81,13 @@ def masks_of(images: ImageSet) -> Masks:
     masks -= own
     by_name = defaultdict(list)
     for photo in photos - masks:
-        by_name[_photo_name(photo)].append(photo)
+        by_name[photo_name(photo)].append(photo)
     class_names = {Path(photo).parent.name for photo in photos - masks}
     matched, unmatched = defaultdict[str, list[str]](list), list[str]()
     for mask in sorted(masks):
         folder = Path(mask).parent.name
-        candidates = (folder not in class_names and by_name.get(_photo_name(f"{folder}.png"))) or []
-        ranks = {photo: (*_likelihood(mask, photo), photo in own) for photo in candidates or by_name[_mask_name(mask)]}
+        candidates = (folder not in class_names and by_name.get(photo_name(f"{folder}.png"))) or []
+        ranks = {photo: (*_likelihood(mask, photo), photo in own) for photo in candidates or by_name[mask_name(mask)]}
         best = [photo for photo, rank in ranks.items() if rank == max(ranks.values())]
         (matched[best[0]] if len(best) == 1 else unmatched).append(mask)
     return Masks([matched.get(path, []) for path in paths], unmatched)
@@ -134,23 +134,27 @@ def _folder_named_like_masks(root: Path, folder: Path) -> Path | None:
 
 def _named_after_a_photo(paths: Sequence[str]) -> list[str]:
     """Return the files of one folder that are named as `X_mask.png` is, beside an `X.jpg`."""
-    suspects = [path for path in paths if _MASK_NAME.fullmatch(_stem(path))]
-    photos = set(map(_photo_name, set(paths).difference(suspects))) if suspects else set()
-    return [path for path in suspects if _mask_name(path) in photos]
+    suspects = [path for path in paths if is_mask_name(path)]
+    photos = set(map(photo_name, set(paths).difference(suspects))) if suspects else set()
+    return [path for path in suspects if mask_name(path) in photos]
 
 
 def _stem(path: str) -> str:
     return os.path.splitext(os.path.basename(path))[0]
 
 
-def _photo_name(path: str) -> str:
+def photo_name(path: str) -> str:
     """Return the part of a photo's name that its mask shares: `image20.jpg` and `mask20.png` share `20`."""
     return _PHOTO_WORD.sub("", canonical(_stem(path)).casefold())
 
 
-def _mask_name(path: str) -> str:
+def is_mask_name(path: str) -> bool:
+    return bool(_MASK_NAME.fullmatch(_stem(path)))
+
+
+def mask_name(path: str) -> str:
     match = _MASK_NAME.fullmatch(_stem(path))
-    return _photo_name(f"{match[1] or match[2]}.png" if match else path)
+    return photo_name(f"{match[1] or match[2]}.png" if match else path)
 
 
 def _sample(paths: Sequence[str]) -> Sequence[str]:

@@ -56,6 +56,10 @@ def fit(
     data: Data, labels: object = None, *, task: Literal["detection"], **keywords: Unpack[FitArguments]
 ) -> "types.Detector": ...
 @overload
+def fit(
+    data: Data, labels: object = None, *, task: Literal["segmentation"], **keywords: Unpack[FitArguments]
+) -> "types.Segmenter": ...
+@overload
 def fit(data: Data, labels: object = None, *, task: str, **keywords: Unpack[FitArguments]) -> FittedModel[Any, Any]: ...
 def fit(
     data: Data,
@@ -80,9 +84,9 @@ def fit(
     Args:
         data: A folder with a folder for each class, a folder of splits, a label table, Parquet, COCO annotations, or
             images in memory: arrays, tensors, PIL images, paths, a DataFrame or a Dataset.
-        labels: A table that labels the images in the folder `data`, or a label for each image in memory.
+        labels: A table or a folder of masks for the folder `data`, or a label or a mask for each image in memory.
         task: "classification" for a class an image, "multilabel" for tags, "regression" for a number, "anomaly" for
-            defects, or "detection" for objects. By default it follows from the data.
+            defects, "segmentation" for masks, or "detection" for objects. By default it follows from the data.
         out: The folder to write the model and its report to. Without it, nothing is written.
         test: Labelled images to score once, at the end. They steer no choice.
         unlabelled: More images of the same kind, which the model also learns from.
@@ -98,7 +102,7 @@ def fit(
             beside the class `normal`; and `size`, `epochs`, `seed` and `device`.
 
     Returns:
-        A `Model`, an `AnomalyModel` or a `Detector`. Its `validation` and `test` hold the scores that were measured.
+        A `Model`, an `AnomalyModel`, a `Segmenter` or a `Detector`. Its `validation` and `test` hold its scores.
 
     Raises:
         RegraftError: The data or a setting cannot be used. The message names the cause and the cure.

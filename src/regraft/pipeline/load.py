@@ -32,6 +32,8 @@ def load(folder: PathLike, *, task: Literal["regression"], device: str = "auto")
 def load(folder: PathLike, *, task: Literal["anomaly"], device: str = "auto") -> "types.AnomalyModel": ...
 @overload
 def load(folder: PathLike, *, task: Literal["detection"], device: str = "auto") -> "types.Detector": ...
+@overload
+def load(folder: PathLike, *, task: Literal["segmentation"], device: str = "auto") -> "types.Segmenter": ...
 def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> FittedModel[Any, Any]:
     """Open a model that `fit` wrote. No code in the folder is run, and nothing is downloaded.
 
@@ -41,7 +43,7 @@ def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> 
         device: Where to predict: "auto", "cpu", "cuda", "cuda:1" or "mps".
 
     Returns:
-        A `Model`, an `AnomalyModel` or a `Detector`.
+        A `Model`, an `AnomalyModel`, a `Segmenter` or a `Detector`.
 
     Raises:
         RegraftError: The folder holds no model, a damaged one, or one of another task or a newer release.

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class _Keywords(TypedDict, total=False):
     out: PathLike | None
     draw: PathLike | None
+    masks: PathLike | None
     sort_into: PathLike | None
     overwrite: bool
     device: str
@@ -53,6 +54,7 @@ def predict(
     out: PathLike | None = None,
     probabilities: bool = False,
     draw: PathLike | None = None,
+    masks: PathLike | None = None,
     sort_into: PathLike | None = None,
     overwrite: bool = False,
     device: str = "auto",
@@ -64,7 +66,8 @@ def predict(
         images: Files, folders, Parquet, or images in memory.
         out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
         probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
-        draw: A new folder, for each image with its heat map or boxes. An anomaly model adds its scores, as STEM.npy.
+        draw: A new folder, for each image with its heat map, boxes or mask. An anomaly model adds STEM.npy.
+        masks: A new folder for a segmenter's masks: palette PNG files of the places in `model.classes`.
         sort_into: A folder that gets a copy of each image, in a subfolder for each of its classes or tags. No file is
             moved or replaced.
         overwrite: Replace the file `out`.
@@ -73,8 +76,8 @@ def predict(
     Returns:
         A row for each image, in order, with its `file`, the answer, `unfamiliar` and `error`. The answer is a `label`
         with its `confidence`, a list of `labels`, or a `value` with its `low` and `high`. An anomaly model gives a
-        `label` and a `score`. An image that cannot be read keeps its row, with only `error`. A detector gives a
-        dictionary for each object.
+        `label` and a `score`, and a segmenter `areas` and a `mask`. An image that cannot be read keeps its row, with
+        only `error`. A detector gives a dictionary for each object.
 
     Raises:
         RegraftError: The model cannot be opened, no image can be read, or `out` exists.
@@ -90,6 +93,7 @@ def predict(
         out=out,
         probabilities=probabilities,
         draw=draw,
+        masks=masks,
         sort_into=sort_into,
         overwrite=overwrite,
         device=device,
@@ -111,6 +115,7 @@ class PredictionStream:
         out: PathLike | None,
         probabilities: bool,
         draw: PathLike | None,
+        masks: PathLike | None,
         sort_into: PathLike | None,
         overwrite: bool,
         device: str,
@@ -120,11 +125,12 @@ class PredictionStream:
         for ability, asked in {
             Ability.PROBABILITIES: probabilities,
             Ability.DRAW: draw,
+            Ability.MASKS: masks,
             Ability.SORT: sort_into,
         }.items():
             if asked:
                 task.entry.require(ability)
-        folder = None if draw is None else _empty_folder(draw)
+        folder = None if draw is None else _empty_folder(draw, "--draw")
         sorter = None if sort_into is None else Sorter(sort_into, images, task)
         if sorter:
             images = sorter.images
@@ -132,8 +138,15 @@ class PredictionStream:
             rows: Iterator[Any] = starmap(task.record, fitted.each_image(open_images(images), folder))
         else:
             rows = fitted.rows(images, folder)
+        if masks is not None:
+            rows = self._saving_masks(rows, _empty_folder(masks, "--masks"))
         self.rows = sorter.copying(rows) if sorter else rows
         self._path = None if out is None else new_file(out, self._task.entry.row_formats, overwrite)
+
+    def _saving_masks(self, rows: Iterator[Any], folder: Path) -> Iterator[Any]:
+        for row in rows:
+            self._task.save_mask(row, folder)
+            yield row
 
     def print(self, stream: TextIO, as_json: bool) -> None:
         self._task.write_rows(self.rows, stream, self._task.entry.row_formats[-1 if as_json else 0])
@@ -144,9 +157,9 @@ class PredictionStream:
             self._task.write_rows(rows, file, self._path.suffix.lower())
 
 
-def _empty_folder(name: PathLike) -> Path:
+def _empty_folder(name: PathLike, flag: str) -> Path:
     """Return the folder if it is new or empty. Even --overwrite allows no other, as it might hold the photos."""
     folder = Path(name).expanduser()
     if folder.is_file() or content_names(folder):
-        raise RegraftError(f"{folder} is not an empty folder. Choose a new one for --draw.")
+        raise RegraftError(f"{folder} is not an empty folder. Choose a new one for {flag}.")
     return folder

@@ -57,6 +57,7 @@ class Ability(Enum):
     DISTILL = "cannot be distilled. For a faster one, fit with a smaller --encoder or --size."
     EXPORT = "cannot be exported to ONNX. For its encoder, name a folder."
     DRAW = "has nothing to draw. Leave --draw out."
+    MASKS = "gives no class for each pixel. Leave --masks out."
     PROBABILITIES = "gives no probabilities. Leave --probabilities out."
     SORT = "gives no classes to sort images by. Leave --sort-into out."
     SUGGEST = "cannot guide `suggest`. Leave --model out."
@@ -76,6 +77,8 @@ class TaskEntry(Generic[Labelled]):
     settings_type: Any = FitSettings
     needs_every_class: bool = True  # whether a class that is rare or absent in training is a fault of the data
     row_formats: tuple[str, ...] = (".csv", ".jsonl")  # that `predict` writes: the usual one first, the JSON one last
+    # Whether the layout alone calls for this task. An entry that has this is otherwise chosen only by --task.
+    is_inferred: Callable[[LabelledData], bool] | None = None
     # The classes that need torch, each as "module:Class" below `regraft.tasks`. They are imported on first use.
     task: str
     model: str

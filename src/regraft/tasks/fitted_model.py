@@ -132,6 +132,11 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
     def encoders(self) -> list[Encoder]:
         return [module for module in self.network.modules() if isinstance(module, Encoder)]
 
+    @staticmethod
+    def at_image_size(outputs: dict[str, Tensor], height: int, width: int) -> dict[str, Tensor]:
+        """Return the network's outputs, with any that an export adds at the size of the images that it is given."""
+        return outputs
+
     def export_facts(self) -> dict[str, Any]:
         """Return what a program must know of this kind of model to use its portable file."""
         return {}

@@ -11,6 +11,7 @@ _FOLDERS = (
     "whole_image",
     "anomaly",
     "detection",
+    "segmentation",
 )
 TASKS: dict[str, TaskEntry[Any]] = {
     entry.name: entry for folder in _FOLDERS for entry in import_module(f"regraft.tasks.{folder}.entry").ENTRIES
@@ -29,7 +30,8 @@ def task_of_model(kind: str) -> TaskEntry[Any]:
 def tasks_for(source: LabelledData, name: str | None) -> list[TaskEntry[Any]]:
     """Return the task that the user has named, or else all that the layout of the data allows, the usual one first."""
     if name is None:
-        return [entry for entry in TASKS.values() if entry.can_read(source)]
+        inferred = [entry for entry in TASKS.values() if entry.is_inferred and entry.is_inferred(source)]
+        return inferred or [entry for entry in TASKS.values() if not entry.is_inferred and entry.can_read(source)]
     if not (entry := task_named(name)).takes(source):
         raise RegraftError(f"--task {name} needs {entry.labels_needed}, and this data has none. Leave --task out.")
     return [entry]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TextIO
 
 import numpy as np
@@ -212,6 +213,10 @@ class Task(ABC, Generic[Labelled]):
             return
         first = next(records)
         write_table(list(first), (list(map(self.cell, record.values())) for record in chain([first], records)), out)
+
+    def save_mask(self, row: Any, folder: Path) -> None:
+        """Write the mask of a row of `predict`, if the task has masks and the image could be read."""
+        raise NotImplementedError
 
     def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
         """Return, for each image, whether two models give the same answer. Distilling and exporting ask for it."""

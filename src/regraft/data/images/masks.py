@@ -1,6 +1,7 @@
 """Reading a mask of defects: the numbers that its file holds, and not the picture that they make."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,15 +23,20 @@ def read_mask(paths: Sequence[str], photo: Any, side: int) -> np.ndarray:
     height, width = upright.pixels.shape[:2]
     whole = np.zeros((height, width), np.uint8)
     for path in paths:
-        mask = _marked_pixels(path)
-        if not _is_same_shape(mask.size, upright.size):  # it may have been drawn on the photo as that is stored
-            mask = _turned_as(mask, photo)
-        if not _is_same_shape(mask.size, upright.size):
-            raise UnreadableError("its shape is not that of its photo, which has {}×{} pixels".format(*upright.size))
+        mask = fitted_to(_marked_pixels(path), photo, upright.size)
         whole |= np.asarray(mask.convert("L").resize((width, height), Image.Resampling.BOX))
     if not whole.any():
         raise UnreadableError("it is empty")
     return whole > whole.max() // 4  # a hairline fades as it shrinks
+
+
+def fitted_to(mask: Image.Image, photo: Any, size: tuple[int, int]) -> Image.Image:
+    """Return the mask in the shape of its photo, whose upright `size` is given."""
+    if not _is_same_shape(mask.size, size):  # it may have been drawn on the photo as that is stored
+        mask = turned_as(mask, photo)
+    if not _is_same_shape(mask.size, size):
+        raise UnreadableError("its shape is not that of its photo, which has {}×{} pixels".format(*size))
+    return mask
 
 
 def _marked_pixels(path: str) -> Image.Image:
@@ -52,11 +58,13 @@ def _marked_pixels(path: str) -> Image.Image:
     if has_alpha and not values[..., -1].all():  # strokes on a transparent layer, which may be black
         is_painted = values[..., -1] > 0
         marked = marked & is_painted if (marked & is_painted).any() else is_painted
-    return _turned_as(Image.fromarray(marked), path)
+    return turned_as(Image.fromarray(marked), path)
 
 
-def _turned_as(mask: Image.Image, file: Any) -> Image.Image:
+def turned_as(mask: Image.Image, file: Any) -> Image.Image:
     """Return the mask turned by a file's EXIF orientation."""
+    if not isinstance(file, str | os.PathLike | bytes):
+        return mask
     try:
         with image_files.raised_pixel_limit(), image_files.open_image(file) as image:
             orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)

@@ -62,25 +62,35 @@ def _read(request: Request) -> Splits:
     return side_tables.with_side_tables(request, by_folders)
 
 
-def _unless_segmentation(splits: Splits, path: Path) -> Splits:
-    """Return the splits, marked as unusable for learning if masks are their only labels."""
+def has_only_masks(path: Path) -> bool:
+    """Return whether the images in a folder have masks, and no other labels."""
+    return bool(_masks_as_only_labels(_read(Request(path=path, columns=Columns(), read=_read))))
+
+
+def _masks_as_only_labels(splits: Splits) -> list[str]:
+    """Return the files and folders of masks, unless the images also have classes."""
     masks = [
         skip.file for images in splits.values() for skip in images.skipped if skip.reason in (MASK_FOLDER, MASK_FILE)
     ]
     if not masks:
-        return splits
+        return []
     classes = {name for images in splits.values() for name in images.classes}
     files = [Path(item.name) for images in splits.values() for item in images.items]
     # A lone wrapper is no class, nor is a folder for each image.
     are_no_classes = len(classes) in (1, len(files)) and all(
         file.parent.name.casefold() in IMAGE_FOLDERS for file in files
     )
-    if classes and not are_no_classes:
+    return [] if classes and not are_no_classes else masks
+
+
+def _unless_segmentation(splits: Splits, path: Path) -> Splits:
+    """Return the splits, marked as unusable for learning if masks are their only labels."""
+    if not (masks := _masks_as_only_labels(splits)):
         return splits
     unclear = (
-        f"{path} holds {counted(len(files), 'image')} with masks ({some(masks, 3)}), which is data for segmentation, "
-        "and regraft cannot learn from masks that are images. To find the objects, export their outlines as COCO, "
-        "YOLO or LabelMe. To find defects, sort the images into the folders good and defect, and add --task anomaly."
+        f"{path} holds {counted(sum(map(len, splits.values())), 'image')} with masks ({some(masks, 3)}), and without "
+        "other labels. To learn the masks, fit with --task segmentation. For any other task, sort the images into a "
+        "folder for each class, such as good and defect."
     )
     return {split: replace(images, unclear=images.unclear or unclear) for split, images in splits.items()}
 

@@ -180,8 +180,8 @@ class FilePerImage:
             kinds = sorted({_suffix(file) or "other" for file in islice(walk(self.labels), _FILES_TO_JUDGE_BY)})
             return RegraftError(
                 f"{self.root} holds {counted(images, 'image')}, and {self.labels} holds {some(kinds) or 'no'} files, "
-                "none of which is their YOLO, Pascal VOC or LabelMe file. regraft cannot learn from masks that are "
-                "images. Name a table, a COCO file or a folder of label files with --labels."
+                "none of which is their YOLO, Pascal VOC or LabelMe file. For masks, fit with --task segmentation. "
+                "Otherwise name a table, a COCO file or a folder of label files with --labels."
             )
         return RegraftError(
             f"{self.settings_file or self.root} leads to {counted(images, 'image')} and to no label files. Put it "

@@ -34,6 +34,7 @@ class _FromPixels(nn.Module):
     def __init__(self, model: FittedModel[Any, Any]) -> None:
         super().__init__()
         self.network, self.frame, self.names = deepcopy(model.network), model.frame, output_names(model)
+        self.at_image_size = model.at_image_size
         self.tiling: GraphTiling | None = None
         for branch in self.network.modules():
             if isinstance(branch, TiledBranch):
@@ -42,7 +43,7 @@ class _FromPixels(nn.Module):
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         frame = self.tiling.frame_for(pixels.shape[2], pixels.shape[1]) if self.tiling else self.frame
         images = F.interpolate(as_images(pixels), frame[::-1], mode="bicubic", antialias=True)
-        outputs = self.network(images.clamp(0, 1))
+        outputs = self.at_image_size(self.network(images.clamp(0, 1)), pixels.shape[1], pixels.shape[2])
         return tuple(outputs[name] for name in self.names)
 
 
@@ -62,7 +63,7 @@ def flexible_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
 
 def portable_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
     """Return a graph that takes one image of the model's size, as (1, 3, height, width) floats from 0 to 1."""
-    network = PortableNetwork(model.network, output_names(model))
+    network = PortableNetwork(model.network, output_names(model), model.at_image_size)
     return _traced(network, model, torch.zeros(1, 3, *model.frame[::-1]), None)
 
 

@@ -18,10 +18,10 @@ from regraft.networks.encoders.encoder import Encoder
 class PortableNetwork(nn.Module):
     """From (1, 3, height, width) floats between 0 and 1 to the named outputs, all as floats."""
 
-    def __init__(self, network: nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, network: nn.Module, names: Sequence[str], at_image_size: Callable[..., Any]) -> None:
         super().__init__()
         self.network = deepcopy(network).cpu()
-        self.names = names
+        self.names, self.at_image_size = names, at_image_size
         branches: list[Any] = [module for module in self.network.modules() if isinstance(module, Branch)]
         size = max(branch.size for branch in branches)
         for branch in branches:
@@ -35,7 +35,7 @@ class PortableNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         with _PlainOperations():
-            outputs = self.network(images)
+            outputs = self.at_image_size(self.network(images), *images.shape[2:])
         return tuple(outputs[name].float() for name in self.names)
 
 

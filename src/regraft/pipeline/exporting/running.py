@@ -45,7 +45,7 @@ class Session:
 def onnx_seconds(model: FittedModel[Any, Any]) -> float:
     """Return the time that the model's portable file would take for one image, on one core."""
     portable, example = (
-        PortableNetwork(model.network, output_names(model)).eval(),
+        PortableNetwork(model.network, output_names(model), model.at_image_size).eval(),
         torch.zeros(1, 3, *model.frame[::-1]),
     )
     content: Any = io.BytesIO()

@@ -111,8 +111,8 @@ def _check_on_blotches(session: Session, model: FittedModel[Any, Any], path: Pat
             sizes[0] = other
     blotches = (Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)) for n in (2, 4, 8, 32))
     images = [np.asarray(each.resize(size)) for each, size in zip(blotches, sizes, strict=True)]
-    ours = np.stack([readable_outputs(*each)[name] for each in model.each_image(open_images(images))])
-    theirs = np.concatenate([session.run(np.stack(batch), [name])[0] for batch in (images[:1], images[1:])])
+    ours = np.concatenate([readable_outputs(*each)[name] for each in model.each_image(open_images(images))], axis=None)
+    theirs = np.concatenate([session.run(np.stack(batch), [name])[0] for batch in (images[:1], images[1:])], None)
     gap = np.abs(theirs - ours).max() / max(1, np.abs(ours).max())
     if not gap <= model.export_tolerance:
         raise RegraftError(

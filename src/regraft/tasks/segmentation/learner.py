@@ -1,0 +1,157 @@
+"""How a segmenter is fitted.
+
+1. Choose the resolution from how thin the classes are (`_size`).
+2. Encode some augmented tiles, once (`batches.py`).
+3. Train five heads on crops of them, side by side. Each never sees one fold of the images, and is scored on it.
+4. The model is the mean of the heads.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from regraft.core import cache
+from regraft.core.processes import broadcast
+from regraft.core.progress import say, warn
+from regraft.core.text import counted
+from regraft.data.folds import random_sample
+from regraft.data.masks.mask_set import NO_LABEL, MaskSet
+from regraft.data.store import typical_side
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
+from regraft.features.tile_views import encoded_views
+from regraft.features.tiled import TiledBranch
+from regraft.features.tiling import Tiling
+from regraft.networks.encoders.opening import open_encoder, resized_encoder
+from regraft.networks.patches import patch_side, patch_stages
+from regraft.networks.runtime.seeds import seeded
+from regraft.tasks.fitted_model import THUMBNAIL_SIDE
+from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData
+from regraft.tasks.segmentation.batches import CropBatches, placed_views
+from regraft.tasks.segmentation.loss import SegmentationLoss
+from regraft.tasks.segmentation.model import Segmenter
+from regraft.tasks.segmentation.network import SegmentationNetwork
+from regraft.tasks.segmentation.report import segmenter_report
+from regraft.tasks.segmentation.scores import pixels_of_classes, score
+from regraft.tasks.segmentation.settings import SegmentSettings
+from regraft.tasks.segmentation.task import Segmentation
+from regraft.tasks.task import Evaluation
+
+_HEADS = 5
+_STAGES, _COARSEST_PATCH = 4, 32
+_USUAL_SIZE = 448
+_MOST_ZOOM = 3
+_MOST_SIZE, _MOST_SIZE_WITH_TIME = 1120, 2240
+_LEAST_THICKNESS = 3.0  # pixels of the frame, for the thinnest class
+_MEASURED_MASKS = 20
+_VIEWS_AN_IMAGE, _LEAST_VIEWS, _MOST_VIEWS, _MOST_VIEWS_WITH_TIME = 4, 40, 160, 600
+_VIEWS_SHARE = 0.3  # of a time limit
+_HELD_OUT_PIXELS = 100 * _USUAL_SIZE**2  # that are scored, unless that leaves fewer than `_MEASURED_MASKS` images
+_CANDIDATES = 16  # unlabelled images, among which the next to label is chosen
+_MOST_FIRST_SIZE = 224  # at which the encoder is opened to be measured. It is opened again for the tiles.
+
+
+class SegmenterLearner(Learner[MaskSet]):
+    side = THUMBNAIL_SIDE
+
+    def __init__(self, job: Job[SegmentSettings], task: Segmentation, train: MaskSet) -> None:
+        self.job, self.task, settings = job, task, job.settings
+        first_size = settings.size if settings.scratch and (settings.size or 0) <= _MOST_FIRST_SIZE else None
+        self.encoder = open_encoder(replace(settings, size=first_size), lambda: typical_side(train.images))
+        self.stages = patch_stages(self.encoder, settings.cut, _STAGES, _COARSEST_PATCH)
+
+    def most_unlabelled(self, labelled: int) -> int:
+        return _CANDIDATES
+
+    def fingerprints(self, data: TrainingData[MaskSet]) -> dict[str, str]:
+        train = data.train.labelled
+        return {"masks": cache.fingerprint([mask.checksum for mask in train.masks], train.classes, train.places)}
+
+    def fit(self, data: TrainingData[MaskSet]) -> Fitted:
+        job, train, settings = self.job, data.train, self.job.settings
+        model = self._untrained(data)
+        area = math.prod(model.frame)
+        scored = random_sample(len(train), max(_MEASURED_MASKS, _HELD_OUT_PIXELS // area), settings.seed)
+        seconds_a_tile = self._seconds_a_tile(model, data)
+        rows = self._rows_of_views(train.labelled, seconds_a_tile)
+        say("Learning from {} at {}×{} px.".format(counted(len(np.unique(rows)), "image"), *model.frame))
+        placements, masks = placed_views(train.labelled, rows, model.network.branch.tiling, settings)
+        views = encoded_views(train.store, placements, model.network.branch, job.inference)
+
+        folds = data.folds.merged(_HEADS)
+        # With fewer, a head would miss too much of what there is to learn from.
+        holds_out = settings.holdout and len(folds) == _HEADS and all(np.setdiff1d(rows, fold).size for fold in folds)
+        allowed = [~np.isin(rows, fold) for fold in (folds if holds_out else [[]] * _HEADS)]
+        for head, is_allowed in zip(model.network.heads, allowed, strict=True):
+            head.mean[:, 0, 0], head.scale[:, 0, 0] = views.standardising(is_allowed)
+        batches = CropBatches(views, masks, allowed, len(model.classes), settings, job.fabric.device)
+        frames = data.images_to_score + len(scored) + len(data.unlabelled or ()) + 4
+        tiles = 2 * frames * area / masks[0].size  # as tiles overlap, and the heads take time too
+        budget = job.budget and job.budget.less(REPORT_SECONDS + MARGIN * tiles * seconds_a_tile)
+        history = job.loop(SegmentationLoss(model.network.heads), batches, settings, budget).train()
+        model.network.eval()
+
+        held_out = _held_out(model, data, [np.intersect1d(fold, scored) for fold in folds]) if holds_out else None
+        report = partial(segmenter_report, model, data, len(np.unique(rows)), history, held_out)
+        return Fitted(model=model, held_out=held_out, report=report)
+
+    def _untrained(self, data: TrainingData[MaskSet]) -> Segmenter:
+        settings, store = self.job.settings, data.train.store
+        size = settings.size or _size(data.train.labelled, settings)
+        tiling = Tiling.planned(size, float(np.median(store.aspects)), patch_side(self.encoder, self.stages[0]))
+        encoder = resized_encoder(self.encoder, settings, tiling.tile * tiling.stride)
+        with seeded(settings.seed, 1):
+            branch = TiledBranch(Branch(encoder, self.stages, "map"), tiling)
+            network = SegmentationNetwork(branch, len(self.task.classes), _HEADS)
+        return Segmenter(self.task, network, scale=store.scale, inference=self.job.inference)
+
+    def _seconds_a_tile(self, model: Segmenter, data: TrainingData[MaskSet]) -> float:
+        """Return the encoder's pace if there is a time limit. Without one, nothing depends on the machine."""
+        extractor = FeatureExtractor(self.job.inference)
+        return extractor.seconds_per_image(model.network.branch.branch, data.train.store) if self.job.budget else 0.0
+
+    def _rows_of_views(self, train: MaskSet, seconds_a_tile: float) -> np.ndarray:
+        """Return the image of each view, in order. If not all can have one, those with rare classes are likelier to."""
+        settings, budget = self.job.settings, self.job.budget
+        count = int(np.clip(_VIEWS_AN_IMAGE * len(train), _LEAST_VIEWS, _MOST_VIEWS))
+        if budget:
+            affordable = _VIEWS_SHARE * broadcast(budget.left) / seconds_a_tile
+            count = int(np.clip(affordable, _HEADS, min(4 * count, _MOST_VIEWS_WITH_TIME)))
+        count = settings.cached_views or count
+        has_class = train.shares > 0
+        weights = (has_class / has_class.sum(axis=0).clip(min=1)).sum(axis=1)
+        random = np.random.default_rng(settings.seed)
+        rows = random.choice(len(train), min(count, len(train)), replace=False, p=weights / weights.sum())
+        if len(rows) < len(train):
+            warn(f"Only {len(rows):,} of the {len(train):,} images are learnt from. A longer --time uses more of them.")
+        return np.sort(np.resize(rows, count))
+
+
+def _size(train: MaskSet, settings: SegmentSettings) -> int:
+    """Return the side of a square with the frames' area: the usual one, or more if a class would be too thin in it."""
+    rows = random_sample(len(train), _MEASURED_MASKS, settings.seed)
+    areas, outlines, sides = np.zeros(NO_LABEL), np.zeros(NO_LABEL), []
+    for labels in map(train.labels, rows):
+        sides.append(math.sqrt(labels.size))
+        areas += pixels_of_classes(labels, NO_LABEL) / labels.size
+        for first, second in ((labels[1:], labels[:-1]), (labels[:, 1:], labels[:, :-1])):
+            is_edge = (first != second) & (first != NO_LABEL) & (second != NO_LABEL)  # that of a stroke says nothing
+            outlines += np.bincount(np.append(first[is_edge], second[is_edge]), minlength=NO_LABEL) / sides[-1]
+    original, present = float(np.median(sides)), areas > 0
+    needed = min(original, _LEAST_THICKNESS * (outlines[present] / (2 * areas[present])).max())
+    most = _MOST_SIZE_WITH_TIME if settings.time else _MOST_SIZE
+    if needed > 1.25 * most:
+        size = min(4096, round(needed))
+        warn(f"A class is so thin that it may be lost at {most} px. For more detail, give --size {size}.")
+    return round(np.clip(needed, min(_USUAL_SIZE, _MOST_ZOOM * original), most))
+
+
+def _held_out(model: Segmenter, data: TrainingData[MaskSet], folds: list[np.ndarray]) -> Evaluation[MaskSet]:
+    """Return the evaluation of each fold by the head that has not seen it."""
+    train, rows = data.train.labelled, np.concatenate(folds)
+    counts = np.concatenate([model.counts(train.subset(fold), [head]) for head, fold in enumerate(folds) if len(fold)])
+    scores = score(train.subset(rows), counts, data.folds.groups[rows], len(model.classes), cross_validated=True)
+    heads = np.repeat(np.arange(len(folds)), list(map(len, folds)))
+    return Evaluation(train.subset(rows), {"counts": counts, "head": heads}, scores)
