@@ -44,7 +44,7 @@ def test_reports_are_self_contained_and_readable(reports, browser):
     for name, (answer, sections) in PAGES.items():
         path = reports / name / "report.html"
         assert path.stat().st_size < 5_000_000
-        for scheme, width in (("light", 1100), ("dark", 400)):
+        for scheme, width in (("light", 1100), ("dark", 390)):
             page, requests = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800}), []
             page.on("request", requests.append)
             page.goto(path.as_uri())
@@ -52,6 +52,10 @@ def test_reports_are_self_contained_and_readable(reports, browser):
             assert page.inner_text("h1").startswith(answer)
             assert set(sections) <= set(page.locator("h2").all_inner_texts())
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+            if width == 390:
+                assert page.evaluate(
+                    "[...document.querySelectorAll('.scroll')].every(t => t.scrollWidth <= t.clientWidth)"
+                )
             assert page.evaluate("document.documentElement.scrollHeight") < 10_000
             assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
             brightness = np.median(Image.open(io.BytesIO(page.screenshot())).convert("L"))
@@ -63,3 +67,22 @@ def test_reports_are_self_contained_and_readable(reports, browser):
                 assert all(text in page.text_content("body") for text in HOSTILE)
                 assert not page.locator("[onerror]").count()
             page.close()
+
+
+def test_the_first_screen_names_the_commonest_mistake_and_one_next_step(tmp_path, browser):
+    images, labels = striped_set(12, classes=2)
+    names = np.array(["cat", "dog"])[labels]
+    test_images, test_labels = striped_set(10, classes=2, seed=1)
+    test_names = np.array(["cat", "dog"])[test_labels]
+    test_names[np.flatnonzero(test_labels == 1)[:3]] = "cat"  # so three of 13 cats are taken for dogs
+    regraft.fit(images, names, test=list(zip(test_images, test_names, strict=True)), out=tmp_path, **TINY)
+    page = browser.new_page(viewport={"width": 390, "height": 700})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.inner_text("h1") == "This model gets 85.0% of the images right."
+    certainty, weakness, step = page.locator(".lead dd").all_inner_texts()
+    assert "20 test images" in certainty
+    assert "64% to 95%" in certainty  # Wilson's interval for 17 of 20
+    assert weakness == "It takes 'cat' for 'dog' in 3 of 13 images."
+    assert "--time 10m" in step
+    assert page.evaluate("document.querySelector('.lead').getBoundingClientRect().bottom") < 700
+    page.close()

@@ -6,10 +6,10 @@ from dataclasses import fields
 
 from regraft.core.errors import some
 from regraft.core.progress import warn
-from regraft.core.settings import FitSettings, PretrainSettings, TrainSettings
+from regraft.core.settings import EncoderSettings, FitSettings, PretrainSettings, TrainSettings
 
 Unused = Iterator[tuple[Iterable[str], str]]  # some settings, and the choice under which they have no effect
-_LOOP = {setting.name for setting in fields(TrainSettings)} - {"seed", "device", "precision"}
+_LOOP = {each.name for each in fields(TrainSettings)} - {each.name for each in fields(EncoderSettings)} - {"precision"}
 _TRANSFORMER = ("cached_views", "drop_path", "standardise")
 _OF_OBJECTIVES = {
     "cosine_scale": ("cosine",),

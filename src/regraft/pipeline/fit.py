@@ -184,8 +184,10 @@ def write_report(
         save_table(folder / name, table.header, table.rows)
     listed = [entry.images(split.labelled) for split in (images.train, *images.scored.values())]
     sections = [*report.sections, *left_out([skip for own in listed for skip in own.skipped])]
-    answer, caveats = report.answer, evaluation.scores.caveats() if evaluation else []
-    if evaluation and not evaluation.scores.is_all_stated:
-        lines = evaluation.scores.summary("test" if fitted.model.test else "held-out")
+    if evaluation and not (scores := evaluation.scores).is_all_stated:
+        lines = scores.summary("test" if fitted.model.test else "held-out")
         answer = " ".join(f"{line.removesuffix('.')}." for line in lines)
-    write_page(folder / REPORT, f"regraft fit: {listed[0].origin}", answer, sections, [*caveats, *warnings])
+        next_step = "Label more images and fit again. With so few, nobody can tell how good the model is."
+        report = replace(report, answer=answer, certainty="", next_step=next_step)
+    warnings = [*(evaluation.scores.caveats() if evaluation else []), *warnings]
+    write_page(folder / REPORT, f"regraft fit: {listed[0].origin}", report.answer, sections, warnings, report.lead)

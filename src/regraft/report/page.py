@@ -44,11 +44,19 @@ class Section:
 
 @dataclass(frozen=True)
 class Report:
-    """A task's part of a run's report."""
+    """A task's part of a run's report. Its four texts are the first screen, for a reader new to machine learning."""
 
     answer: str  # one sentence on how good the model is
     sections: Sequence[Section]
     tables: Mapping[str, Table] = field(default_factory=dict)  # CSV files that go beside the page, by name
+    certainty: str = ""  # what the answer was measured on, and what to expect of new images
+    weakness: str = ""  # what the model confuses or misses most
+    next_step: str = ""  # the one thing to do next
+
+    @property
+    def lead(self) -> list[tuple[str, str]]:
+        terms = {"How sure that is": self.certainty, "What goes wrong": self.weakness, "What to do": self.next_step}
+        return [(term, text) for term, text in terms.items() if text]
 
 
 def left_out(skipped: Sequence[Sequence[str]]) -> list[Section]:
@@ -57,7 +65,14 @@ def left_out(skipped: Sequence[Sequence[str]]) -> list[Section]:
     return [Section("Left out", reading, table=table)] if skipped else []
 
 
-def write_page(path: Path, title: str, answer: str, sections: Sequence[Section], warnings: Sequence[str]) -> None:
+def write_page(
+    path: Path,
+    title: str,
+    answer: str,
+    sections: Sequence[Section],
+    warnings: Sequence[str],
+    lead: Sequence[tuple[str, str]] = (),
+) -> None:
     environment = Environment(
         loader=PackageLoader("regraft.report"),
         autoescape=True,
@@ -67,6 +82,6 @@ def write_page(path: Path, title: str, answer: str, sections: Sequence[Section],
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html").render(
-        title=title, answer=answer, sections=sections, warnings=warnings
+        title=title, answer=answer, sections=sections, warnings=warnings, lead=lead
     )
     write_bytes(path, page.encode())

@@ -1,9 +1,11 @@
 """What the report of `fit` says of a classifier's answers."""
 
+from collections import Counter
 from typing import cast
 
 import numpy as np
 
+from regraft.core.errors import quoted
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.report.figures import originals
@@ -11,14 +13,14 @@ from regraft.report.page import Matrix, Section, Table
 from regraft.tasks.alarm_report import threshold_section
 from regraft.tasks.whole_image.class_scores import Scores
 from regraft.tasks.whole_image.classification import Classification
-from regraft.tasks.whole_image.report.results import FitResults
+from regraft.tasks.whole_image.report.results import Findings, FitResults
 
 _MATRIX_CLASSES = 20
 _LISTED_CLASSES = 1000
 _SHOWN_MISTAKES = 24
 
 
-def findings(results: FitResults) -> tuple[str, list[Section]]:
+def findings(results: FitResults) -> Findings:
     assert results.evaluation and isinstance(results.evaluation.scores, Scores)
     scores, images = results.evaluation.scores, results.evaluation.labelled
     probabilities = results.evaluation.outputs["probabilities"]
@@ -30,18 +32,28 @@ def findings(results: FitResults) -> tuple[str, list[Section]]:
         _confusion(results, images, answers),
         _mistakes(results, images, answers, confidences),
     ]
-    return _opening(scores, counted(scores.images, f"{results.scored_kind} image")), sections
-
-
-def _opening(scores: Scores, images: str) -> str:
+    answer, (low, high) = f"This model gets {scores.accuracy:.1%} of the images right.", scores.interval
     if scores.has_unequal_classes and scores.balanced_interval:
+        answer = f"This model gets {scores.balanced_accuracy:.1%} of each class right on average."
         low, high = scores.balanced_interval
-        return (
-            f"This model gets {scores.balanced_accuracy:.1%} of each class right on average (balanced accuracy; "
-            f"95% interval {low:.1%} to {high:.1%}), and {scores.accuracy:.1%} of all {images}."
-        )
-    low, high = scores.interval
-    return f"This model gets {scores.accuracy:.1%} of {images} right (95% interval {low:.1%} to {high:.1%})."
+    return Findings(
+        answer, sections, results.certainty(f"{low:.0%} to {high:.0%}"), *_confused(results, images, answers)
+    )
+
+
+def _confused(results: FitResults, images: ImageSet, answers: np.ndarray) -> tuple[str, str]:
+    """Return a sentence on the commonest mistakes, and the two classes of the first."""
+    truth = images.class_names()
+    given = (results.task.classes[answer] for answer in answers)
+    mistakes = Counter(pair for pair in zip(truth, given, strict=True) if pair[0] != pair[1]).most_common(2)
+    if not mistakes:
+        return "", ""
+    sizes = Counter(truth)
+    parts = [
+        f"{quoted(true)} for {quoted(wrong)} in {count:,} of {counted(sizes[true], 'image')}"
+        for (true, wrong), count in mistakes
+    ]
+    return f"It takes {', and '.join(parts)}.", "of " + " and ".join(map(quoted, mistakes[0][0]))
 
 
 def _threshold(results: FitResults) -> list[Section]:

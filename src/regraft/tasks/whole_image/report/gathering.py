@@ -1,5 +1,6 @@
 """Gathering what the report of `fit` shows, so that the page itself is given only plain results."""
 
+from dataclasses import replace
 from typing import Any
 
 from regraft.core.run_folder import DOUBTS
@@ -56,4 +57,4 @@ def gathered_report(
         learning_curve=learning_curve(context, result),
         saliency=Saliency(shown, *saliency_of_store(model.network, shown, context.inference)),
     )
-    return Report(*fit_page(results), {DOUBTS: Table(("file", "label", "looks_like"), rows)})
+    return replace(fit_page(results), tables={DOUBTS: Table(("file", "label", "looks_like"), rows)})

@@ -2,27 +2,44 @@
 
 import numpy as np
 
-from regraft.core.errors import some
+from regraft.core.errors import quoted, some
 from regraft.core.text import counted
 from regraft.report.figures import originals
 from regraft.report.page import Section, Table
 from regraft.tasks.whole_image.multilabel import TagScores
-from regraft.tasks.whole_image.report.results import FitResults
+from regraft.tasks.whole_image.report.results import Findings, FitResults
 
 _LISTED_TAGS = 1000
 _SHOWN_MISTAKES = 24
 
 
-def findings(results: FitResults) -> tuple[str, list[Section]]:
+def findings(results: FitResults) -> Findings:
     assert results.evaluation and isinstance(results.evaluation.scores, TagScores)
     scores = results.evaluation.scores
     low, high = scores.interval
-    opening = (
-        f"On {counted(scores.images, f'{results.scored_kind} image')}, this model's tags score an F1 of "
-        f"{scores.micro_f1:.1%}, and a mean average precision of {scores.mean_average_precision:.1%} "
-        f"(95% interval {low:.1%} to {high:.1%})."
+    present, truth = (
+        results.evaluation.outputs["present"],
+        results.task.targets(results.evaluation.labelled).numpy() > 0,
     )
-    return opening, [_tags(results, scores), _mistakes(results)]
+    found, missed, added = (int(each.sum()) for each in (present & truth, ~present & truth, present & ~truth))
+    missed += sum(scores.per_class[name]["images"] for name in scores.unknown_classes)
+    answer = (
+        f"This model finds {found / max(found + missed, 1):.0%} of the tags, and {found / max(found + added, 1):.0%} "
+        "of those that it gives are right."
+    )
+    certainty = results.certainty(
+        f"{low:.0%} to {high:.0%} for how well it ranks each tag's images above the others (mean average precision, "
+        f"here {scores.mean_average_precision:.1%})"
+    )
+    sections, worst = [_tags(results, scores), _mistakes(results)], int((present != truth).sum(axis=0).argmax())
+    if (present == truth).all():
+        return Findings(answer, sections, certainty)
+    tag, is_given, is_true = quoted(results.task.classes[worst]), present[:, worst], truth[:, worst]
+    weakness = (
+        f"Most mistakes are with {tag}. It misses that in {(is_true & ~is_given).sum():,} of "
+        f"{counted(int(is_true.sum()), 'image')}, and wrongly gives it to {(is_given & ~is_true).sum():,}."
+    )
+    return Findings(answer, sections, certainty, weakness, f"with {tag}")
 
 
 def _tags(results: FitResults, scores: TagScores) -> Section:

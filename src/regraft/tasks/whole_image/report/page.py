@@ -8,23 +8,24 @@ from regraft.networks.encoders.encoder import PIXELS
 from regraft.networks.pooling import base_stage
 from regraft.report.figures import Line, line_chart
 from regraft.report.measures import curves, network_name
-from regraft.report.page import Section, Table
+from regraft.report.page import Report, Section, Table
 from regraft.tasks.whole_image.report import classification, label_sections, multilabel, regression
-from regraft.tasks.whole_image.report.results import BranchSummary, FitResults
+from regraft.tasks.whole_image.report.results import BranchSummary, Findings, FitResults
 
-# For each task: the opening sentence, and the sections on what the model gets right and wrong.
-_FINDINGS: dict[str, Callable[[FitResults], tuple[str, list[Section]]]] = {
+_MANY_DOUBTS = 0.05  # of the labels: from here, checking them gains more than anything else
+_FINDINGS: dict[str, Callable[[FitResults], Findings]] = {
     "classification": classification.findings,
     "multilabel": multilabel.findings,
     "regression": regression.findings,
 }
 
 
-def fit_page(results: FitResults) -> tuple[str, list[Section]]:
-    answer, sections = "The accuracy of this model is unknown, as no image was held out.", list[Section]()
+def fit_page(results: FitResults) -> Report:
+    found = Findings("The accuracy of this model is unknown, as no image was held out.", [])
     if results.evaluation:
-        answer, sections = _FINDINGS[results.task.entry.name](results)
-    sections += [
+        found = _FINDINGS[results.task.entry.name](results)
+    sections = [
+        *found.sections,
         *label_sections.doubts(results),
         *label_sections.duplicates(results),
         *label_sections.learning_curve(results),
@@ -38,7 +39,21 @@ def fit_page(results: FitResults) -> tuple[str, list[Section]]:
             "The loss measures the mistakes during training, and should fall. The model is that of the last epoch."
         )
         sections.append(Section("Training", reading, curves([("", None, results.history)])))
-    return answer, sections
+    weakness = found.weakness or ("It made no mistake on these images." if results.evaluation else "")
+    return Report(found.answer, sections, {}, found.certainty, weakness, _next_step(results, found))
+
+
+def _next_step(results: FitResults, found: Findings) -> str:
+    """Return the step that gains most for the least work."""
+    if not results.evaluation:
+        return "Label some new images, and score the model on them with regraft evaluate."
+    if len(results.doubts) >= max(2, _MANY_DOUBTS * len(results.train)):
+        return f"Check the {len(results.doubts):,} labels under Probable label mistakes, and fit again."
+    if not found.weakness:
+        return "Use it: regraft predict answers for new images. Check those that it calls unfamiliar yourself."
+    if not (results.settings.time or results.history or results.settings.cut):
+        return "Fit again with --time 10m --overwrite. It then tries larger networks, and needs no more labels."
+    return f"Label more images, above all {found.needs}, and fit again."
 
 
 def _the_model(results: FitResults) -> Section:

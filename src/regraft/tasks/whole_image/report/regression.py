@@ -6,19 +6,24 @@ from regraft.core.text import counted, significant
 from regraft.report.figures import originals, prediction_chart
 from regraft.report.page import Section, Table
 from regraft.tasks.whole_image.regression import COVERAGE, NumberScores
-from regraft.tasks.whole_image.report.results import FitResults
+from regraft.tasks.whole_image.report.results import Findings, FitResults
 
 _SHOWN_ERRORS = 12
 
 
-def findings(results: FitResults) -> tuple[str, list[Section]]:
+def findings(results: FitResults) -> Findings:
     assert results.evaluation and isinstance(results.evaluation.scores, NumberScores)
     scores, images, outputs = results.evaluation.scores, results.evaluation.labelled, results.evaluation.outputs
     truth = np.array([results.task.label_value(cell) for cell in images.classes])[images.labels]
     error, low, high = map(significant, (scores.mean_absolute_error, *scores.interval))
-    opening = (
-        f"On {counted(scores.images, f'{results.scored_kind} image')}, this model is off by {error} on average "
-        f"(95% interval {low} to {high}). Always giving the mean would be off by {significant(scores.baseline_error)}."
+    answer = (
+        f"This model is off by {error} on average. Always giving the mean would be off by "
+        f"{significant(scores.baseline_error)}."
+    )
+    band, own = max(scores.by_value.items(), key=lambda item: item[1]["mean_absolute_error"])
+    weakness = (
+        f"It is furthest off where the true value is {band}: by {significant(own['mean_absolute_error'])} on average, "
+        f"over {counted(own['images'], 'image')}."
     )
     against_truth = (
         "Each dot is an image, and on the diagonal the model is right. Its bar is the interval that predict gives, "
@@ -28,7 +33,7 @@ def findings(results: FitResults) -> tuple[str, list[Section]]:
     header, rows = scores.table()
     worst = np.argsort(-abs(outputs["value"] - truth), kind="stable")[:_SHOWN_ERRORS]
     captions = {row: [f"{significant(truth[row])} → {significant(outputs['value'][row])}"] for row in worst}
-    return opening, [
+    sections = [
         Section(
             "Predicted against true",
             against_truth,
@@ -41,3 +46,4 @@ def findings(results: FitResults) -> tuple[str, list[Section]]:
             pictures=originals(images, captions, results.train.scale),
         ),
     ]
+    return Findings(answer, sections, results.certainty(f"{low} to {high}"), weakness, f"with a value of {band}")

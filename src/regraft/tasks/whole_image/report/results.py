@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regraft.core.settings import FitSettings
+from regraft.core.text import counted
 from regraft.data.store import PixelStore
+from regraft.report.page import Section
 from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.learner import Attempt
 from regraft.tasks.task import LEAST_IMAGES, Evaluation, TaskScores
@@ -29,6 +31,16 @@ class Saliency(NamedTuple):
     images: PixelStore
     answers: np.ndarray  # the output that each map is for
     maps: np.ndarray  # (images, side, side), from 0 to 1
+
+
+class Findings(NamedTuple):
+    """What a model gets right and wrong. The three texts are those of a `Report`."""
+
+    answer: str
+    sections: list[Section]
+    certainty: str = ""
+    weakness: str = ""  # empty if it made no mistake
+    needs: str = ""  # the kind of image that more labels should go to
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,3 +73,11 @@ class FitResults:
     def scored_kind(self) -> str:
         """What to call the images of `evaluation`."""
         return "test" if self.test else "held-out"
+
+    def certainty(self, expected: str) -> str:
+        """Return what the headline was measured on, and what to expect of new images: "80% to 95%"."""
+        assert self.evaluation
+        images = counted(self.evaluation.scores.images, "test image" if self.test else "image")
+        return (
+            f"It was measured on {images} that the model had not learnt from. On others like them, expect {expected}."
+        )
