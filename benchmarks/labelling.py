@@ -1,6 +1,7 @@
 """Measure `regraft label`: what a simulated user gains over labelling at random, and how soon the page answers.
 
-The part `user` is not timed. The parts `start` and `scale` are, so they need a quiet machine, and Chromium.
+The part `walk` is the tests' random walk, made longer. It and `user` are not timed.
+The parts `start` and `scale` are, so they need a quiet machine, and Chromium.
 """
 
 import io
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -53,7 +55,7 @@ class User:
         unseen = set(self.classes)
         for image in self.screen("start"):
             if not unseen:
-                self.pay(1)  # the key O; after a whole screen, the page goes to the offers by itself
+                self.pay(1)  # the key >; after a whole screen, the page goes to the offers by itself
                 break
             self.label_each([image])
             unseen.discard(self.truth[image])
@@ -186,6 +188,22 @@ TIMED_KEY = """([key, watched]) => new Promise((resolve) => {
 })"""
 
 
+def walk(seeds: int, steps: int) -> dict[str, object]:
+    """Return how often each kind of step was taken. It stops if the table ever differs from what was confirmed."""
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    from helpers import TINY, write_classes
+    from web.walk import Walk
+
+    counts: Counter[str] = Counter()
+    with empty_cache() as scratch, browser_tab() as tab, redirect_stdout(io.StringIO()):
+        regraft.fit(write_classes(scratch / "train", 6), out=scratch / "model", **TINY)
+        folder = write_classes(scratch / "photos", 100, seed=1)
+        for seed in range(seeds):
+            table = scratch / f"{seed}.csv"
+            counts += Walk(tab.context.browser, folder, table, seed, encoder=scratch / "model").run(steps)
+    return {"seeds": seeds, "steps": steps, "counts": counts}
+
+
 def scale(data: Path) -> dict[str, object]:
     """Return the page's answering times and the server's peak memory, with many images and labels."""
     with empty_cache() as scratch, browser_tab() as tab:
@@ -199,6 +217,7 @@ def scale(data: Path) -> dict[str, object]:
             def seconds(key: str, watched: str) -> float:
                 tab.wait_for_selector("#grid[aria-busy=false] .tile")
                 tab.wait_for_function("[...document.images].every(image => image.complete)")
+                time.sleep(1.1)  # the page takes no key for a screen that has only just appeared
                 return tab.evaluate(TIMED_KEY, [key, watched])
 
             labelling = [seconds("1", "count") for _ in range(TIMED_ACTIONS)]
@@ -209,7 +228,7 @@ def scale(data: Path) -> dict[str, object]:
                     if tab.get_attribute("#grid", "data-view") == "offers":
                         offers.append(took)
                 else:
-                    seconds("1" if tab.get_attribute("#grid", "data-view") == "check" else "o", "tile")
+                    seconds("1" if tab.get_attribute("#grid", "data-view") == "check" else ">", "tile")
             peak = next(line for line in Path(f"/proc/{process_id}/status").read_text().splitlines() if "VmHWM" in line)
     return {
         "images": SCALE_IMAGES,
@@ -245,14 +264,17 @@ def serve_with_stand_in(scratch: Path) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("user", "start", "scale", "stand-in"), default=["user"])
+    parser.add_argument("--parts", nargs="+", choices=("user", "walk", "start", "scale", "stand-in"), default=["user"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=150, help="of each random walk")
     parser.add_argument("--scored-on", choices=("train", "test"), default="test", help="train is for development")
     given = parser.parse_args()
     if "stand-in" in given.parts:  # the server of the part `scale`
         serve_with_stand_in(given.data)
     if "user" in given.parts:
         record("labelling-user", user(given.data, given.scored_on, given.seeds))
+    if "walk" in given.parts:
+        record("labelling-walk", walk(given.seeds, given.steps))
     if "start" in given.parts:
         record("labelling-start", start(given.data))
     if "scale" in given.parts:

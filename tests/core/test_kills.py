@@ -29,7 +29,7 @@ grid.seed = [0]
 def label_one(images, table):
     table.parent.mkdir(exist_ok=True)
     folder = ImageFolder(images)
-    session = Session(folder, LabelTable(table, folder, False), Notes.beside(table))
+    session = Session(folder, LabelTable(table, folder, False), Notes.beside(table), ["cat"])
     session.label("tab", {len(session.snapshot.labels): ["cat"]})
 
 

@@ -9,13 +9,14 @@ import subprocess
 import sys
 import webbrowser
 from http.client import HTTPConnection
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from helpers import CLASSES, TINY, save, striped_set, write_classes
 from killer import posix
 from scipy.stats import binomtest
+from web.tabs import save_outside
 
 import regraft
 from regraft import RegraftError
@@ -56,11 +57,15 @@ def serve(folder, table, model_folder):
 
 
 def session_on(folder, table, is_tags=False):
+    if table.exists():
+        os.utime(table, (0, 0))  # so that the page need not wait for whoever wrote it
     images = ImageFolder(folder)
     return Session(images, LabelTable(table, images, is_tags), Notes.beside(table))
 
 
 def give(session, name, *labels, tab="a"):
+    for label in labels:
+        session.add_class("another", label)
     session.label(tab, {session.folder.positions[name]: list(labels)})
 
 
@@ -88,7 +93,7 @@ def request(page, path, body=None, **headers):
 
 def ask(page, what, **query):
     page._worker.wait(for_all_images=True)
-    status, body = request(page, f"api/{what}?{urlencode(query)}")
+    status, body = request(page, f"api/{what}", query or None)
     assert status == 200, body
     return json.loads(body)
 
@@ -107,7 +112,7 @@ def label_truthfully(page, shown, do="label"):
 
 
 def test_offers_lead_to_a_table_that_fit_validates_on_the_random_images(serve, folder, table):
-    page = serve()
+    page = serve(classes=CLASSES)
     picks = tiles(page, "start")[:6]
     assert {truth(tile) for tile in picks} == set(CLASSES)
     label_truthfully(page, picks)
@@ -133,15 +138,15 @@ def test_the_accuracy_is_of_a_model_that_has_seen_neither_the_random_images_nor_
 ):
     images = shutil.copytree(folder, tmp_path / "images")
     rows = [f"{name}/{number}.png,{name},train" for name in CLASSES for number in range(10)]
-    rows += [f"{name}/10.png,{name},validation" for name in CLASSES]
+    rows += [f"{name}/{number}.png,{name},validation" for name in CLASSES for number in (10, 11, 12)]
     # Only a model that has learnt from this image, or from its copies, can know its class.
     noise = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
     for number, split in enumerate(["validation", "train", "train", "train"]):
         rows.append(f"{save(images / f'noise{number}.png', noise).name},noise,{split}")
     table.write_text("\n".join(["file,label,split", *rows]))
     accuracy = ask(serve(images), "state")["accuracy"]
-    expected = binomtest(3, 4).proportion_ci(method="wilson")
-    assert (accuracy["value"], accuracy["images"]) == (0.75, 4)
+    expected = binomtest(9, 10).proportion_ci(method="wilson")
+    assert (accuracy["value"], accuracy["images"]) == (0.9, 10)
     assert (accuracy["low"], accuracy["high"]) == pytest.approx(expected, abs=1e-4)
 
 
@@ -154,8 +159,11 @@ def test_the_views_find_a_forgotten_class_similar_images_and_a_wrong_label(serve
     assert truth(tiles(page, "unsure")[0]) == "checks"
     mistake = tiles(page, "mistakes")[0]
     assert (mistake["name"], mistake["guess"]) == ("down/8.png", ["down"])
-    page._session.label("a", {mistake["id"]: ["across"]})  # the person insists
+    page._session.keep("a", [mistake["id"]])  # the person insists
     assert mistake["id"] not in [tile["id"] for tile in tiles(page, "mistakes")]
+    for label in ("down", "across"):  # a label that is given anew is judged anew
+        page._session.label("a", {mistake["id"]: [label]})
+    assert tiles(page, "mistakes")[0]["id"] == mistake["id"]
 
     unticked = tiles(page, "offers", "down")[0]["id"]
     page._session.accept("a", "down", {}, [unticked])
@@ -179,13 +187,14 @@ def test_a_table_keeps_its_rows_columns_and_title(folder, table):
     assert session.snapshot.labels == {session.folder.positions["across/1.png"]: ("a",)}
     give(session, "down/2.png", "=1+1")
     session.rename("a", "a", "b, c")
-    assert table.read_text(encoding="utf-8").splitlines() == [
+    assert table.read_bytes().decode().split("\r\n") == [
         "\ufeffMy photos",
-        "note,Image,Class,split",
-        'x,C:\\old\\across\\1.png,"b, c",',
-        'y,gone.png,"b, c",',
-        "z,down/2.png,'=1+1,train",
-        "held,,,",
+        "note;Image;Class",
+        "x;C:\\old\\across\\1.png;b, c",
+        "y;gone.png;b, c",
+        "z;down/2.png;'=1+1",
+        "held;;",
+        "",
     ]
     assert open_splits(folder, table)["train"].classes == ("=1+1", "b, c")
 
@@ -207,9 +216,11 @@ def test_a_restart_finds_everything_as_it_was(folder, table):
 
 def test_each_tab_undoes_its_own_actions_and_spares_the_others(folder, table):
     session = session_on(folder, table)
+    session.add_class("c", "cat")
+    session.add_class("c", "dog")
     session.label("a", {0: ["cat"], 1: ["cat"]})
     session.label("b", {1: ["dog"], 2: ["dog"]})
-    session.rename("a", "cat", "dog")
+    session.rename("a", "cat", "dog", may_merge=True)
     assert session.snapshot.classes == ["dog"]
     session.undo("a")
     assert (session.snapshot.classes, session.snapshot.labels[0]) == (["cat", "dog"], ("cat",))
@@ -225,30 +236,74 @@ def test_undoing_every_label_leaves_a_table_that_opens(folder, table):
     assert rows_of(table) == {} == session_on(folder, table).snapshot.labels
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("file;label;t\r\ndown/0.png; ;-3,5\r\n", "file;label;t\r\ndown/0.png;b;-3,5\r\n"),
+        ("Batch 7\nnote\tfile\tclass", "Batch 7\nnote\tfile\tclass\n\tdown/0.png\tb\n"),
+        ("\ufefffile;label;who\r\n", "\ufefffile;label;who\r\ndown/0.png;b;\r\n"),
+        ("sep=;\nfile;label\nx.png;=A1\n", "sep=;\nfile;label\nx.png;=A1\ndown/0.png;b\n"),
+        ("file\rdown/0.png\rdown/1.png\r", "file,label\rdown/0.png,b\rdown/1.png,\r"),
+        (
+            "file,label,split\ndown/0.png,a,Val\ndown/1.png, A \n",
+            "file,label,split\ndown/0.png,b,Val\ndown/1.png, A \n",
+        ),
+        (
+            '"file","n","label"\n"down/1.png", "x,\n""y""",a\n\n"file","n","label"\n"down/0.png",007,"a"\n',
+            '"file","n","label"\n"down/1.png", "x,\n""y""",a\n\n"file","n","label"\n"down/0.png",007,"b"\n',
+        ),
+    ],
+)
+def test_only_the_cell_that_was_set_changes(folder, table, before, after):
+    save_outside(table, before)
+    give(session_on(folder, table), "down/0.png", "b")
+    assert table.read_bytes().decode() == after
+
+
 def test_a_spreadsheet_that_saves_an_old_copy_loses_nothing(folder, table):
     session = session_on(folder, table)
-    for number in range(4):
+    for number in range(3):
         give(session, f"down/{number}.png", "old")
-    sheet = [line for line in table.read_text().splitlines() if "down/1.png" not in line]
+    sheet = table.read_text().replace("0.png,old", "0.png,edited").replace("split", "split,note")
     give(session, "down/4.png", "new")
     give(session, "down/2.png", "new")
-    give(session, "down/5.png", "undone")
-    session.undo("a")
-    for _ in range(2):  # it stays open, and is saved again
-        table.write_text("\n".join(sheet).replace("0.png,old", "0.png,edited").replace("split", "split,note"))
-        session.refresh()
-        assert labels_in(table) == {
-            "down/0.png": "edited",
-            "down/2.png": "new",
-            "down/3.png": "old",
-            "down/4.png": "new",
-        }
-    assert "note" in rows_of(table)["down/4.png"] and "2 newer labels" in session.notice
+    for _ in range(2):  # it stays open across a restart, and is saved again
+        save_outside(table, sheet)
+        session = session_on(folder, table)
+        with pytest.raises(RegraftError, match="Answer the question"):
+            give(session, "down/5.png", "new")
+        session.answer(session.table.question.about, restores=True)
+        assert list(labels_in(table).values()) == ["edited", "old", "new", "new"]
+    assert "note" in rows_of(table)["down/4.png"]
 
     give(session, "down/6.png", "last")
-    table.write_text(table.read_text().replace("last", ""))
+    save_outside(table, table.read_text().replace("last", ""))
     session.refresh()
-    assert labels_in(table)["down/6.png"] == ""
+    assert (labels_in(table)["down/6.png"], session.table.question) == ("", None)
+
+
+def test_a_save_waits_for_a_program_that_is_still_writing(folder, table, monkeypatch):
+    session = session_on(folder, table)
+    session.add_class("a", "b")
+    with table.open("w") as writer:
+        print("file,label\ndown/1.png,a", file=writer, flush=True)
+
+        def finish(seconds):
+            print("down/2.png,a", file=writer, flush=True)
+            os.utime(table, (0, 0))
+
+        monkeypatch.setattr("time.time", lambda now=table.stat().st_mtime: now)
+        monkeypatch.setattr("time.sleep", finish)
+        session.label("a", {session.folder.positions["down/0.png"]: ["b"]})
+    assert labels_in(table) == {"down/1.png": "a", "down/2.png": "a", "down/0.png": "b"}
+
+
+def test_spellings_that_fit_takes_for_one_class_are_one(folder, table):
+    table.write_text("file,label\ndown/0.png,Polar bear\ndown/1.png,polar bear\n")
+    session = session_on(folder, table)
+    assert (session.add_class("a", "POLAR BEAR"), session.snapshot.classes) == ("Polar bear", ["Polar bear"])
+    session.rename("a", "Polar bear", "bear")
+    assert set(labels_in(table).values()) == {"bear"}
 
 
 def test_a_table_that_cannot_be_read_or_written_is_left_alone_until_it_can(folder, table, monkeypatch):
@@ -258,11 +313,11 @@ def test_a_table_that_cannot_be_read_or_written_is_left_alone_until_it_can(folde
     table.write_bytes(good + "down/1.png,é,train".encode("latin-1"))
     with pytest.raises(RegraftError, match="save as CSV UTF-8"):
         give(session, "down/2.png", "b")
-    table.write_bytes(good + "down/1.png,é,train".encode())
+    save_outside(table, good.decode() + "down/1.png,é,train")
     with monkeypatch.context() as patch, pytest.raises(RegraftError, match="write-protected"):
         patch.setattr(table_module.os, "access", lambda *_: False)
-        give(session, "down/2.png", "b")
-    assert (session.snapshot.classes, len(session.snapshot.labels)) == (["a", "é"], 2)
+        give(session, "down/2.png", "a")
+    assert len(session.snapshot.labels) == 2
     give(session, "down/2.png", "b")
     assert list(labels_in(table).values()) == ["a", "é", "b"]
 
@@ -277,14 +332,16 @@ def test_tags_tell_an_image_without_any_from_one_that_nobody_confirmed(folder, t
     with pytest.raises(RegraftError, match="several labels"):
         give(session, "down/4.png", "a;b")
     splits = open_splits(folder, table, Columns(several_labels=True))
-    assert splits["train"].class_names() == ["a;b", "[]"]
-    assert len(splits["unlabelled"]) == 1
+    assert splits["train"].class_names() == [None, '["a", "b"]', "[]"]
+    assert rows_of(table)["down/0.png"] == {"file": "down/0.png", "labels": "", "note": "listed"}
     assert session_on(folder, table, is_tags=True).snapshot.labels == session.snapshot.labels
 
 
 def test_a_table_of_tags_goes_to_fit_and_that_model_back_to_the_page(serve, folder, table):
     session = session_on(folder, table, is_tags=True)
     tags = {"across": ["wide, flat"], "checks": [], "down": ["straight up"]}
+    for name in ("wide, flat", "straight up"):
+        session.add_class("a", name)
     session.label("a", {image: tags[name.partition("/")[0]] for image, name in enumerate(session.folder.names)})
     model = regraft.fit(folder, table, task="multilabel", **TINY)
     assert model.classes == ("straight up", "wide, flat")
@@ -296,12 +353,19 @@ def test_a_table_of_tags_goes_to_fit_and_that_model_back_to_the_page(serve, fold
     assert offered and all(tile["guess"] == answers[tile["name"]] for tile in offered)
 
 
-def test_tags_that_may_be_separated_by_spaces_must_be_made_clear(folder, table):
-    table.write_text("file,labels\ndown/0.png,a b\n")
-    with pytest.raises(RegraftError, match="Put ; between tags"):
-        session_on(folder, table, is_tags=True)
-    table.write_text("file,labels\ndown/0.png,a;b\n")
-    assert list(session_on(folder, table, is_tags=True).snapshot.labels.values()) == [("a", "b")]
+@pytest.mark.parametrize("cells", [["a|b", ""], ['"a,b"', "a"], ["a b", "a"], ["a;b", ""], ["['a' 'b']", ""], ["", ""]])
+@pytest.mark.parametrize("tags", [[], ["b", "c"], ["a, b or c"]])
+def test_new_tags_never_change_how_fit_reads_the_other_rows(folder, table, cells, tags):
+    def read():
+        train = open_splits(folder, table, Columns(several_labels=True))["train"]
+        named = train.with_tags()
+        return {os.path.basename(item.name): own for item, own in zip(named.items, named.class_names(), strict=True)}
+
+    table.write_text("file,labels\n" + "".join(f"down/{number}.png,{cell}\n" for number, cell in enumerate(cells)))
+    before, session = read() if any(cells) else {}, session_on(folder, table, is_tags=True)
+    give(session, "down/2.png", *tags)
+    give(session, "down/3.png", "a")
+    assert read() == before | {"2.png": json.dumps(tags), "3.png": '["a"]'}
 
 
 def test_images_in_a_test_folder_stay_test_images(photos, table):
@@ -312,7 +376,7 @@ def test_images_in_a_test_folder_stay_test_images(photos, table):
 
 
 def test_the_server_answers_only_its_own_page(serve, table):
-    page = serve()
+    page = serve(classes="a")
     port, action = urlsplit(page.url).port, {"tab": "a", "do": "label", "labels": [[0, ["a"]]]}
     assert urlsplit(page.url).hostname == "127.0.0.1"
     for path in ("/", "/api/state", "/image/small/0", f"/{'0' * 32}/api/state"):
@@ -332,7 +396,7 @@ def test_the_server_answers_only_its_own_page(serve, table):
 def test_unreadable_images_are_listed_and_a_missing_encoder_leaves_labelling_by_hand(serve, tmp_path, table):
     images = write_classes(tmp_path / "images", 1)
     (images / "cut.jpg").write_bytes(b"\xff\xd8\xff")
-    page = serve(images, encoder=tmp_path / "missing.pt")
+    page = serve(images, classes=CLASSES, encoder=tmp_path / "missing.pt")
     assert "missing.pt does not exist" in ask(page, "state")["failure"]
     assert [(tile["name"], bool(tile["error"])) for tile in tiles(page, "unreadable")] == [("cut.jpg", True)]
     label_truthfully(page, tiles(page, "start"))
@@ -355,6 +419,11 @@ def test_what_cannot_be_labelled_stops_at_once(serve, folder, table, tmp_path):
     table.write_text("file,species\ndown/0.png,a\n")
     with pytest.raises(RegraftError, match="no column called label"):
         serve()
+    for text in ("a,b\n1,2\n", "file,label,xmin,ymin,xmax,ymax\ndown/0.png,a,1,1,2,2\n"):
+        table.write_text(text)
+        with pytest.raises(RegraftError, match=r"called file|cannot draw") as caught:
+            serve()
+        assert "-column" not in str(caught.value) and "--task" not in str(caught.value)
     table.write_text("file,label\ndown/0.png,a\n")
     with serve(), pytest.raises(RegraftError, match="Another `regraft label`"):
         serve()

@@ -1,65 +1,50 @@
 """The labelling page in a real browser."""
 
-import csv
-import re
+import os
+import shlex
 
 import pytest
 from helpers import CLASSES, write_classes
-from playwright.sync_api import expect
+from web.tabs import Tab, labels_in, save_outside, serve
+from web.walk import Walk
 
 import regraft
 
 MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=30_000)
+SEEDS = {f"{name}/{30 * place + step}.png": name for place, name in enumerate(CLASSES) for step in (0, 1)}
 
 
-class Tab:
-    def __init__(self, browser, served):
-        self.served = served
-        self.page = browser.new_page(viewport={"width": 1024, "height": 700})
-        self.faults = []
-        self.page.on("pageerror", self.faults.append)
-        self.page.on("request", lambda sent: sent.url.startswith(served.url) or self.faults.append(sent.url))
-        self.page.goto(served.url)
-        self.settle()
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("unlabelled"), 30, seed=5)
 
-    def settle(self):
-        self.page.wait_for_selector("body:has(#saving.saved) #grid[aria-busy=false]", state="attached")
 
-    def press(self, *keys):
-        for key in keys:
-            self.page.keyboard.press(key)
-        self.settle()
-
-    def type(self, text):
-        self.page.keyboard.insert_text(text)
-        self.press("Enter")
-
-    def names(self):
-        return self.page.locator(".tile").evaluate_all("tiles => tiles.map(tile => tile.title)")
-
-    def rows(self):
-        with self.served.table.open(encoding="utf-8", newline="") as file:
-            return {name: (label, split) for name, label, split in list(csv.reader(file))[1:]}
+@pytest.fixture(scope="module")
+def tabs(browser):
+    return Tab(browser), Tab(browser)
 
 
 @pytest.fixture
-def open_tab(browser, tmp_path, model_folder):
-    tabs = []
+def table(tmp_path):
+    return tmp_path / "labels.csv"
 
-    def start(**options):
-        folder = write_classes(tmp_path / "photos", 14, seed=5)
-        options |= {"encoder": model_folder, "device": "cpu", "browser": False, "wait": False}
-        served = regraft.label(folder, tmp_path / "labels.csv", **options)
-        served._worker.wait(for_all_images=True)
-        tabs.append(Tab(browser, served))
-        return tabs[-1]
 
-    yield start
-    for tab in tabs:
-        tab.page.close()
-        tab.served.close()
-        assert tab.faults == []
+@pytest.fixture
+def start(tabs, folder, table, model_folder):
+    """Return a function that starts the command anew, on a table with some labels, and opens its page."""
+    running = []
+
+    def restart(labels=None, images=folder, **options):
+        while running:
+            running.pop().close()
+        if labels:
+            save_outside(table, "file,label\n" + "".join(f"{name},{label}\n" for name, label in labels.items()))
+        running.append(serve(images, table, encoder=model_folder, **options))
+        return tabs[0].open(running[0])
+
+    yield restart
+    running[0].close()
+    assert tabs[0].faults + tabs[1].faults == []
 
 
 def truth(name):
@@ -70,82 +55,282 @@ def key_for(name):
     return str(CLASSES.index(truth(name)) + 1)
 
 
-def test_a_folder_is_labelled_by_keys_and_corrected_by_pointing(open_tab):
-    tab = open_tab()
-    page = tab.page
-    tab.press("n")
+def test_a_folder_is_labelled_by_keys_and_corrected_by_pointing(start):
+    tab = start()
     for name in CLASSES:
-        tab.type(name)
+        tab.page.keyboard.type(f"{name}\n")
+    tab.press("Escape")
     picks = tab.names()[:6]
     tab.press(*map(key_for, picks))  # faster than the server answers
-    expected = {name: (truth(name), "train") for name in picks}
-    assert tab.rows() == expected
+    expected = {name: truth(name) for name in picks}
+    assert tab.labels() == expected
 
-    tab.press("o")
-    expect(page.locator("h1")).to_have_text("Are these all “across”?")
+    tab.press(">")
+    assert tab.text("h1") == "Are these all “across”?"
     unticked, corrected, *accepted = tab.names()
-    page.wait_for_function("() => [...document.images].every(image => image.complete)")
-    tab.press(" ", "ArrowRight", "3", "Enter")
-    expected |= dict.fromkeys(accepted, ("across", "train")) | {corrected: ("down", "train")}
-    assert tab.rows() == expected and unticked not in expected
+    tab.tile(0).click()
+    tab.tile(1).hover()
+    tab.press("3", "Enter")
+    expected |= dict.fromkeys(accepted, "across") | {corrected: "down"}
+    assert tab.labels() == expected and unticked not in expected
 
-    expect(page.locator("h1")).to_contain_text("A random image")
     (asked,) = tab.names()
-    expect(page.locator(".chip")).to_have_count(0)
+    assert "A random image" in tab.text("h1") and not tab.page.locator(".chip").count()
     tab.press(key_for(asked))
-    assert tab.rows() == expected | {asked: (truth(asked), "validation")}
-    expect(page.locator("h1")).to_have_text("Are these all “checks”?")
-    expect(page.locator("#advice")).to_contain_text("On 1 random image.")
+    assert f"{asked},{truth(asked)},validation" in tab.served.table.read_text()
+    assert (tab.text("h1"), tab.text("#advice")) == (
+        "Are these all “checks”?",
+        "Answer 9 more random images for a first figure.",
+    )
 
-    tab.press("u", "u", "u")
-    expect(page.locator("h1")).to_have_text("Are these all “across”?")
-    assert list(tab.rows()) == picks
-
-    pointed, clicked = tab.names()[2:4]
-    page.locator(".tile").nth(2).hover()
-    tab.press("2")
-    page.locator(".tile").nth(3).click()
-    page.mouse.move(100, 400, steps=8)
-    page.get_by_label("Label as down").click()
-    tab.settle()
-    assert (tab.rows()[pointed][0], tab.rows()[clicked][0], len(tab.rows())) == ("checks", "down", 8)
+    tab.press("Control+z", "Control+z", "Control+z")
+    assert (tab.text("h1"), list(tab.labels())) == ("Are these all “across”?", picks)
 
     tab.press("]")
-    tab.press("s", "Shift+ArrowRight", "/")
-    selected = tab.names()[1:3]
-    tab.type(MARKUP)
-    assert [name for name, (label, _) in tab.rows().items() if label == MARKUP] == selected
-    expect(page.locator(".chip.given").first).to_have_text(MARKUP)
-    expect(page.locator("nav")).to_contain_text("Skipped1")
-    assert page.evaluate("document.documentElement.scrollWidth") == 1024
-
-    page.get_by_label(f"Rename or merge {MARKUP}").press("Enter")
-    tab.type("down")
-    expect(page.locator("#classes li")).to_have_count(3)
-    assert {tab.rows()[name][0] for name in selected} == {"down"}
-    tab.press("z")
-    expect(page.locator("#zoomed img")).to_have_js_property("naturalWidth", 1600)
+    tab.press("-", "Shift+ArrowRight", "/")
+    tab.page.keyboard.insert_text(MARKUP)
+    tab.press("Enter")
+    assert [name for name, label in tab.labels().items() if label == MARKUP] == tab.names()[1:3]
+    assert tab.tile(1).inner_text() == MARKUP
 
 
-def test_tags_are_saved_once_confirmed_and_never_after_the_server_has_gone(open_tab):
-    tab = open_tab(task="multilabel", classes="a,b")
-    page = tab.page
-    first, second, third = tab.names()[:3]
-    page.get_by_label("Label as b").click()
+def test_rows_that_go_missing_are_never_saved_over(start, table):
+    whole = "file;label;t\r\n" + "".join(f"old/{number}.jpg;down;-3,5\r\n" for number in range(4903))
+    save_outside(table, whole)
+    tab = start(classes="a")
+    first, second = tab.names()[:2]
+    save_outside(table, whole[:95])
     tab.press("1")
+    assert table.read_bytes().decode() == whole[:95] and "lacks 4,899 rows" in tab.text("#banner")
+    save_outside(table, whole)  # the other program finishes
+    tab.look()
+    tab.look()
+    tab.press("1")
+    whole += f"{first};a;\r\n"
+    assert table.read_bytes().decode() == whole
+
+    save_outside(table, whole[:95])
+    tab.look()
+    tab.click("#restore")
+    assert table.read_bytes().decode() == whole
+
+    table.rename(table.with_name("moved.csv"))
+    tab.look()
+    assert tab.text("#saving") == "Not saved" and "moved" in tab.text("#banner")
+    tab.click("#restore")
+    tab.press("1")
+    assert table.read_bytes().decode() == f"{whole}{second};a;\r\n"
+
+
+def test_an_old_sheet_and_an_edit_on_purpose_both_bring_a_question(start, table):
+    tab = start(SEEDS)
+    sheet, first = table.read_text(), tab.names()[0]
+    tab.press("1")
+    tab = start()
+    save_outside(table, sheet)
+    tab.look()
+    tab.click("#restore")
+    assert tab.labels() == SEEDS | {first: "across"}
+
+    tab.view("labelled")
+    tab.press("2")
+    save_outside(table, table.read_text().replace(f"{first},checks", f"{first},across"))
+    tab.look()
+    assert "earlier label of 1 image" in tab.text("#banner")
+    tab.click("#agree")
+    assert (tab.labels()[first], tab.tile(0).inner_text(), tab.text("#saving")) == (
+        "across",
+        "across",
+        "Saved in labels.csv",
+    )
+    assert labels_in(table.with_name(".labels.csv.old"))[first] == "checks"
+
+
+def test_tabs_leave_each_others_work_alone(start, tabs):
+    tab = start(SEEDS)
+    other, first = tabs[1].open(tab.served), tab.names()[0]
+    tab.press("1")
+    other.hit("2")  # on an image that it still shows without a label
+    assert tab.labels()[first] == "across" and "changed elsewhere" in other.text("#banner")
+
+    with tab.page.expect_popup() as duplicate:  # which inherits the tab's storage
+        tab.page.evaluate("void open(location.href)")
+    duplicate.value.wait_for_selector(".tile")
+    assert duplicate.value.locator("#undo").is_disabled() and tab.page.locator("#undo").is_enabled()
+    duplicate.value.close()
+
+    other.view("offers")
+    tab.page.get_by_label("Rename or merge across").click()
+    tab.page.keyboard.type("flat\n")
+    tab.settle()
+    renamed = tab.labels()
+    other.hit("Enter")
+    assert tab.labels() == renamed and "across" not in renamed.values()
+    other.look()
+    assert other.text("h1") == "Are these all “flat”?"
+    assert "across" not in start(classes=CLASSES).text("#classes")
+
+
+def test_a_typed_name_never_acts(start):
+    tab = start(SEEDS)
+    for name in ("2a 1", "sun 3", "1 apple"):
+        tab.page.keyboard.type(f"{name}\n")
+        tab.press("Enter")
+    tab.page.locator("#new-class").click()
+    tab.page.keyboard.type("3\n")
+    tab.settle()
+    assert tab.labels() == SEEDS
+    assert tab.page.locator(".give span").all_inner_texts() == [*CLASSES, "2a 1", "sun 3", "1 apple", "3"]
+
+
+def test_enter_and_clicks_act_only_on_what_was_seen(start):
+    tab = start(SEEDS)
+    tab.view("offers")
+    offered = tab.names()
+    tab.tile(3).hover()
+    tab.page.mouse.move(100, 300, steps=8)
+    tab.click(tab.page.get_by_label("Label as down"))
+    assert tab.labels() == SEEDS
+
+    tab.press("ArrowRight", "+")
+    tab.hit("Enter", "Enter")
+    assert tab.labels() == SEEDS | {offered[0]: "across"}
+    tab.hit("Escape", "Enter")
+    assert len(tab.labels()) == 7
+
+    tab.look()
+    tab.hit("Enter")
+    assert tab.text("h1") == "Are these all “checks”?"
+    tab.page.clock.fast_forward(600)
+    tab.hit("Enter")
+    tab.page.clock.fast_forward(600)
+    tab.page.locator("#confirm").click()
+    tab.settle()
+    expected = SEEDS | dict.fromkeys(offered, "across")
+    assert tab.labels() == expected
+
+    tab.view("unlabelled")
+    first, *others = tab.names()
+    tab.click(tab.page.get_by_label("Label as down"), click_count=2)
+    assert tab.labels() == expected | {first: "down"}
+    tab.press("Control+a", "2")
+    expected |= {first: "down"} | dict.fromkeys(others, "checks")
+    assert tab.labels() == expected
+    tab.view("labelled")
+    tab.press("Control+a", "1", "Enter")  # which answers the question with no
+    assert tab.labels() == expected
+
+
+def test_paging_forgets_nothing_and_skips_nothing(start):
+    tab = start(SEEDS)
+    tab.view("unsure")
+    seen = set(SEEDS)
+    while True:
+        seen |= set(names := tab.names())
+        tab.press(*map(key_for, names[:2]))  # which reorders the view
+        if tab.page.locator("#later").is_disabled():
+            break
+        tab.press("PageDown")
+        assert not seen & set(tab.names())
+    assert len(seen) == int(tab.text("#pager span").split()[-1]) + len(tab.labels()) - 2
+
+    tab.view("offers")
+    unticked = tab.names()[2]
+    tab.tile(2).click()
+    tab.press("]")
+    tab.view("offers")
+    tab.press("Enter")
+    assert unticked not in tab.labels()
+
+
+def test_tags_are_saved_once_confirmed_and_never_after_the_server_has_gone(start):
+    tab = start(task="multilabel", classes="a,b")
+    tab.view("unlabelled")
+    first, second, third = tab.names()[:3]
+    tab.click(tab.page.get_by_label("Label as b"))
+    tab.press("1", "PageDown")
+    tab.press("PageUp")
     assert not tab.served.table.exists()
     tab.press("Enter", "Enter")
-    assert tab.rows() == {first: ("a;b", "train"), second: ("", "train")}
-    page.locator(".tile").first.click()
+    assert tab.labels() == {first: "a;b", second: "[]"}
+    tab.tile(0).click()
     tab.press("1", "Escape")
-    assert tab.rows()[first] == ("b", "train")
-    expect(page.locator("#command")).to_have_text(re.compile("--labels .* --task multilabel"))
+    assert tab.labels()[first] == "b" and "--task multilabel" in tab.text("#command")
 
-    page.locator(".tile").nth(2).click()
+    tab.press("ArrowRight", "ArrowRight", "+")
     tab.served.close()
-    page.keyboard.press("1")
-    page.keyboard.press("Enter")
-    expect(page.locator("#banner")).to_contain_text("nothing more can be saved")
-    expect(page.locator("#saving")).to_have_text("Not connected")
-    expect(page.locator(".tile").nth(2).locator(".given")).to_have_count(0)
-    assert third not in tab.rows()
+    tab.press("Enter")
+    assert tab.page.locator("#zoomed").is_hidden() and "nothing more can be saved" in tab.text("#banner")
+    assert tab.text("#saving") == "Not connected" and third not in tab.labels()
+
+
+def test_the_figure_is_of_the_answers_that_are_offered(start, table, folder, photos, model_folder):
+    def table_of(images):
+        files = [file.relative_to(images).as_posix() for file in sorted(images.glob("*/*"))]
+        rows = [f"{name},{truth(name)},validation\n" for name in files[::3]]
+        rows += [f"{name},{truth(name)},train\n" for name in (files[1], files[-1])]
+        save_outside(table, "file,label,split\n" + "".join(rows))
+        return files[::3]
+
+    # The page's own head knows only two of the three classes.
+    checks = table_of(folder)
+    rows = regraft.predict(model_folder, [folder / name for name in checks])
+    right = sum(row.label == truth(name) for row, name in zip(rows, checks, strict=True)) / len(checks)
+    assert right > 0.9
+    assert abs(int(start(model=model_folder).text("#measured b")[:-1]) - 100 * right) < 4
+
+    table.with_name(".labels.csv.copy").unlink()
+    table_of(photos / "train")
+    tab = start(images=photos / "train", model=model_folder)
+    assert tab.page.locator("#measured").is_hidden() and "may have learnt" in tab.text("#advice")
+
+
+def test_mistakes_wait_for_enough_labels_and_the_command_works_twice(start, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wrong = {"down/62.png": "across"}
+    tab = start(SEEDS | wrong)
+    tab.view("mistakes")
+    assert not tab.names()
+    more = {f"{name}/{30 * place + step}.png": name for place, name in enumerate(CLASSES) for step in range(3, 20)}
+    tab = start(SEEDS | wrong | more)
+    assert (tab.names(":has(.guess)"), tab.tile(0).inner_text().split()) == ([*wrong], ["across", "down?"])
+
+    os.mkdir("model")
+    tab.look()
+    tab.page.locator("#command").click()
+    words = shlex.split(tab.page.evaluate("getSelection().toString()"))
+    assert words == ["regraft", "fit", str(folder), "--labels", str(tab.served.table), "--out", "model-2"]
+
+
+def test_a_phone_shows_whole_names_and_can_take_things_back(start, request):
+    long = "hairline crack along the weld seam as seen from the inner side"
+    tab = start(SEEDS | {"down/62.png": long})
+    request.addfinalizer(lambda: tab.page.set_viewport_size({"width": 1024, "height": 700}))
+    overflowing = """[document.documentElement, ...document.querySelectorAll(".give span, .chip, h1, footer, header")]
+        .filter((node) => node.scrollWidth > node.clientWidth + 1).length"""
+    for width in (1024, 800, 390):
+        tab.page.set_viewport_size({"width": width, "height": 700})
+        tab.view("labelled")
+        assert tab.page.evaluate(overflowing) == 0
+
+    tab.page.get_by_label(f"Rename or merge {long}").click()
+    tab.page.keyboard.type("Down\n")
+    tab.settle()
+    assert tab.labels()["down/62.png"] == long
+    tab.click("#asking-yes")
+    assert tab.labels()["down/62.png"] == "down"
+    tab.click("#clear")
+    assert tab.labels() == SEEDS
+
+    tab.view("unlabelled")
+    skipped = tab.names()[0]
+    tab.click("#skip")
+    tab.view("skipped")
+    tab.click("#clear")
+    tab.view("unlabelled")
+    assert tab.names()[0] == skipped
+
+
+def test_a_random_walk_leaves_the_table_equal_to_what_was_confirmed(browser, folder, table, model_folder):
+    counts = Walk(browser, folder, table, seed=0, encoder=model_folder).run(30)
+    assert counts["labels changed"] and counts["questions"]

@@ -1,5 +1,6 @@
 """`label`: from a folder without labels to a table that `fit` takes."""
 
+import itertools
 import os
 import shlex
 import stat
@@ -8,6 +9,7 @@ import time
 import webbrowser
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -16,11 +18,12 @@ from regraft.core.files import PathLike, held_lock, new_file, staging_in, writin
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted
-from regraft.data.tables.columns import column_key
+from regraft.data.tables.columns import ANY_COLUMNS, column_key
+from regraft.data.tables.table_files import read_table_file
 from regraft.web.labelling.images import ImageFolder
 from regraft.web.labelling.server import Server
 from regraft.web.labelling.session import Notes, Session
-from regraft.web.labelling.table import LabelTable, check_writable, open_table
+from regraft.web.labelling.table import LabelTable, check_writable, hidden_beside
 from regraft.web.labelling.worker import Worker
 
 if TYPE_CHECKING:
@@ -114,15 +117,14 @@ def label(
         _claim(path, resources)
         notes = Notes.beside(path)
         table = LabelTable(path, folder, _is_tags(fitted.task if fitted else task, notes, path))
-        model_classes = [notes.renamed.get(name, name) for name in fitted.classes] if fitted else []
-        session = Session(folder, table, notes, [*map(str, classes), *model_classes])
+        session = Session(folder, table, notes, [*map(str, classes), *(fitted.classes if fitted else ())])
         strangers = [name for name in table.entries if name not in folder.positions]
         if strangers:
             warn(f"{path.name} names images that are not in {folder.path}: {some(strangers)}. Their rows are kept.")
         server = resources.enter_context(closing(Server(port)))
         worker = resources.enter_context(closing(Worker(session, settings, fitted)))
         resources.callback(server.close)  # the page must hear of the end at once, though the worker may take seconds
-        fit_command = _fit_command(images, out, table.is_tags)
+        fit_command = partial(_fit_command, images, out, table.is_tags)
         server.serve(session, worker, fit_command)
 
         with suppress(KeyboardInterrupt):
@@ -135,7 +137,10 @@ def label(
             while True:
                 time.sleep(3600)
     count = len(session.snapshot.labels)
-    say(f"\n{out} has {counted(count, 'labelled image')}. Next: {fit_command}" if count else "\nNothing was labelled.")
+    if table.question:
+        warn(f"{table.question.text.partition('. ')[0]}. Its last good copy is {hidden_beside(path, 'copy')}.")
+    else:
+        say(f"\n{out} has {counted(count, 'labelled image')}." + (f" Next:\n{fit_command()}" if count else ""))
     return LabellingPage(server.url, session, worker, resources)
 
 
@@ -152,11 +157,11 @@ def _opened(model: "ModelOrFolder", task: str | None, device: str) -> "FittedMod
 
 def _is_tags(task: str | None, notes: Notes, path: Path) -> bool:
     """Return whether images get tags: as the user says, else as last time, else as the table's header suggests."""
-    table = open_table(path)
-    if task is None and table is not None and notes.is_tags is None:
-        return bool({"labels", "tags"} & set(map(column_key, table.header)))
+    if task is None and notes.is_tags is None:
+        with suppress(RegraftError):  # opening the table says what is wrong with it
+            return bool({"labels", "tags"} & set(map(column_key, read_table_file(path, ANY_COLUMNS)[0].header)))
     is_tags = bool(notes.is_tags) if task is None else task == "multilabel"
-    if table is not None and notes.is_tags and not is_tags:
+    if path.exists() and notes.is_tags and not is_tags:
         raise RegraftError(f"{path} holds tags, so it cannot take one class an image. Choose another --out.")
     return is_tags
 
@@ -167,7 +172,7 @@ def _claim(table: Path, resources: ExitStack) -> None:
     with writing_errors_named(table):
         table.parent.mkdir(parents=True, exist_ok=True)
         try:
-            resources.enter_context(held_lock(table.with_name(f".{table.name}.lock")))
+            resources.enter_context(held_lock(hidden_beside(table, "lock")))
         except TimeoutError:
             raise RegraftError(f"Another `regraft label` is writing {table}. Use its page, or end it first.") from None
 
@@ -188,7 +193,9 @@ def _open_browser(url: str, folder: Path, resources: ExitStack) -> None:
 
 
 def _fit_command(images: PathLike, out: PathLike, is_tags: bool) -> str:
+    """Return the command that fits a model, into a folder that does not exist yet."""
     folder, table = os.path.expanduser(images), os.path.expanduser(out)
     words = ["regraft", "fit", folder, "--labels", table, *(["--task", "multilabel"] if is_tags else [])]
-    words += ["--unlabelled", folder, "--out", "model"]
+    names = ("model" if number == 1 else f"model-{number}" for number in itertools.count(1))
+    words += ["--out", next(name for name in names if not os.path.lexists(name))]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -7,12 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from regraft.core.text import counted
 from regraft.data.folds import sample_by_class
 from regraft.features.coverage import representatives
 from regraft.features.extraction import tensors
 from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.networks.heads import standardising_head
 from regraft.tasks.statistics.intervals import effective_count, wilson_interval
+from regraft.tasks.task import LEAST_IMAGES, LEAST_OF_A_PART
+from regraft.tasks.whole_image.classification import Classification
 from regraft.web.labelling.session import Snapshot
 
 _MOST_LEARNT = 600  # labels; the time of a refit grows with the cube of their number
@@ -21,8 +24,7 @@ _MOST_REFERENCES = 500  # labelled images that others are compared with
 _ROWS_AT_ONCE = 2000
 _EVEN_LABELS = 30  # with this many labels of a class, the head counts as much for it as the model of --model
 _TAG_THRESHOLD = 0.5
-_DOUBT_MARGIN = 0.1
-_TAG_DOUBT_MARGIN = 0.35  # wider, as each of an image's many tags is a chance of a false alarm
+_TAG_DOUBT_MARGIN = 0.35  # wide, as each of an image's many tags is a chance of a false alarm
 
 
 class Embeddings:
@@ -59,7 +61,7 @@ class Embeddings:
 
 
 class Accuracy(NamedTuple):
-    """How the head does on the random images, with a 95% interval. For tags it is the mean Jaccard index."""
+    """How the offered answers do on the random images, with a 95% interval. For tags it is the mean Jaccard index."""
 
     value: float
     low: float
@@ -73,6 +75,7 @@ class Answers(NamedTuple):
 
     classes: Sequence[str]
     scores: np.ndarray  # (images, classes), from 0 to 1
+    is_new: np.ndarray  # (images,): it has been asked, and does not recognise the image as one that it learnt from
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,8 +87,10 @@ class Predictions:
     chosen: np.ndarray  # (images, classes): the class or tags that it proposes
     margins: np.ndarray  # (images, classes): how far each score is above what it takes to be chosen
     certainty: np.ndarray  # (images,): the margin of the closest decision
-    doubt: np.ndarray  # (images,): positive where the other labels contradict an image's own
+    doubt: np.ndarray  # (images,): positive where the other labels point to another answer than an image's own
+    is_suspect: np.ndarray  # (images,): its label is probably wrong
     accuracy: Accuracy | None
+    no_figure: str  # why there is no accuracy
 
     def labels_of(self, image: int) -> list[str] | None:
         return [self.classes[column] for column in np.flatnonzero(self.chosen[image])] if self.is_known[image] else None
@@ -104,15 +109,15 @@ def refit(
     training = np.flatnonzero(is_usable & ~np.isin(groups, groups[snapshot.is_held_out & snapshot.is_labelled]))
     counts = targets[training].sum(axis=0)
 
-    scores, accuracy = np.zeros(targets.shape, np.float32), None
+    scores = np.zeros(targets.shape, np.float32)
+    doubt, is_suspect = np.zeros(len(groups)), np.zeros(len(groups), bool)
     is_possible = counts > 0
     has_head = len(training) > 1 and is_possible.sum() >= (1 if is_tags else 2)
     if has_head:
         scores = _ridge_scores(embeddings.vectors, targets, training, groups, is_tags)
-        # The model of --model is left out of this figure, as it may have learnt from the random images.
-        checks = np.flatnonzero(is_usable & snapshot.is_validation)
-        chosen = _margins(np.where(is_possible, scores[checks], -1), is_tags) > 0
-        accuracy = _accuracy(chosen, targets[checks], groups[checks]) if len(checks) else None
+        # The model of --model has no say here, as it may have learnt the wrong labels.
+        own = np.ix_(training, is_possible)
+        doubt[training], is_suspect[training] = _doubts(scores[own], targets[own], is_tags)
     elif answers is None or not columns:
         return None
     if answers is not None:
@@ -123,14 +128,18 @@ def refit(
             if column is not None:
                 given[:, column] += own
                 shares[column] = _EVEN_LABELS / (_EVEN_LABELS + counts[column]) if has_head else 1
-        scores = shares * given + (1 - shares) * scores
+        scores = np.where(doubt[:, None] > 0, scores, shares * given + (1 - shares) * scores)
         is_possible |= shares > 0
     scores[:, ~is_possible] = -1
 
-    margins = _margins(scores, is_tags)
-    doubt = np.where(targets, -margins, margins).max(axis=1) - (_TAG_DOUBT_MARGIN if is_tags else _DOUBT_MARGIN)
-    if not is_tags:
-        doubt[(targets & (counts < 2)).any(axis=1)] = 0  # no other image could speak for the only one of a class
+    checks = np.flatnonzero(is_usable & snapshot.is_validation)
+    no_figure = ""
+    if answers is not None and not answers.is_new[checks].all():
+        no_figure = "There is no figure, as the model of --model may have learnt from the random images."
+    elif (needed := LEAST_IMAGES - len(np.unique(groups[checks]))) > 0:
+        no_figure = f"Answer {counted(needed, 'more random image')} for a first figure."
+    accuracy = None if no_figure else _accuracy(_margins(scores[checks], is_tags) > 0, targets[checks], groups[checks])
+
     is_rejected = np.zeros_like(targets)
     for name, images in snapshot.rejected.items():
         if name in columns:
@@ -146,7 +155,9 @@ def refit(
         margins=margins,
         certainty=certainty,
         doubt=doubt,
+        is_suspect=is_suspect,
         accuracy=accuracy,
+        no_figure=no_figure,
     )
 
 
@@ -166,6 +177,21 @@ def _ridge_scores(
     scores = torch.addmm(fit.bias, vectors, fit.weight.T)
     scores[rows] = fit.out_of_fold
     return scores.numpy()
+
+
+def _doubts(scores: np.ndarray, targets: np.ndarray, is_tags: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far out-of-fold scores speak against each image's labels, and whether those are probably wrong.
+
+    A class or tag with only a few images cannot be learnt from the others, so it is not judged.
+    """
+    margins, is_judged = _margins(scores, is_tags), targets.sum(axis=0) >= LEAST_OF_A_PART
+    against = np.where(targets, -margins, margins if is_tags else 0)
+    doubt = np.where(is_judged, against, 0).max(axis=1)
+    if is_tags:
+        return doubt, doubt > _TAG_DOUBT_MARGIN
+    task = Classification(("",) * targets.shape[1])  # so that the page suspects what the report of `fit` does
+    suspects = [row for row, _ in task.doubts(torch.from_numpy(scores), torch.from_numpy(targets).byte())]
+    return doubt, (doubt > 0) & np.isin(np.arange(len(doubt)), suspects)
 
 
 def _margins(scores: np.ndarray, is_tags: bool) -> np.ndarray:

@@ -60,6 +60,10 @@ class ImageFolder:
     def __len__(self) -> int:
         return len(self.names)
 
+    def usual_split(self, name: str) -> str:
+        """Return the split that `fit` gives a labelled image whose row states none."""
+        return self.folder_splits.get(self.positions.get(name, -1), "train")
+
     def jpeg(self, image: int, side: int) -> bytes | None:
         """Return the image as regraft reads it, with a longer side of `side` pixels, or None if it is unreadable."""
         try:

@@ -4,8 +4,8 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +58,11 @@ class Server:
         self._running: tuple[uvicorn.Server, threading.Thread] | None = None
         self.url = f"http://{_LOOPBACK}:{self._port}/{self._token}/"
 
-    def serve(self, session: Session, worker: Worker, fit_command: str) -> None:
+    def serve(self, session: Session, worker: Worker, fit_command: Callable[[], str]) -> None:
         api = _Api(session, worker, fit_command)
         routes = [
             Route("/api/state", api.state),
-            Route("/api/grid", api.grid),
+            Route("/api/grid", api.grid, methods=["POST"]),
             Route("/api/action", api.action, methods=["POST"]),
             Route("/image/{size}/{image:int}", api.image),
             Route("/", _page_file),
@@ -121,35 +121,39 @@ class _Guard:
 class _Api:
     """The page's requests. Starlette runs each plain method in a thread of its own."""
 
-    def __init__(self, session: Session, worker: Worker, fit_command: str) -> None:
+    def __init__(self, session: Session, worker: Worker, fit_command: Callable[[], str]) -> None:
         self._session = session
         self._worker = worker
         self._fit_command = fit_command
 
     def state(self, request: Request) -> Response:
         query = request.query_params
-        shown = [self._position(int(word)) for word in query.get("shown", "").split(",") if word.isdecimal()]
+        shown = self._positions([int(word) for word in query.get("shown", "").split(",") if word.isdecimal()])
         return JSONResponse(self._state(query.get("tab", ""), shown))
 
-    def grid(self, request: Request) -> Response:
-        query = request.query_params
-        view, name, start = query.get("view", ""), query.get("name", ""), query.get("start", "")
-        self._worker.wait(_REFIT_SECONDS)
-        grid = Views(self._session, self._worker).grid(view, name, int(start) if start.isdecimal() else 0)
-        with suppress(RegraftError):  # looking needs no disk, and the next action will say what is wrong with it
-            self._session.remember_place(view, name)
-        return JSONResponse(grid)
+    async def grid(self, request: Request) -> Response:
+        with _well_formed():
+            order = await request.json()
+            view, name, passed = _text(order["view"]), _text(order["name"]), self._positions(order.get("passed", []))
+
+        def fill() -> dict[str, Any]:
+            self._worker.wait(_REFIT_SECONDS)
+            grid = Views(self._session, self._worker, bool(order.get("isSmall"))).grid(view, name, passed)
+            with suppress(RegraftError):  # looking needs no disk, and the next action will say what is wrong with it
+                self._session.remember_place(view, name)
+            return grid
+
+        return JSONResponse(await run_in_threadpool(fill))
 
     async def action(self, request: Request) -> Response:
-        try:
+        with _well_formed():
             order = await request.json()
-            tab, shown = _text(order["tab"]), [self._position(image) for image in order.get("shown", [])]
+            tab, shown = _text(order["tab"]), self._positions(order.get("shown", []))
             perform = self._parsed(tab, order)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise RegraftError("The page sent something that is no action. Reload it.") from None
-        undone = await run_in_threadpool(perform) or []
+        before = self._session.last_step(tab)
+        result = await run_in_threadpool(perform)
         state = await run_in_threadpool(self._state, tab, shown)
-        return JSONResponse(state | {"undone": undone})
+        return JSONResponse(state | {"result": result, "isStep": self._session.last_step(tab) is not before})
 
     def image(self, request: Request) -> Response:
         side, image = _SIDES.get(request.path_params["size"]), request.path_params["image"]
@@ -158,19 +162,23 @@ class _Api:
             return PlainTextResponse("There is no such image, or it cannot be read.", 404)
         return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
 
-    def _parsed(self, tab: str, order: dict[str, Any]) -> Callable[[], list[int] | None]:
+    def _parsed(self, tab: str, order: dict[str, Any]) -> Callable[[], object]:
         """Return the call that an action stands for, once its arguments are known to be of the right kinds."""
         session = self._session
         name, new_name = _text(order.get("name", "")), _text(order.get("newName", ""))
-        images = [self._position(image) for image in order.get("images", [])]
-        labels = {self._position(image): _texts(names) for image, names in order.get("labels", [])}
-        actions: dict[str, Callable[[], list[int] | None]] = {
-            "label": lambda: session.label(tab, dict(labels)),
-            "clear": lambda: session.label(tab, dict.fromkeys(images)),
+        images, seen = self._positions(order.get("images", [])), self._labels(order.get("seen", []))
+        labels = {image: names or [] for image, names in self._labels(order.get("labels", [])).items()}
+        actions: dict[str, Callable[[], object]] = {
+            "label": lambda: session.label(tab, labels, seen),
+            "clear": lambda: session.label(tab, dict.fromkeys(images), seen),
+            "keep": lambda: session.keep(tab, images),
             "accept": lambda: session.accept(tab, name, labels, rejected=images),
             "skip": lambda: session.skip(tab, images),
             "add": lambda: session.add_class(tab, name),
             "rename": lambda: session.rename(tab, name, new_name),
+            "merge": lambda: session.rename(tab, name, new_name, may_merge=True),
+            "restore": lambda: session.answer(name, restores=True),
+            "agree": lambda: session.answer(name, restores=False),
             "remove": lambda: session.remove_class(tab, name),
             "undo": lambda: session.undo(tab),
         }
@@ -182,23 +190,34 @@ class _Api:
             session.refresh()
         except RegraftError as error:
             problem = canonical(str(error))
-        views = Views(session, self._worker)
+        views, question = Views(session, self._worker), session.table.question
         return views.summary() | {
             "tiles": views.tiles(shown),
             "isTags": session.is_tags,
             "folder": canonical(session.folder.path.resolve().name),
             "table": canonical(session.table.path.name),
-            "command": canonical(self._fit_command),
+            "command": canonical(self._fit_command()),
             "place": session.place,
-            "canUndo": session.can_undo(tab),
-            "notice": canonical(session.notice),
+            "canUndo": session.last_step(tab) is not None,
+            "question": question and {part: canonical(text) for part, text in question._asdict().items()},
             "problem": problem,
         }
 
-    def _position(self, image: object) -> int:
-        if not isinstance(image, int) or not 0 <= image < len(self._session.folder):
+    def _positions(self, images: list[Any]) -> list[int]:
+        if not all(isinstance(image, int) and 0 <= image < len(self._session.folder) for image in images):
             raise RegraftError("The page named an image that is not in the folder. Reload it.")
-        return int(image)
+        return list(map(int, images))
+
+    def _labels(self, pairs: list[Any]) -> dict[int, list[str] | None]:
+        return {self._positions([image])[0]: None if names is None else _texts(names) for image, names in pairs}
+
+
+@contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise RegraftError("The page sent something that is no action. Reload it.") from None
 
 
 def _text(value: object) -> str:

@@ -1,6 +1,7 @@
 """What the page shows: which images each view holds and in what order, and the figures around them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,21 @@ from regraft.web.labelling.session import Session
 from regraft.web.labelling.worker import Worker
 
 GRID_SIZE = 24  # as many as fit on one screen, so that nobody accepts an image that they have not seen
-_TAGS_GRID_SIZE = 12  # tags need room under each image
+_SMALL_GRID_SIZE = 12  # for tags, which need room under each image, and in a small window
 _NONE = np.empty(0, np.int64)
 
 
 class Views:
     """The views at one moment. Making this object is cheap, and it does not follow later changes."""
 
-    def __init__(self, session: Session, worker: Worker) -> None:
+    def __init__(self, session: Session, worker: Worker, is_small: bool = False) -> None:
         self._session = session
         self._worker = worker
         self._folder = session.folder
         self._snapshot = session.snapshot
         self._embeddings = worker.embeddings
         self._predictions = worker.predictions
-        self._grid_size = _TAGS_GRID_SIZE if session.is_tags else GRID_SIZE
+        self._grid_size = _SMALL_GRID_SIZE if session.is_tags or is_small else GRID_SIZE
         self._unreadable = dict(session.folder.unreadable)
 
         snapshot, groups = self._snapshot, worker.groups
@@ -35,13 +36,16 @@ class Views:
         self._is_hidden = np.isin(groups, groups[snapshot.is_held_out])
         self._is_open = self._is_waiting & ~self._is_hidden
 
-    def grid(self, view: str, name: str = "", start: int = 0) -> dict[str, Any]:
-        """Return one screen of a view, from position `start`. `name` is a class, or for `similar` an image's name."""
+    def grid(self, view: str, name: str = "", passed: Sequence[int] = ()) -> dict[str, Any]:
+        """Return one screen of a view. `name` is a class, or for `similar` an image's name.
+
+        Each label reorders the view, so a later screen is known by the images that were `passed`, not by a position.
+        """
         images = self.images(view, name)
-        start = max(0, min(start, (len(images) - 1) // self._grid_size * self._grid_size))
+        rest = images[~np.isin(images, passed)]
         return {
-            "tiles": self.tiles(images[start : start + self._grid_size].tolist()),
-            "start": start,
+            "tiles": self.tiles(rest[: self._grid_size].tolist()),
+            "start": len(images) - len(rest),
             "size": self._grid_size,
             "total": len(images),
             "informed": self._embeddings is not None,
@@ -86,7 +90,7 @@ class Views:
                 "name": self._folder.names[image],
                 "labels": snapshot.labels.get(image),
                 "guess": predictions.labels_of(image) if predictions and not self._is_hidden[image] else None,
-                "heldOut": bool(snapshot.is_held_out[image]),
+                "isSuspect": bool(predictions and predictions.is_suspect[image] and not self._is_hidden[image]),
                 "skipped": bool(snapshot.is_skipped[image]),
                 "error": self._unreadable.get(image),
             }
@@ -107,16 +111,18 @@ class Views:
             "classes": [
                 {"name": name, "count": sizes[name], "offers": offers.get(name, 0)} for name in snapshot.classes
             ],
+            "renamed": snapshot.renamed,
             "counts": {
                 "images": int(self._is_readable.sum()),
                 "labelled": len(snapshot.labels),
                 "unlabelled": int(self._is_waiting.sum()),
                 "check": checks,
-                "mistakes": len(self._mistakes()),
+                "mistakes": int(predictions.is_suspect[self._mistakes()].sum()) if predictions else 0,
                 "skipped": len(self.images("skipped")),
                 "unreadable": len(self._unreadable),
             },
             "accuracy": predictions.accuracy._asdict() if predictions and predictions.accuracy else None,
+            "noFigure": predictions.no_figure if predictions else "",
             "checksDue": min(checks, self._session.checks_due) if predictions else 0,
             "hasModel": predictions is not None,
             "hasFeatures": self._embeddings is not None,
@@ -163,12 +169,15 @@ class Views:
         return _lowest_first(-self._embeddings.similarity(np.array([image])), is_shown)
 
     def _mistakes(self) -> np.ndarray:
-        """Return the doubtful labels. Correcting held-out ones on the model's word would flatter its accuracy."""
+        """Return the labels that are probably wrong, and then all others with which the model disagrees.
+
+        Held-out ones are left alone: correcting them on the model's word would flatter its accuracy.
+        """
         snapshot, predictions = self._snapshot, self._predictions
         if not predictions:
             return _NONE
         may_be_doubted = snapshot.is_labelled & ~snapshot.is_reviewed & ~self._is_hidden & predictions.is_known
-        return _lowest_first(-predictions.doubt, may_be_doubted & (predictions.doubt > 0))
+        return _lowest_first(-predictions.doubt - 10 * predictions.is_suspect, may_be_doubted & (predictions.doubt > 0))
 
 
 def _lowest_first(values: np.ndarray, is_included: np.ndarray) -> np.ndarray:

@@ -78,6 +78,7 @@ class Worker:
                 self._work(helper)
         except Exception as error:  # labelling by hand must go on, whatever has stopped the model
             reason = str(error) if isinstance(error, RegraftError) else f"{type(error).__name__}: {error}"
+            reason = reason.replace("Add --scratch, or pretrain it first", "Choose another --encoder")
             self.failure = f"The model cannot help, but you can go on labelling by hand. {reason}"
             self.predictions = None
             warn(self.failure)
@@ -160,21 +161,22 @@ class Worker:
 
     def _ask_model(self, images: np.ndarray) -> None:
         """Note what the model of --model says of these images."""
-        from regraft.pipeline.predict import predict
+        from regraft.features.coverage import is_known
         from regraft.web.labelling.head import Answers
 
-        if self._model is None:
+        if (model := self._model) is None:
             return
-        classes, folder = self._model.classes, self._session.folder
+        classes, folder = model.classes, self._session.folder
         if self._answers is None:
-            self._answers = Answers(classes, np.zeros((len(folder), len(classes)), np.float32))
-        for image, row in zip(images, predict(self._model, folder.images.subset(images)), strict=True):
+            scores = np.zeros((len(folder), len(classes)), np.float32)
+            self._answers = Answers(classes, scores, np.zeros(len(folder), bool))
+        for image, row in zip(images, model.predict(folder.images.subset(images)), strict=True):
             if row.error is None:
-                names, score = (
-                    self._model.task_definition.answers(row),
-                    getattr(row, "confidence", 1.0),
-                )  # tags have none
-                self._answers.scores[image, [classes.index(name) for name in names]] = score
+                answered = [classes.index(name) for name in model.task_definition.answers(row)]
+                self._answers.scores[image, answered] = getattr(row, "confidence", 1.0)  # tags have none
+        if len(checks := images[self._session.snapshot.is_validation[images]]):
+            _, embeddings, learnt = model.embeddings(folder.images.subset(checks))
+            self._answers.is_new[checks] = ~is_known(embeddings, learnt).numpy()
 
     def _search_for_copies(self, helper: ThreadPoolExecutor) -> None:
         """Start the search in another thread, as it takes many seconds among thousands of images."""

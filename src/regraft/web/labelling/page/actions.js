@@ -1,8 +1,8 @@
 // What the person can do. A label counts as given only once the server has saved it.
 
-import { draw, toast } from "./draw.js";
+import { ask, draw, toast } from "./draw.js";
 import { GoneError, get, post } from "./server.js";
-import { confirmable, isOpen, newScreen, page, shownLabels, targets } from "./state.js";
+import { confirmable, isBlocked, isOpen, marks, newScreen, page, shownLabels, targets } from "./state.js";
 
 const MOST_EARLIER_SCREENS = 50;
 const earlierScreens = []; // for undo to go back to
@@ -10,14 +10,20 @@ let afterChecks = null; // what goes on once the random images that were asked f
 let latestOpening = 0;
 
 const ids = (tiles) => tiles.map((tile) => tile.id);
+const hasClassAsName = (view) => view === "offers" || view === "labelled";
+export const isClass = (name) => page.server.classes.some((each) => each.name === name);
 
 function takeState(state) {
-  if (state.notice && state.notice !== page.server?.notice) toast(state.notice);
   page.server = state;
   page.isGone = false;
+  const todaysNames = (names) => [...new Set(names.map((name) => (isClass(name) ? name : state.renamed[name])))].filter(isClass);
+  for (const [id, tags] of page.drafts) page.drafts.set(id, todaysNames(tags));
   for (const { id, labels, skipped, error } of state.tiles) {
+    const tile = page.screen.tiles.find((each) => each.id === id);
+    if (!tile) continue;
+    if (labels !== null && tile.labels === null) page.screen.selected.delete(id); // it was labelled elsewhere
     // The model's answer stays as it was first shown, so that it cannot change just before it is confirmed.
-    Object.assign(page.screen.tiles.find((tile) => tile.id === id) ?? {}, { labels, skipped, error });
+    Object.assign(tile, { labels, skipped, error, guess: tile.guess && todaysNames(tile.guess) });
   }
 }
 
@@ -45,21 +51,31 @@ export async function poll() {
   if (page.isLoading) return;
   const hasBetterPicks = screen.view === "start" && !screen.informed && server.hasFeatures && !screen.isTouched;
   const hasNews = ["version", "read", "hasModel", "isFresh"].some((key) => before[key] !== server[key]);
-  if (hasBetterPicks || (hasNews && !screen.tiles.length)) await open(screen.view, screen.name);
+  const hasLostItsClass = hasClassAsName(screen.view) && screen.name && !isClass(screen.name);
+  if (hasBetterPicks || hasLostItsClass || (hasNews && !screen.tiles.length)) await refill();
 }
 
-export async function open(view, name = "", start = 0) {
+export const refill = () => open(page.screen.view, page.screen.name, page.screen.pages);
+
+export async function open(view, name = "", pages = []) {
   const opening = ++latestOpening;
   if (view !== "check") afterChecks = null;
-  if (view === "offers" && !page.server.classes.some((each) => each.name === name)) name = nextOffer("") ?? "";
+  if (hasClassAsName(view) && !isClass(name)) {
+    const fallback = view === "offers" ? nextOffer("") : "";
+    const renamed = [page.server.renamed[name]].find(isClass);
+    if (renamed && !page.unticked.has(renamed)) page.unticked.set(renamed, page.unticked.get(name) ?? new Set());
+    name = renamed ?? fallback ?? "";
+  }
   page.isLoading = true;
   draw();
   try {
-    const grid = await get("grid", { view, name, start });
+    const grid = await post("grid", { view, name, passed: pages.flat(), isSmall: innerWidth < 960 });
     const state = await get("state", { shown: ids(grid.tiles) });
     if (opening !== latestOpening) return;
+    if (!grid.tiles.length && pages.length) return await open(view, name, pages.slice(0, -1));
     earlierScreens.splice(0, earlierScreens.push(page.screen) - MOST_EARLIER_SCREENS);
-    page.screen = newScreen(view, name, grid);
+    page.screen = newScreen(view, name, grid, pages);
+    page.isZoomed = false;
     takeState(state);
   } catch (error) {
     report(error);
@@ -86,28 +102,29 @@ export async function openNextOffer(after = page.screen.view === "offers" ? page
 
 /** Go on from a finished grid. Random images are asked for only here, never between two quick keys. */
 async function moveOn() {
-  const { view, name, start } = page.screen;
+  const { view, name, pages } = page.screen;
   const { checksDue } = page.server;
   if (view === "check") return afterChecks && !checksDue ? afterChecks() : open("check");
   const isOffersTurn = view === "offers" || (view === "start" && nextOffer(""));
-  const goOn = () => (isOffersTurn ? openNextOffer(name) : open(view, name, start));
+  const goOn = () => (isOffersTurn ? openNextOffer(name) : open(view, name, pages));
   if (!checksDue) return goOn();
   afterChecks = goOn;
   return open("check");
 }
 
 /** Save an action, and return the server's answer, or null if it was not saved. */
-async function save(action) {
+export async function save(action) {
   let answer = null;
   page.unsaved += 1;
   draw();
   try {
-    answer = await post({ ...action, shown: ids(page.screen.tiles) });
+    answer = await post("action", { ...action, shown: ids(page.screen.tiles) });
     page.refusal = "";
     takeState(answer);
   } catch (error) {
     if (error instanceof GoneError) page.isGone = true;
     else page.refusal = error.message;
+    page.isZoomed = false; // it would hide the reason
   }
   page.unsaved -= 1;
   draw();
@@ -116,25 +133,27 @@ async function save(action) {
 
 /** Save an action on some tiles. The cursor moves on at once, so that keys may come faster than answers. */
 async function saveTiles(action, tiles, { labelsOf = () => null, stays = false } = {}) {
-  if (page.isLoading || page.isGone || !tiles.length) return;
+  if (page.isLoading || isBlocked() || !tiles.length) return;
   const { screen } = page;
+  const seen = tiles.map((tile) => [tile.id, tile.pending ? tile.pending.labels : tile.labels]);
   const pendings = tiles.map((tile) => (tile.pending = { labels: labelsOf(tile) }));
   screen.isTouched = true;
-  if (!stays && screen.view !== "offers") {
-    screen.marked.clear();
-    const order = screen.tiles.map((_, step) => (screen.cursor + step) % screen.tiles.length);
-    screen.cursor = order.find((position) => isOpen(screen.tiles[position])) ?? screen.cursor;
+  if (!stays && (screen.view !== "offers" || page.isZoomed)) {
+    for (const tile of tiles) screen.selected.delete(tile.id);
+    const order = screen.tiles.map((_, step) => (Math.max(0, screen.cursor) + step) % screen.tiles.length);
+    screen.cursor = order.find((position) => isOpen(screen.tiles[position])) ?? -1;
   }
-  const answer = await save(action);
+  const answer = await save({ ...action, seen });
   tiles.forEach((tile, position) => {
     if (tile.pending === pendings[position]) tile.pending = null;
-    if (answer && !stays) Object.assign(tile, { isDone: true, draft: null });
-    if (answer && action.do === "clear") tile.isDone = false;
+    if (answer) page.drafts.delete(tile.id);
+    if (answer && (!stays || action.do === "clear")) tile.isDone = !stays;
   });
-  if (!answer) screen.cursor = screen.tiles.indexOf(tiles[0]);
+  if (!answer && screen.view !== "offers") screen.cursor = screen.tiles.indexOf(tiles[0]);
   draw();
   const isFinished = answer && !stays && screen === page.screen && !page.unsaved && !screen.tiles.some(isOpen);
   if (isFinished && screen.view !== "labelled" && !page.isLoading) await moveOn();
+  return answer;
 }
 
 function saveLabels(tiles, labelsOf, stays = false) {
@@ -142,35 +161,43 @@ function saveLabels(tiles, labelsOf, stays = false) {
   return saveTiles({ do: "label", labels }, tiles, { labelsOf, stays });
 }
 
-/** Give the targets a class, or switch one of their tags. Tags of an unlabelled image wait for Enter. */
-export async function give(name) {
-  if (page.isLoading) return;
-  const tiles = targets().filter((tile) => !tile.error);
-  if (!page.server.isTags) return saveLabels(tiles, () => [name]);
-  if (!page.server.classes.some((each) => each.name === name) && !(await addClass(name))) return;
+/** Do what takes the labels of some images away. For more than one, ask first. */
+function replacing(tiles, verb, act) {
+  const count = tiles.filter((tile) => tile.labels !== null).length;
+  return count > 1 ? ask({ title: `${verb} the labels of ${count} images?`, yes: verb }, act) : act();
+}
+
+/** Give some images a class, or switch one of their tags. Tags of an unlabelled image wait for Enter. */
+export function give(name, chosen = targets()) {
+  const tiles = chosen.filter((tile) => !tile.error);
+  if (!tiles.length) return toast("Click an image first.");
+  if (!page.server.isTags) return replacing(tiles, "Replace", () => saveLabels(tiles, () => [name]));
   const isOn = tiles.every((tile) => shownLabels(tile)?.includes(name));
   const switched = (tile) => [...(shownLabels(tile) ?? []).filter((other) => other !== name), ...(isOn ? [] : [name])];
   const isConfirmed = (tile) => tile.labels !== null || tile.pending;
-  for (const tile of tiles.filter((each) => !isConfirmed(each))) tile.draft = switched(tile);
+  for (const tile of tiles.filter((each) => !isConfirmed(each))) page.drafts.set(tile.id, switched(tile));
   page.screen.isTouched = true;
   draw();
   return saveLabels(tiles.filter(isConfirmed), switched, true);
 }
 
-export function confirm() {
-  const { view, name, tiles, marked } = page.screen;
-  if (view === "offers" && ![...document.images].every((image) => image.complete)) {
-    return toast("Some images are still loading. Accept them once you have seen them.");
-  }
+/** Give a class by its name, which may be new. */
+export async function giveNamed(name, tiles) {
+  const answer = await save({ do: "add", name });
+  if (answer) await give(answer.result, tiles);
+}
+
+export async function confirm() {
+  const { view, name, tiles } = page.screen;
   const chosen = confirmable();
-  const labelsOf = (tile) => shownLabels(tile) ?? [];
+  const labelsOf = (tile) => (view === "offers" && !page.server.isTags ? [name] : (shownLabels(tile) ?? []));
   const labels = chosen.map((tile) => [tile.id, labelsOf(tile)]);
+  if (view === "mistakes") return saveTiles({ do: "keep", images: ids(chosen) }, chosen, { labelsOf });
   if (view === "offers") {
-    const unticked = tiles.filter((tile) => isOpen(tile) && marked.has(tile));
-    const action = { do: "accept", name, labels, images: ids(unticked) };
-    return saveTiles(action, [...chosen, ...unticked]);
+    const unticked = page.isZoomed ? [] : tiles.filter((tile) => isOpen(tile) && marks().has(tile.id));
+    return saveTiles({ do: "accept", name, labels, images: ids(unticked) }, [...chosen, ...unticked]);
   }
-  if (chosen.every((tile) => tile.labels === null && tile.guess)) return saveTiles({ do: "accept", labels }, chosen);
+  if (chosen.every((tile) => tile.guess)) return saveTiles({ do: "accept", labels }, chosen, { labelsOf });
   return saveLabels(chosen, labelsOf);
 }
 
@@ -179,33 +206,29 @@ export function skip() {
   return saveTiles({ do: "skip", images: ids(tiles) }, tiles);
 }
 
+/** Take away the targets' labels, or their skips. */
 export function clear() {
-  const tiles = targets().filter((tile) => tile.labels !== null);
-  return saveTiles({ do: "clear", images: ids(tiles) }, tiles, { stays: true });
+  const tiles = targets().filter((tile) => tile.labels !== null || tile.skipped);
+  return replacing(tiles, "Remove", () => saveTiles({ do: "clear", images: ids(tiles) }, tiles, { stays: true }));
 }
 
-export function addClass(name) {
-  return save({ do: "add", name });
-}
-
-/** Rename, merge or, without a new name, remove a class. The grid is filled afresh, as it may show the old name. */
+/** Rename a class or, without a new name, remove it. If the name is taken, offer to merge the two. */
 export async function changeClass(name, newName) {
-  if (!(await save(newName === null ? { do: "remove", name } : { do: "rename", name, newName }))) return;
-  const { view, name: shown, start } = page.screen;
-  await open(view, shown === name ? (newName ?? "") : shown, start);
+  const other = (await save(newName === null ? { do: "remove", name } : { do: "rename", name, newName }))?.result;
+  if (!other) return;
+  const hint = `Every image of “${name}” will be labelled “${other}”.`;
+  ask({ title: `Merge “${name}” into “${other}”?`, hint, yes: "Merge" }, () => save({ do: "merge", name, newName: other }));
 }
 
 export async function undo() {
-  const classesBefore = page.server.classes.map((each) => each.name);
   const answer = await save({ do: "undo" });
   if (!answer) return;
-  const isUndone = (tile) => answer.undone.includes(tile.id);
+  const isUndone = (tile) => answer.result.includes(tile.id);
   const screen = [...earlierScreens, page.screen].findLast((each) => each.tiles.some(isUndone));
-  const hasNewName = answer.classes.some((each) => !classesBefore.includes(each.name));
-  if (!screen || hasNewName) return open(page.screen.view, page.screen.name, page.screen.start);
+  if (!screen) return refill();
   latestOpening += 1;
   Object.assign(page, { screen, isLoading: false });
   screen.cursor = screen.tiles.findIndex(isUndone);
-  for (const tile of screen.tiles) tile.isDone &&= !isUndone(tile) && !screen.marked.has(tile);
+  for (const tile of screen.tiles) tile.isDone &&= !isUndone(tile) && !marks().has(tile.id);
   await refresh();
 }

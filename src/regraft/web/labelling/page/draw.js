@@ -1,6 +1,6 @@
 // Shows the state. Names only ever enter the page as text, never as markup.
 
-import { VIEWS, columns, confirmable, currentTile, isOpen, page, shownLabels, tabs, targets } from "./state.js";
+import { VIEWS, columns, confirmable, currentTile, isBlocked, isOpen, marks, page, shownLabels, tabs, targets } from "./state.js";
 
 const TOAST_MS = 7000;
 const HUES = [250, 45, 150, 335, 95, 295, 200, 20, 125, 270];
@@ -47,6 +47,30 @@ export function toast(text) {
   toastTimer = setTimeout(() => ($("#toast").hidden = true), TOAST_MS);
 }
 
+/** Ask for a yes, or with a `value` for a name. `then` gets the name, or null for "Remove class". */
+export function ask({ title, hint = "", yes = "Save", value, isRemovable = false }, then) {
+  write("#asking h2", title);
+  write("#asking p", hint);
+  write("#asking-yes", yes);
+  $("#asking-remove").hidden = !isRemovable;
+  Object.assign($("#asking input"), { value: value ?? "", hidden: value === undefined });
+  page.onAnswer = then;
+  $("#asking").showModal();
+  if (value === undefined) $("#asking-cancel").focus(); // so that a second Enter agrees to nothing
+  else $("#asking input").select();
+}
+
+/** Note since when the same images have been in full view. Every key and click that saves asks for that. */
+export function watchSight() {
+  const images = [...document.querySelectorAll(page.isZoomed ? "#zoomed img" : "#grid img")];
+  const { top, bottom } = $("#grid").getBoundingClientRect();
+  const isCovered = page.isLoading || isBlocked() || $("#asking").open || $("#keys").open || document.hidden;
+  const isInWindow = page.isZoomed || (top > -20 && bottom < innerHeight + 20);
+  const isShown = !isCovered && isInWindow && images.every((image) => image.complete && image.naturalWidth);
+  const sight = isShown ? `${page.screen.view} ${page.screen.name} ${images.map((image) => image.src)}` : "";
+  if (sight !== page.sight) Object.assign(page, { sight, shownAt: performance.now() });
+}
+
 export function draw() {
   drawStatus();
   if (!page.server) return;
@@ -54,17 +78,25 @@ export function draw() {
   drawAccuracy();
   drawHeading();
   drawGrid();
+  drawZoom();
   drawFooter();
+  watchSight();
 }
 
 function drawStatus() {
   const { server, isGone, unsaved, refusal } = page;
   const gone = "regraft label has stopped, so nothing more can be saved. Start it again, and open the new address.";
-  const trouble = isGone ? gone : refusal ? `Not saved. ${refusal}` : server?.problem;
+  const question = !isGone && server?.question;
+  const trouble = isGone ? gone : question?.text || server?.problem || (refusal && `Not saved. ${refusal}`);
   const message = trouble || server?.failure || "";
-  write("#banner", message);
+  write("#banner span", message);
   $("#banner").hidden = !message;
-  document.body.classList.toggle("gone", isGone);
+  for (const [id, words] of Object.entries({ restore: question?.restore, agree: question?.accept })) {
+    write(`#${id}`, words ?? "");
+    $(`#${id}`).hidden = !words;
+  }
+  document.body.classList.toggle("blocked", isBlocked());
+  if (isBlocked()) for (const dialog of document.querySelectorAll("dialog[open]")) dialog.close();
   $("#saving").className = trouble ? "failed" : unsaved ? "busy" : "saved";
   if (isGone) write("#saving", "Not connected");
   if (!server || isGone) return;
@@ -72,8 +104,7 @@ function drawStatus() {
   write("#saving", trouble ? "Not saved" : unsaved ? "Saving…" : saved);
   document.title = `${server.folder} – regraft label`;
   write("#folder", server.folder);
-  const phrases = server.command.split(/ (?=--)/); // a line must not break inside a flag
-  fill($("#command"), phrases, () => phrases.flatMap((phrase) => [element("span", {}, phrase), " "]));
+  write("#command", server.command);
   $("#undo").disabled = !server.canUndo;
   $("#reading").hidden = server.read === server.toRead || Boolean(server.failure);
   if (server.read) $("#reading progress").value = server.read / server.toRead;
@@ -112,10 +143,10 @@ function classRow({ name, count, offers }, position) {
 }
 
 function drawAccuracy() {
-  const { accuracy, isTags } = page.server;
+  const { accuracy, noFigure, isTags } = page.server;
   write("#accuracy h2", isTags ? "Tags right" : "Accuracy");
   $("#measured").hidden = !accuracy;
-  if (!accuracy) return write("#advice", "Now and then you are asked about a random image. The accuracy on those appears here.");
+  if (!accuracy) return write("#advice", noFigure || "Now and then you are asked about a random image. The accuracy on those appears here.");
   const { value, low, high, images, commonest_share: commonest } = accuracy;
   write("#measured b", percent(value));
   write("#measured span", `likely ${percent(low)} to ${percent(high)}`);
@@ -127,7 +158,7 @@ function drawAccuracy() {
 }
 
 function drawHeading() {
-  const { view, name, start, size, total, tiles, informed } = page.screen;
+  const { view, name, start, total, tiles, informed } = page.screen;
   const { classes, counts, hasFeatures, isTags } = page.server;
   const badges = { mistakes: counts.mistakes, skipped: counts.skipped, unreadable: counts.unreadable };
   fill($("nav"), [tabs(), view, badges], () =>
@@ -145,7 +176,8 @@ function drawHeading() {
   let { hint } = VIEWS[view];
   if (isTags && view === "offers") hint = "Accepting confirms every tag shown. Correct or untick an image first.";
   if (isTags && view === "start") hint = "Switch on each tag of an image, and confirm it. The model soon proposes tags itself.";
-  if (!classes.length) hint = `First add a ${isTags ? "tag" : "class"} on the left. Then press its number to label the framed image.`;
+  if (!classes.length) hint = `Type the name of your first ${isTags ? "tag" : "class"}, and press Enter.`;
+  else if (document.activeElement === $("#new-class")) hint = "Type a name and press Enter. When all are there, press Esc and label.";
   write("#heading p", hint);
   $("#better").hidden = !(view === "start" && !informed && hasFeatures && !page.isLoading);
   $("#to-offers").hidden = view !== "start" || !$("#better").hidden || !classes.some((each) => each.offers);
@@ -156,10 +188,10 @@ function drawHeading() {
   fill($("#filter"), [choices, name], () =>
     choices.map((value) => element("option", { value, selected: value === name }, value || "All")),
   );
-  $("#pager").hidden = total <= size || view === "check";
+  $("#pager").hidden = total <= tiles.length || view === "check";
   write("#pager span", `${number(start + 1)}–${number(start + tiles.length)} of ${number(total)}`);
   $("#earlier").disabled = !start;
-  $("#later").disabled = start + size >= total;
+  $("#later").disabled = start + tiles.length >= total;
 }
 
 function drawGrid() {
@@ -174,15 +206,23 @@ function drawGrid() {
   fill(grid, [screen.tiles.map((tile) => [tile.id, tile.error]), screen.view, message], () =>
     screen.tiles.length ? screen.tiles.map(tileNode) : [element("p", { className: "empty" }, message)],
   );
-  screen.tiles.forEach((tile, position) => drawTile(grid.children[position], tile, position));
-  grid.setAttribute("aria-activedescendant", `tile-${screen.cursor}`);
+  screen.tiles.forEach((tile, position) => drawTile(grid.children[position], tile));
+  grid.setAttribute("aria-activedescendant", `tile-${screen.tiles.indexOf(currentTile())}`);
+}
 
+function drawZoom() {
   const tile = currentTile();
-  if ($("#zoomed").open && (!tile || tile.error)) $("#zoomed").close();
-  if (!$("#zoomed").open) return;
+  page.isZoomed &&= Boolean(tile) && !tile.error && !isBlocked();
+  if (!page.isZoomed) return $("#zoomed").close();
+  if (!$("#zoomed").open) {
+    $("#zoomed").classList.remove("magnified");
+    $("#zoomed").showModal();
+    $("#zoomed").focus();
+  }
   const source = `image/large/${tile.id}`;
   if ($("#zoomed img").getAttribute("src") !== source) $("#zoomed img").src = source;
-  fill($("#zoomed span"), [tile], () => [...chips(tile), tile.name]);
+  const tick = page.screen.view === "offers" && isOpen(tile) && (marks().has(tile.id) ? "Unticked: " : `${page.screen.name}? `);
+  fill($("#zoomed span"), [tile, tick, shownLabels(tile)], () => [tick, ...chips(tile), tile.name]);
 }
 
 function emptyMessage() {
@@ -204,14 +244,14 @@ function tileNode(tile, position) {
   return element("div", properties, picture, element("i", { className: "tick" }), element("div", { className: "chips" }));
 }
 
-function drawTile(node, tile, position) {
-  const { view, marked, cursor } = page.screen;
-  const isOffer = view === "offers";
-  node.ariaSelected = isOffer ? isOpen(tile) && !marked.has(tile) : marked.has(tile);
-  node.classList.toggle("cursor", position === cursor);
+function drawTile(node, tile) {
+  const { view } = page.screen;
+  const [isOffer, isMarked] = [view === "offers", marks().has(tile.id)];
+  node.ariaSelected = isOffer ? isOpen(tile) && !isMarked : isMarked;
+  node.classList.toggle("cursor", tile === currentTile());
   node.classList.toggle("pending", Boolean(tile.pending));
-  node.classList.toggle("faded", tile.labels === null && (isOffer ? marked.has(tile) : tile.skipped && view !== "skipped"));
-  fill(node.querySelector(".chips"), [tile, page.server.classes.map(({ name }) => name)], () => chips(tile));
+  node.classList.toggle("faded", tile.labels === null && (isOffer ? isMarked : tile.skipped && view !== "skipped"));
+  fill(node.querySelector(".chips"), [tile, shownLabels(tile), page.server.classes.map(({ name }) => name)], () => chips(tile));
 }
 
 function chips(tile) {
@@ -220,24 +260,28 @@ function chips(tile) {
   const chip = (name, kind, text = name) => coloured(element("span", { className: `chip ${kind}` }, text), name);
   const labels = shownLabels(tile);
   if (tile.labels !== null && !tile.pending) {
-    const doubts = view === "mistakes" && !tile.isDone ? (tile.guess ?? []) : labels;
+    const doubts = view === "mistakes" && tile.isSuspect && !tile.isDone ? (tile.guess ?? []) : labels;
     return [
       ...labels.map((name) => chip(name, "given", isTags && !doubts.includes(name) ? `${name}?` : name)),
       ...doubts.filter((name) => !labels.includes(name)).map((name) => chip(name, "guess", `${name}?`)),
       ...(labels.length ? [] : [chip("", "plain", "no tags")]),
     ];
   }
-  if (tile.skipped && !tile.draft) return [chip("", "plain", "skipped")];
+  if (tile.skipped && !page.drafts.has(tile.id)) return [chip("", "plain", "skipped")];
   if (view === "offers" && !isTags && !tile.pending?.labels) return [];
-  return (labels ?? []).map((name) => chip(name, "guess", tile.draft || tile.pending || isTags ? name : `${name}?`));
+  return (labels ?? []).map((name) => chip(name, "guess", tile.pending || isTags ? name : `${name}?`));
 }
 
 function drawFooter() {
-  const { view, tiles, marked } = page.screen;
+  const { view, tiles, selected } = page.screen;
   const chosen = confirmable();
   const tile = currentTile();
-  write("#current", view !== "offers" && marked.size ? `${counted(targets().length, "image")} selected` : (tile?.name ?? ""));
-  for (const id of ["label-as", "zoom", "similar", "skip"]) $(`#${id}`).disabled = !tile;
+  write("#current", selected.size ? `${counted(targets().length, "image")} selected` : (tile?.name ?? ""));
+  for (const id of ["label-as", "zoom", "similar", "skip"]) $(`#${id}`).disabled = !targets().length;
+  const isLabelled = targets().some((each) => each.labels !== null);
+  $("#clear").hidden = !isLabelled && !targets().some((each) => each.skipped);
+  $("#skip").hidden = !$("#clear").hidden;
+  write("#clear span", isLabelled ? "Unlabel" : "Unskip");
   let text = chosen.length > 1 ? `Confirm ${chosen.length}` : "Confirm";
   if (page.server.isTags && chosen.length === 1 && !shownLabels(chosen[0])?.length) text = "Confirm: no tags";
   if (view === "mistakes") text = "Keep my label";

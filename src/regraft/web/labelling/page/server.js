@@ -2,9 +2,8 @@
 
 const TIMEOUT_MS = 20000;
 
-// Each tab undoes only its own actions, also after a reload.
-sessionStorage.tab ??= crypto.randomUUID();
-const tab = sessionStorage.tab;
+// Each tab undoes only its own actions. The name is not stored, as a duplicated tab would inherit it.
+const tab = crypto.randomUUID();
 let queue = Promise.resolve();
 
 /** The server has not answered, so nothing can be saved. */
@@ -32,7 +31,7 @@ export function get(what, query) {
   return inTurn(() => answerTo(`api/${what}?${new URLSearchParams({ tab, ...query })}`));
 }
 
-export function post(action) {
-  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify({ tab, ...action }) };
-  return inTurn(() => answerTo("api/action", options));
+export function post(what, order) {
+  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify({ tab, ...order }) };
+  return inTurn(() => answerTo(`api/${what}`, options));
 }

@@ -47,11 +47,11 @@ export const VIEWS = {
   mistakes: {
     tab: "Mistakes",
     title: "Labels that may be wrong",
-    hint: "Your other labels point to another answer. Correct each, or keep it.",
-    empty: "No label looks wrong.",
+    hint: "Those with a second answer are probably wrong. The model merely disagrees with the rest.",
+    empty: "No label looks wrong. Classes of under five images, and the random images, are not judged.",
     needsModel: true,
   },
-  skipped: { tab: "Skipped", title: "Skipped images", hint: "They are not in the table.", empty: "Nothing is skipped." },
+  skipped: { tab: "Skipped", title: "Skipped images", hint: "Label one, or take its skip back.", empty: "Nothing is skipped." },
   unreadable: {
     tab: "Unreadable",
     title: "Files that cannot be read",
@@ -73,24 +73,45 @@ export const page = {
   isGone: false,
   unsaved: 0, // actions on their way to the server
   refusal: "", // why the last action was not saved
+  isZoomed: false,
+  sight: "", // stands for the images that are in full view, if any are
+  shownAt: 0, // since when
+  onAnswer: null, // what the open question leads to
+  drafts: new Map(), // by image, the tags that were switched and not yet confirmed
+  unticked: new Map(), // by class, the images that were unticked in its offers
 };
 
 /** Return a grid as it is first shown. Its images stay where they are until the person moves on. */
-export function newScreen(view, name, grid) {
+export function newScreen(view, name, grid, pages = []) {
   return {
     ...grid,
     view,
     name,
     tiles: view === "check" ? grid.tiles.slice(0, 1) : grid.tiles,
-    cursor: 0,
-    clicked: undefined, // the position of the last click
-    marked: new Set(), // the selected tiles; in an offer, the unticked ones
+    pages, // the images of each earlier screen of this view
+    cursor: view === "offers" ? -1 : 0, // the framed tile, if there is one
+    pointed: undefined, // in an offer, the tile under the pointer, which has the frame for as long
+    selected: new Set(),
     isTouched: false,
   };
 }
 
 export function currentTile() {
-  return page.screen.tiles[page.screen.cursor];
+  const { tiles, pointed, cursor } = page.screen;
+  return tiles[pointed ?? cursor];
+}
+
+/** Return the images that are selected or, in an offer, unticked. The latter are remembered from screen to screen. */
+export function marks() {
+  const { view, name, selected } = page.screen;
+  if (view !== "offers") return selected;
+  if (!page.unticked.has(name)) page.unticked.set(name, new Set());
+  return page.unticked.get(name);
+}
+
+/** Return whether nothing can be saved until the person has dealt with the banner. */
+export function isBlocked() {
+  return page.isGone || Boolean(page.server?.question || page.server?.problem);
 }
 
 /** Return whether the tile still waits for the person. */
@@ -103,20 +124,20 @@ export function isOpen(tile) {
 
 /** Return the labels that a tile shows, whether or not they are confirmed. */
 export function shownLabels(tile) {
-  return tile.pending?.labels ?? tile.labels ?? tile.draft ?? tile.guess;
+  return tile.pending?.labels ?? tile.labels ?? page.drafts.get(tile.id) ?? tile.guess;
 }
 
-/** Return the tiles that a key acts on: the selected ones, or else the one under the cursor. */
+/** Return the tiles that a key acts on: the selected ones if they are in sight, or else the framed one. */
 export function targets() {
-  const { view, tiles, marked } = page.screen;
-  const selected = view === "offers" ? [] : tiles.filter((tile) => marked.has(tile));
-  return selected.length ? selected : [currentTile()].filter(Boolean);
+  const { view, tiles, selected } = page.screen;
+  const chosen = view === "offers" || page.isZoomed ? [] : tiles.filter((tile) => selected.has(tile.id));
+  return chosen.length ? chosen : [currentTile()].filter(Boolean);
 }
 
 /** Return the tiles that Enter would confirm as they are shown. */
 export function confirmable() {
-  const { view, tiles, marked } = page.screen;
-  if (view === "offers") return tiles.filter((tile) => isOpen(tile) && !marked.has(tile));
+  const { view, tiles } = page.screen;
+  if (view === "offers") return (page.isZoomed ? targets() : tiles).filter((tile) => isOpen(tile) && !marks().has(tile.id));
   if (view === "labelled") return [];
   return targets().filter((tile) => isOpen(tile) && (page.server.isTags || shownLabels(tile)?.length));
 }
@@ -131,5 +152,6 @@ export function columns() {
   const { view, tiles, size } = page.screen;
   if (view === "check") return 1;
   const count = view === "offers" ? tiles.length : size;
+  if (innerWidth < 560) return count > 6 ? 3 : 2;
   return count > 20 ? 6 : count > 12 ? 5 : count > 6 ? 4 : 3;
 }
