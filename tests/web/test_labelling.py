@@ -22,6 +22,7 @@ import regraft
 from regraft import RegraftError
 from regraft.data.sources import open_splits
 from regraft.data.tables.columns import Columns
+from regraft.tasks.whole_image.tag_labels import TagLabels
 from regraft.web.labelling import table as table_module
 from regraft.web.labelling.images import ImageFolder
 from regraft.web.labelling.session import Notes, Session
@@ -292,7 +293,8 @@ def test_a_save_waits_for_a_program_that_is_still_writing(folder, table, monkeyp
             print("down/2.png,a", file=writer, flush=True)
             os.utime(table, (0, 0))
 
-        monkeypatch.setattr("time.time", lambda now=table.stat().st_mtime: now)
+        written_at = table.stat().st_mtime
+        monkeypatch.setattr("time.time", lambda: written_at)
         monkeypatch.setattr("time.sleep", finish)
         session.label("a", {session.folder.positions["down/0.png"]: ["b"]})
     assert labels_in(table) == {"down/1.png": "a", "down/2.png": "a", "down/0.png": "b"}
@@ -358,7 +360,7 @@ def test_a_table_of_tags_goes_to_fit_and_that_model_back_to_the_page(serve, fold
 def test_new_tags_never_change_how_fit_reads_the_other_rows(folder, table, cells, tags):
     def read():
         train = open_splits(folder, table, Columns(several_labels=True))["train"]
-        named = train.with_tags()
+        named = TagLabels().for_training(train)
         return {os.path.basename(item.name): own for item, own in zip(named.items, named.class_names(), strict=True)}
 
     table.write_text("file,labels\n" + "".join(f"down/{number}.png,{cell}\n" for number, cell in enumerate(cells)))
@@ -414,7 +416,7 @@ def test_what_cannot_be_labelled_stops_at_once(serve, folder, table, tmp_path):
         regraft.label(folder, tmp_path / "empty" / "a.png" / "labels.csv")
     with pytest.raises(RegraftError, match="classes or tags"):
         serve(task="regression")
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(RegraftError, match="Leave --port out"):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(RegraftError, match="another --port"):
         serve(port=taken.getsockname()[1])
     table.write_text("file,species\ndown/0.png,a\n")
     with pytest.raises(RegraftError, match="no column called label"):

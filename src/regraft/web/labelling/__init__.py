@@ -1,5 +1,5 @@
 """`label`: a page on which a person labels a folder of images, with a model that learns beside them.
 
-`command` starts it. `server` passes the page's requests to a `session`, which saves each action in the `table`. The
+`command` starts it. `api` passes the page's requests to a `session`, which saves each action in the `table`. The
 `worker` thread extracts features and refits the `head`, and `views` turns its predictions into grids of images.
 """

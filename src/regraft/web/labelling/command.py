@@ -3,10 +3,8 @@
 import itertools
 import os
 import shlex
-import stat
 import subprocess
 import time
-import webbrowser
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -14,17 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from regraft.core.errors import RegraftError, some
-from regraft.core.files import PathLike, held_lock, new_file, staging_in, writing_errors_named
+from regraft.core.files import PathLike, held_lock, new_file, writing_errors_named
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted
 from regraft.data.tables.columns import ANY_COLUMNS, column_key
 from regraft.data.tables.table_files import read_table_file
+from regraft.web.labelling.api import Api
 from regraft.web.labelling.images import ImageFolder
-from regraft.web.labelling.server import Server
 from regraft.web.labelling.session import Notes, Session
 from regraft.web.labelling.table import LabelTable, check_writable, hidden_beside
 from regraft.web.labelling.worker import Worker
+from regraft.web.local_server import LocalServer
 
 if TYPE_CHECKING:
     from regraft.pipeline.load import ModelOrFolder
@@ -121,17 +120,17 @@ def label(
         strangers = [name for name in table.entries if name not in folder.positions]
         if strangers:
             warn(f"{path.name} names images that are not in {folder.path}: {some(strangers)}. Their rows are kept.")
-        server = resources.enter_context(closing(Server(port)))
+        server = resources.enter_context(closing(LocalServer(port)))
         worker = resources.enter_context(closing(Worker(session, settings, fitted)))
         resources.callback(server.close)  # the page must hear of the end at once, though the worker may take seconds
         fit_command = partial(_fit_command, images, out, table.is_tags)
-        server.serve(session, worker, fit_command)
+        server.serve(Api(session, worker, fit_command).routes, Path(__file__).parent / "page")
 
         with suppress(KeyboardInterrupt):
             say(f"Labelling {counted(len(folder), 'image')} into {out}{'. Ctrl-C ends it' if wait else ''}. Open:")
             print(server.url, flush=True)
             if browser:
-                _open_browser(server.url, path.parent, resources)
+                server.open_browser(path.parent)
             if not wait:
                 return LabellingPage(server.url, session, worker, resources.pop_all())
             while True:
@@ -175,21 +174,6 @@ def _claim(table: Path, resources: ExitStack) -> None:
             resources.enter_context(held_lock(hidden_beside(table, "lock")))
         except TimeoutError:
             raise RegraftError(f"Another `regraft label` is writing {table}. Use its page, or end it first.") from None
-
-
-def _open_browser(url: str, folder: Path, resources: ExitStack) -> None:
-    """Open the page through a private file that leads there, as every user can read a browser's command line.
-
-    The file lies beside the table, because Ubuntu's browsers may read neither the temporary folder nor the cache.
-    """
-    if os.name == "nt":  # where only administrators can
-        webbrowser.open(url)
-        return
-    with suppress(OSError):  # the address has been printed
-        private = resources.enter_context(staging_in(folder))
-        if not private.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):  # some file systems have no permissions
-            (private / "open.html").write_text(f'<meta http-equiv="refresh" content="0; url={url}">')
-            webbrowser.open((private / "open.html").as_uri())
 
 
 def _fit_command(images: PathLike, out: PathLike, is_tags: bool) -> str:

@@ -1,6 +1,7 @@
 // What the person can do. A label counts as given only once the server has saved it.
 
-import { ask, draw, toast } from "./draw.js";
+import { toast } from "./dom.js";
+import { ask, draw } from "./draw.js";
 import { GoneError, get, post } from "./server.js";
 import { confirmable, isBlocked, isOpen, marks, newScreen, page, shownLabels, targets } from "./state.js";
 

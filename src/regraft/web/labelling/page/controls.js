@@ -1,7 +1,8 @@
 // Keys and clicks, and the start of the page. No letter is a shortcut, so that a typed name can never act.
 
 import * as actions from "./actions.js";
-import { $, ask, draw, toast, watchSight } from "./draw.js";
+import { $, toast } from "./dom.js";
+import { ask, draw, watchSight } from "./draw.js";
 import { columns, confirmable, currentTile, isBlocked, marks, page, tabs, targets } from "./state.js";
 
 const POLL_MS = 700;
@@ -144,7 +145,7 @@ const KEYS = {
   "?": showKeys,
 };
 for (let position = 0; position < 10; position++) {
-  KEYS[(position + 1) % 10] = () => page.server.classes[position] && give(page.server.classes[position].name);
+  KEYS[(position + 1) % 10] = () => give(page.server.classes[position].name);
 }
 
 // By a button's id, or by the command that a repeated button carries with its name.
@@ -183,9 +184,9 @@ document.addEventListener("keydown", (event) => {
   if (event.altKey && !"[]".includes(key)) return;
   if (event.target.matches("button") && (key === "Enter" || key === " ")) return event.repeat && event.preventDefault();
   const isContinued = performance.now() - prefix.at < TYPING_MS;
-  if (/^(\p{L}|Dead|Process)$/u.test(key) || (key.length === 1 && !page.server.classes.length && key !== "?")) {
-    return startName(isContinued);
-  }
+  const isIdleDigit = /^\d$/.test(key) && !page.server.classes[(Number(key) + 9) % 10];
+  const isFirstName = key.length === 1 && !page.server.classes.length && key !== "?";
+  if (/^(\p{L}|Dead|Process)$/u.test(key) || isIdleDigit || isFirstName) return startName(isContinued);
   if (!isContinued || key.length > 1) prefix = { text: "", at: -Infinity, answers: [] };
   if (key.length === 1) Object.assign(prefix, { text: prefix.text + key, at: performance.now() });
   if (!Object.hasOwn(KEYS, key)) return;

@@ -1,50 +1,14 @@
-// Shows the state. Names only ever enter the page as text, never as markup.
+// Shows the state.
 
+import { $, counted, element, fill, hue, number, percent, write } from "./dom.js";
 import { VIEWS, columns, confirmable, currentTile, isBlocked, isOpen, marks, page, shownLabels, tabs, targets } from "./state.js";
 
-const TOAST_MS = 7000;
-const HUES = [250, 45, 150, 335, 95, 295, 200, 20, 125, 270];
 const ENOUGH_CHECKS = 30;
-const drawnFrom = new WeakMap();
-let toastTimer;
-
-export const $ = (selector) => document.querySelector(selector);
-const number = (count) => count.toLocaleString("en");
-const percent = (share) => `${Math.round(100 * share)}%`;
-const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-function element(tag, properties = {}, ...children) {
-  const { dataset = {}, ...others } = properties;
-  const made = Object.assign(document.createElement(tag), others);
-  Object.assign(made.dataset, dataset);
-  made.append(...children.filter(Boolean));
-  return made;
-}
-
-/** Replace a parent's children if the data that they show has changed, and keep the keyboard's focus in place. */
-function fill(parent, data, makeChildren) {
-  const key = JSON.stringify(data);
-  if (drawnFrom.get(parent) === key) return;
-  drawnFrom.set(parent, key);
-  const focused = [...parent.querySelectorAll("button")].indexOf(document.activeElement);
-  parent.replaceChildren(...makeChildren().filter(Boolean));
-  parent.querySelectorAll("button")[focused]?.focus();
-}
-
-function write(selector, text) {
-  if ($(selector).textContent !== text) $(selector).textContent = text;
-}
 
 function coloured(node, name) {
   const position = Math.max(0, page.server.classes.findIndex((each) => each.name === name));
-  node.style.setProperty("--hue", HUES[position % HUES.length] + 17 * Math.floor(position / HUES.length));
+  node.style.setProperty("--hue", hue(position));
   return node;
-}
-
-export function toast(text) {
-  Object.assign($("#toast"), { textContent: text, hidden: false });
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => ($("#toast").hidden = true), TOAST_MS);
 }
 
 /** Ask for a yes, or with a `value` for a name. `then` gets the name, or null for "Remove class". */

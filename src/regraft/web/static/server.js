@@ -3,7 +3,7 @@
 const TIMEOUT_MS = 20000;
 
 // Each tab undoes only its own actions. The name is not stored, as a duplicated tab would inherit it.
-const tab = crypto.randomUUID();
+const tab = crypto.getRandomValues(new Uint32Array(4)).join("-");
 let queue = Promise.resolve();
 
 /** The server has not answered, so nothing can be saved. */
@@ -13,10 +13,11 @@ async function answerTo(path, options) {
   let response, answer;
   try {
     response = await fetch(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
-    answer = response.status >= 500 ? { error: "The server has failed. See the terminal." } : await response.json();
+    answer = await response.json();
   } catch {
     throw new GoneError();
   }
+  if (response.status === 403) throw new GoneError(); // a new server has taken the port
   if (!response.ok) throw new Error(answer.error);
   return answer;
 }
