@@ -118,7 +118,7 @@ def test_offers_lead_to_a_table_that_fit_validates_on_the_random_images(serve, f
     assert {truth(tile) for tile in picks} == set(CLASSES)
     label_truthfully(page, picks)
     checks = tiles(page, "check")
-    assert len(checks) == 9 and all(tile["guess"] is None for tile in checks)
+    assert len(checks) == 10 and all(tile["guess"] is None for tile in checks)
     for name in CLASSES:
         offered = tiles(page, "offers", name)
         assert np.mean([truth(tile) == name for tile in offered]) > 0.8
@@ -126,12 +126,25 @@ def test_offers_lead_to_a_table_that_fit_validates_on_the_random_images(serve, f
         label_truthfully(page, offered + checks, do="accept")
     assert {row["split"] for row in rows_of(table).values()} == {"train"}
     assert ask(page, "state")["accuracy"] is None
+    assert regraft.fit(folder, table, **TINY).validation is None  # the offers are the easy images
 
     label_truthfully(page, checks)
     validation = {name for name, row in rows_of(table).items() if row["split"] == "validation"}
     assert validation == {tile["name"] for tile in checks}
     model = regraft.fit(folder, table, **TINY)
-    assert (model.classes, model.validation.images) == (CLASSES, 9)
+    assert (model.classes, model.validation.images) == (CLASSES, 10)
+
+    # Without that split, `fit` learns from the random images too, and still takes its figure from them alone.
+    table.write_text(table.read_text().replace(",validation,", ",train,"))
+    assert regraft.fit(folder, table, **TINY).validation.images == 10
+
+
+def test_the_random_picks_of_suggest_are_asked_for_and_never_offered(folder, table):
+    table.write_text("file,label,picked\n" + "".join(f"down/{number}.png,,random\n" for number in range(20)))
+    session = session_on(folder, table)
+    session.add_class("a", "down")
+    session.accept("a", "down", {session.folder.positions[name]: ["down"] for name in rows_of(table)}, [])
+    assert not session.snapshot.labels
 
 
 def test_the_accuracy_is_of_a_model_that_has_seen_neither_the_random_images_nor_their_copies(
@@ -176,7 +189,7 @@ def test_a_models_answers_are_offered_and_none_is_saved_unasked(serve, folder, t
     answers = {os.path.relpath(row.file, folder): row.label for row in regraft.predict(model_folder, folder)}
     page._session.rename("a", "down", "upright")
     offered = {tile["name"]: name for name in ("across", "checks", "upright") for tile in tiles(page, "offers", name)}
-    assert len(offered) == 51
+    assert len(offered) == 50
     assert offered == {name: answers[name].replace("down", "upright") for name in offered}
     assert not table.exists()
 
@@ -265,7 +278,7 @@ def test_a_spreadsheet_that_saves_an_old_copy_loses_nothing(folder, table):
     session = session_on(folder, table)
     for number in range(3):
         give(session, f"down/{number}.png", "old")
-    sheet = table.read_text().replace("0.png,old", "0.png,edited").replace("split", "split,note")
+    sheet = table.read_text().replace("0.png,old", "0.png,edited").replace("picked", "picked,note")
     give(session, "down/4.png", "new")
     give(session, "down/2.png", "new")
     for _ in range(2):  # it stays open across a restart, and is saved again
@@ -315,7 +328,7 @@ def test_a_table_that_cannot_be_read_or_written_is_left_alone_until_it_can(folde
     table.write_bytes(good + "down/1.png,é,train".encode("latin-1"))
     with pytest.raises(RegraftError, match="save as CSV UTF-8"):
         give(session, "down/2.png", "b")
-    save_outside(table, good.decode() + "down/1.png,é,train")
+    save_outside(table, good.decode() + "down/1.png,é,train,")
     with monkeypatch.context() as patch, pytest.raises(RegraftError, match="write-protected"):
         patch.setattr(table_module.os, "access", lambda *_: False)
         give(session, "down/2.png", "a")
@@ -402,6 +415,7 @@ def test_unreadable_images_are_listed_and_a_missing_encoder_leaves_labelling_by_
     assert "missing.pt does not exist" in ask(page, "state")["failure"]
     assert [(tile["name"], bool(tile["error"])) for tile in tiles(page, "unreadable")] == [("cut.jpg", True)]
     label_truthfully(page, tiles(page, "start"))
+    label_truthfully(page, tiles(page, "check"))
     assert len(rows_of(table)) == 3
 
 

@@ -81,7 +81,10 @@ def fair_part(model: FittedModel[Any, Any], held_out: Evaluation[Any] | None) ->
     if held_out.at_random:
         say(f"The figures are from the {counted(len(held_out.at_random.labelled), 'image')} picked at random.")
     elif TYPICAL in ways_picked(entry.images(held_out.labelled).items):
-        warn(f"No figure is stated, as it needs {LEAST_IMAGES} images picked at random. `regraft suggest` picks more.")
+        warn(
+            f"No figure is stated, as it needs {LEAST_IMAGES} images picked at random. `regraft suggest` picks more, "
+            "and `regraft label` has them under Random."
+        )
     else:
         return held_out
     return held_out.at_random

@@ -18,6 +18,7 @@ from regraft.data.sources import open_images
 from regraft.data.split_names import split_named
 
 _RESERVED_SHARE = 0.15
+_LEAST_RESERVED = 10  # that a figure needs; fewer if they would be over a third of the images
 _MOST_RESERVED = 300
 _SCALE_SAMPLE = 12  # images from which the brightness of 16-bit and float images is set
 _JPEG_QUALITY = 88
@@ -47,7 +48,7 @@ class ImageFolder:
         self.names = [canonical(os.path.relpath(file, self.path).replace(os.sep, "/")) for file in self.files]
         self.positions = {name: image for image, name in enumerate(self.names)}
         self.shuffled = np.argsort([hashlib.sha256(name.encode()).hexdigest() for name in self.names])
-        reserved_count = min(_MOST_RESERVED, int(_RESERVED_SHARE * len(self)))
+        reserved_count = min(_MOST_RESERVED, len(self) // 3, max(_LEAST_RESERVED, int(_RESERVED_SHARE * len(self))))
         self.reserved = self.shuffled[::-1][:reserved_count]
         self.folder_splits = _held_out_by_folder(self.names)
         self.unreadable = {

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
@@ -294,7 +294,7 @@ class Session:
         stored = {"format": _FORMAT, "has_table": self.table.path.exists(), **vars(self._notes)}
         write_json(hidden_beside(self.table.path, "json"), stored)
 
-    def _positions(self, names: Sequence[str]) -> list[int]:
+    def _positions(self, names: Iterable[str]) -> list[int]:
         return [self.folder.positions[name] for name in names if name in self.folder.positions]
 
     def _mask(self, images: Sequence[int]) -> np.ndarray:
@@ -307,7 +307,8 @@ class Session:
         folder, notes = self.folder, self._notes
         self._published = entries = self.table.entries
         labels = {}
-        splits = dict.fromkeys(folder.reserved.tolist(), "validation") | folder.folder_splits
+        at_random = [*folder.reserved.tolist(), *self._positions(self.table.drawn)]
+        splits = dict.fromkeys(at_random, "validation") | folder.folder_splits
         for name, entry in entries.items():
             if (image := folder.positions.get(name)) is not None:
                 splits[image] = entry.split

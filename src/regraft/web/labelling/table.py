@@ -17,6 +17,7 @@ from regraft.core import limits
 from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.files import atomic, read_text, read_versioned, write_json
 from regraft.core.text import counted, natural_order, shield_cell
+from regraft.data.images.items import RANDOM, TYPICAL
 from regraft.data.tables.columns import ANY_COLUMNS, Columns, UnclearColumnsError, columns_called, image_column
 from regraft.data.tables.label_cells import (
     NO_TAGS,
@@ -62,6 +63,7 @@ class _Version(NamedTuple):
     csv: CsvText
     names: list[str]  # of each row's image
     entries: dict[str, Entry]
+    drawn: Collection[str] = ()  # the images that are marked as picked at random
 
 
 class LabelTable:
@@ -73,7 +75,7 @@ class LabelTable:
         self.question: Question | None = None
         self._folder = folder
         self._names: dict[str, str] = {}  # by what a cell says
-        self._empty = _Version(CsvText.new("file", "labels" if is_tags else "label", "split"), [], {})
+        self._empty = _Version(CsvText.new("file", "labels" if is_tags else "label", "split", "picked"), [], {})
         self._good = self._found = self._empty  # the second is the file's, while there is a question about it
         self._added: set[str] = set()  # the images whose rows the page has made
         self._replaced: dict[str, list[list[str] | None]] = {}  # the labels that an image had before the page's
@@ -88,6 +90,10 @@ class LabelTable:
     @property
     def entries(self) -> dict[str, Entry]:
         return self._good.entries
+
+    @property
+    def drawn(self) -> Collection[str]:
+        return self._good.drawn
 
     def refresh(self) -> None:
         """Take in what another program has saved, or raise a `question` about it."""
@@ -236,7 +242,7 @@ class LabelTable:
             split = split or first.split or ("" if labels is None else self._folder.usual_split(name))
             if labels is not None or split:
                 entries[name] = Entry(labels, split)
-        return _Version(csv, names, entries)
+        return _Version(csv, names, entries, [own for own, way in zip(names, read.picks, strict=True) if way == RANDOM])
 
     def _labels_in(self, cell: str, separator: str) -> tuple[str, ...] | None:
         if self.is_tags:
@@ -299,13 +305,22 @@ class LabelTable:
             csv = csv.with_column("split")
         label, splits = ANY_COLUMNS.label_candidates(csv.header.values)[0], columns_called(csv.header.values, "split")
 
+        picked = columns_called(csv.header.values, "picked")
+
+        def new_row(name: str) -> Row:
+            """Accepted offers are the easy images. The mark keeps `fit` from stating its figure from them."""
+            row = csv.with_cell(Row(), image, shield_cell(name))
+            is_drawn = entries[name].split == "validation" != self._folder.usual_split(name)
+            return csv.with_cell(row, picked[0], RANDOM if is_drawn else TYPICAL) if is_marked else row
+
         had_row = set(old.names)
-        added = [(name, csv.with_cell(Row(), image, shield_cell(name))) for name in entries if name not in had_row]
+        is_marked = picked and all(row.value(picked[0]).casefold() in ("", RANDOM, TYPICAL) for row in csv.rows)
+        added = [(name, new_row(name)) for name in entries if name not in had_row]
         rows = []
         for name, row in [*zip(old.names, csv.rows, strict=True), *added]:
             if name in entries:
                 before, after = old.entries.get(name, NO_ENTRY), entries[name]
-                others = (row.value(i) for i in range(len(row.values)) if i not in (image, label, *splits))
+                others = (row.value(i) for i in range(len(row.values)) if i not in (image, label, *splits, *picked))
                 if after.labels is None and (name in self._added or name not in had_row) and not any(others):
                     continue
                 if after.labels != before.labels or name in rewritten:

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from PIL import Image
@@ -175,7 +175,7 @@ class Worker:
                 answered = [classes.index(name) for name in model.task_definition.answers(row)]
                 self._answers.scores[image, answered] = getattr(row, "confidence", 1.0)  # tags have none
         if len(checks := images[self._session.snapshot.is_validation[images]]):
-            _, embeddings, learnt = model.embeddings(folder.images.subset(checks))
+            _, embeddings, learnt = cast(Any, model).embeddings(folder.images.subset(checks))
             self._answers.is_new[checks] = ~is_known(embeddings, learnt).numpy()
 
     def _search_for_copies(self, helper: ThreadPoolExecutor) -> None:
