@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import zlib
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
@@ -168,6 +169,24 @@ def write_painted(folder, count, seed=0):
         save(folder / "images" / f"{number}.png", pixels), save(folder / "masks" / f"{number}.png", mask)
     (folder / "classes.txt").write_text("background\ndisc\n<bar>\n")
     return folder
+
+
+def write_clip(path, frames, times=None, codec="libx264", prepare=lambda stream: None, **container_options):
+    """Write frames at their times in seconds, by default ten a second. Every fifth is a key frame."""
+    import av  # the GPU tests must import this file without it
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=container_options) as container:
+        stream = container.add_stream(codec, rate=10, options={"g": "5", "crf": "12", "threads": "1"})
+        stream.height, stream.width = frames[0].shape[:2]
+        tick = stream.codec_context.time_base = Fraction(1, 10 if times is None else 1000)
+        prepare(stream)
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts, frame.time_base = number if times is None else round(times[number] * 1000), tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
 
 
 def weights_of(folder):

@@ -13,7 +13,16 @@ from pathlib import Path
 import openpyxl
 import pillow_heif
 import pytest
-from helpers import ROOT, TINY_FLAGS, require_default_encoder, write_classes, write_parts, write_scenes
+from helpers import (
+    ROOT,
+    TINY_FLAGS,
+    require_default_encoder,
+    striped_set,
+    write_classes,
+    write_clip,
+    write_parts,
+    write_scenes,
+)
 from killer import forks
 from packaging.requirements import Requirement
 from PIL import Image
@@ -59,7 +68,9 @@ def importable(terminal, folder, modules):
 
 def test_neither_the_checkout_nor_the_tests_packages_can_be_imported(terminal, environment, tmp_path):
     assert Path(python(terminal, tmp_path, "import regraft\nprint(regraft.__file__)")).is_relative_to(environment)
-    assert importable(terminal, tmp_path, ["torch", "pytest", "pandas", "onnx", "openpyxl", "helpers"]) == {"torch"}
+    assert importable(terminal, tmp_path, ["torch", "pytest", "pandas", "onnx", "openpyxl", "av", "helpers"]) == {
+        "torch"
+    }
 
 
 def test_the_wheel_has_every_file_and_the_changelogs_newest_version(terminal, wheel):
@@ -133,8 +144,13 @@ def export_to_onnx(folder, model):
     return ["export", model, "--out", "result.onnx"]
 
 
+def predict_a_clip(folder, model):
+    write_clip(folder / "clip.mp4", striped_set(1)[0])
+    return ["predict", model, "clip.mp4", "--out", "result.csv"]
+
+
 # For each extra, a function that writes the input of its job, and returns the command, whose last word is its output.
-JOBS = {"excel": fit_from_a_workbook, "export": export_to_onnx, "heic": fit_from_heic_files}
+JOBS = {"excel": fit_from_a_workbook, "export": export_to_onnx, "heic": fit_from_heic_files, "video": predict_a_clip}
 
 
 @pytest.mark.parametrize("extra", EXTRAS)

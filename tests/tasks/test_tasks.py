@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+import av
+import numpy as np
 import pytest
 from helpers import (
     TINY,
@@ -15,6 +17,7 @@ from helpers import (
     measured_set,
     tagged_set,
     write_classes,
+    write_clip,
     write_labelled,
     write_painted,
     write_parts,
@@ -171,6 +174,23 @@ def test_a_run_resumes_and_is_replaced_only_when_asked(fitted, tmp_path):
     assert_same_weights(out, root / "model")
     regraft.fit(root / "data" / "test", overwrite=True, **same)
     assert regraft.load(out).test is None
+
+
+def test_a_clip_gives_the_rows_of_its_frames_with_their_times_and_is_drawn(fitted, tmp_path):
+    root, model, _ = fitted
+    photos = [np.asarray(Image.open(path)) for path in sorted((root / "data" / "test").rglob("*.png"))[:3]]
+    clip = write_clip(tmp_path / "clip.mp4", photos, [0, 0.25, 1])
+    with av.open(str(clip)) as container:
+        frames = {f"#{n}": (each.time, each.to_ndarray(format="rgb24")) for n, each in enumerate(container.decode())}
+    task, rows = model.task_definition, regraft.predict(model, clip, draw=tmp_path / "drawn")
+    alike = map(task.fields, model.predict([pixels for _, pixels in frames.values()]))
+    expected = [row | {"file": str(clip), "time": frames[row["file"]][0]} for row in alike]
+    assert [{"time": getattr(row, "time", None)} | task.fields(row) for row in rows] == expected != []
+    printed = run("predict", root / "model", clip, "--every", "1s", "--json")
+    printed = json.loads(printed) if printed.startswith("[") else list(map(json.loads, printed.splitlines()))
+    assert [row["time"] for row in printed] == [row["time"] for row in expected if row["time"] != 0.25]
+    with av.open(str(tmp_path / "drawn" / "clip.mp4")) as container:
+        assert [each.time for each in container.decode()] == [0, 0.25, 1]
 
 
 def _distilled(model, images, folder):

@@ -29,6 +29,8 @@ GroupColumn = Annotated[
 Test = Annotated[str | None, Option(metavar="DATA", help="Labelled images to score once, at the end.")]
 Unlabelled = Annotated[str | None, Option(metavar="IMAGES", help="More images of the same kind, to learn from.")]
 
+Every = Annotated[str | None, Option(metavar="TIME", help="The time between the frames taken of a clip, such as 0.5s.")]
+
 Recipe = Annotated[
     str | None, Option(metavar="NAME|FILE", help="A TOML file that can give every setting. Flags win over it.")
 ]

@@ -10,10 +10,11 @@ from regraft.core.settings import RunSettings
 @options.with_flags(RunSettings, "device")
 def predict(
     model: options.ModelFolder,
-    images: Annotated[list[str], Argument(metavar="IMAGES...", help="Image files, folders or Parquet.")],
+    images: Annotated[list[str], Argument(metavar="IMAGES...", help="Image files, clips, folders or Parquet.")],
     out: Annotated[
         str | None, Option(metavar="FILE", help="In place of stdout: .csv or .jsonl; .json for a detector.")
     ] = None,
+    every: options.Every = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Add p_NAME for each class or tag.")] = False,
     draw: Annotated[
         str | None, Option(metavar="FOLDER", help="Where to draw each image with its heat map, boxes or mask.")
@@ -42,6 +43,7 @@ def predict(
         model,
         images,
         out=out,
+        every=every,
         probabilities=probabilities,
         draw=draw,
         masks=masks,

@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from regraft.core.errors import RegraftError
@@ -26,6 +27,14 @@ def seconds_in(value: object) -> float:
     if not 0 < seconds < math.inf:
         raise RegraftError(f"The setting time is {value!r}. Give a length with its unit, such as 90s, 10m or 1h30m.")
     return seconds
+
+
+def interval_in(value: object) -> float:
+    """Return the seconds between two frames. Text needs its unit, and a number stands for seconds."""
+    for read in (latency_in, seconds_in):
+        with suppress(RegraftError):
+            return read(value)
+    raise RegraftError(f"--every is {value!r}. Give a time with its unit, such as 200ms, 0.5s or 1m.")
 
 
 def latency_in(value: object) -> float:

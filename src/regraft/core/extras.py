@@ -9,11 +9,16 @@ EXTRAS = {
     "excel": {"openpyxl": "openpyxl"},
     "export": {"onnx": "onnx", "onnxscript": "onnxscript", "onnxruntime": "onnxruntime"},
     "heic": {"pillow-heif": "pillow_heif"},
+    "video": {"av": "av"},
 }
 
 
 def _missing_packages(extra: str) -> list[str]:
     return [package for package, module in EXTRAS[extra].items() if find_spec(module) is None]
+
+
+def has_extra(extra: str) -> bool:
+    return not _missing_packages(extra)
 
 
 def install_command(extra: str) -> str:

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from regraft.core.errors import RegraftError, some
+from regraft.core.extras import require_extra
 from regraft.core.text import counted
+from regraft.data.frames import as_frames, has_clips
 from regraft.data.image_set import UNLABELLED, ImageSet, Splits, with_groups
-from regraft.data.images.items import FileItem
+from regraft.data.images.clips import SECONDS_BETWEEN_EXAMPLES, is_clip
+from regraft.data.images.items import ClipItem, FileItem
 from regraft.data.layouts import read_path, read_unlabelled
 from regraft.data.layouts.label_tables import NO_ROW, read_tables
 from regraft.data.memory import is_data_frame, is_hugging_face_dataset, read_data_frame, read_hugging_face, read_memory
@@ -22,6 +25,7 @@ __all__ = [
     "Data",
     "Splits",
     "describe",
+    "open_examples",
     "open_images",
     "open_splits",
     "training_split",
@@ -89,8 +93,11 @@ def training_split(splits: Splits) -> ImageSet:
     return splits["train"]
 
 
-def open_images(data: Data) -> ImageSet:
-    """Return every image in the data, whatever its split, and without labels."""
+def open_images(data: Data, clips_too: bool = False) -> ImageSet:
+    """Return every image in the data, whatever its split, and without labels. A clip is one item.
+
+    The clips in a folder of photos are skipped, unless `clips_too` asks for them.
+    """
     paths = data if isinstance(data, list | tuple) else [data]
     if isinstance(data, ImageSet):
         images = data
@@ -103,14 +110,23 @@ def open_images(data: Data) -> ImageSet:
     elif not (paths and all(map(_is_path, paths))):
         images = read_memory(data, None, need_labels=False)
     elif len(paths) == 1:
-        images = _images_at(existing_path(paths[0]))
+        images = _images_at(existing_path(paths[0]), clips_too)
     else:  # one missing file among many keeps its row
-        images = ImageSet.joined([_images_at(Path(each).expanduser()) for each in paths], some(paths))
+        images = ImageSet.joined([_images_at(Path(each).expanduser(), clips_too) for each in paths], some(paths))
+    if has_clips(images):
+        require_extra("video")
     return images.not_empty()
 
 
-def _images_at(path: Path) -> ImageSet:
-    splits = read_unlabelled(path)
+def open_examples(data: Data, every: float = SECONDS_BETWEEN_EXAMPLES) -> ImageSet:
+    """Return the images to label or to learn from: the photos, and a frame for every so many seconds of each clip."""
+    return as_frames(open_images(data, clips_too=True), every)
+
+
+def _images_at(path: Path, clips_too: bool) -> ImageSet:
+    if is_clip(str(path)):
+        return ImageSet.of(path, [ClipItem(str(path))], [None])
+    splits = read_unlabelled(path, clips_too)
     if splits is None:
         return ImageSet.of(path, [FileItem(str(path))], [None])
     return ImageSet.joined(list(splits.values()), path)
@@ -152,7 +168,7 @@ def _read_objects(data: Any, labels: Any, columns: Columns) -> Splits:
 
 def _label_tables(folder: Path, labels: Any, columns: Columns) -> list[Table]:
     """Return the labels of a folder as tables. They may be a file, a DataFrame, or a Series or dict by file name."""
-    if folder.is_dir():
+    if folder.is_dir() or is_clip(str(folder)):
         if _is_path(labels):
             return read_table_file(existing_path(labels), columns)
         if is_data_frame(labels):

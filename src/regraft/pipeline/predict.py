@@ -1,5 +1,6 @@
 """`predict`: a row for each image, or for each object that a detector finds."""
 
+import os
 from collections.abc import Iterable, Iterator
 from itertools import starmap
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO, TypedDict, Unpack, overl
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike, atomic, new_file
 from regraft.core.folders import content_names
+from regraft.data.frames import has_clips, sampled
 from regraft.data.sources import Data, open_images
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.pipeline.sorting import Sorter
+from regraft.tasks.drawn_clips import DRAWN_CLIP
 from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel, RowT
+from regraft.tasks.timed_rows import with_times
 
 if TYPE_CHECKING:
     from regraft.tasks import types
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 
 class _Keywords(TypedDict, total=False):
     out: PathLike | None
+    every: str | float | None
     draw: PathLike | None
     masks: PathLike | None
     sort_into: PathLike | None
@@ -52,6 +57,7 @@ def predict(
     images: Data,
     *,
     out: PathLike | None = None,
+    every: str | float | None = None,
     probabilities: bool = False,
     draw: PathLike | None = None,
     masks: PathLike | None = None,
@@ -63,10 +69,12 @@ def predict(
 
     Args:
         model: A model, or its folder or file.
-        images: Files, folders, Parquet, or images in memory.
+        images: Files, folders, Parquet, clips of video, or images in memory.
         out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
+        every: The time between the frames of a clip that are used, such as "0.5s". By default all are.
         probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
         draw: A new folder, for each image with its heat map, boxes or mask. An anomaly model adds STEM.npy.
+            A clip becomes STEM.mp4 there, and for one clip `draw` may name a new .mp4 file.
         masks: A new folder for a segmenter's masks: palette PNG files of the places in `model.classes`.
         sort_into: A folder that gets a copy of each image, in a subfolder for each of its classes or tags. No file is
             moved or replaced.
@@ -77,7 +85,8 @@ def predict(
         A row for each image, in order, with its `file`, the answer, `unfamiliar` and `error`. The answer is a `label`
         with its `confidence`, a list of `labels`, or a `value` with its `low` and `high`. An anomaly model gives a
         `label` and a `score`, and a segmenter `areas` and a `mask`. An image that cannot be read keeps its row, with
-        only `error`. A detector gives a dictionary for each object.
+        only `error`. A detector gives a dictionary for each object. With clips, each frame has a row, and every row
+        has a `time` in seconds.
 
     Raises:
         RegraftError: The model cannot be opened, no image can be read, or `out` exists.
@@ -91,6 +100,7 @@ def predict(
         model,
         images,
         out=out,
+        every=every,
         probabilities=probabilities,
         draw=draw,
         masks=masks,
@@ -113,6 +123,7 @@ class PredictionStream:
         images: Data,
         *,
         out: PathLike | None,
+        every: str | float | None,
         probabilities: bool,
         draw: PathLike | None,
         masks: PathLike | None,
@@ -130,12 +141,15 @@ class PredictionStream:
         }.items():
             if asked:
                 task.entry.require(ability)
-        folder = None if draw is None else _empty_folder(draw, "--draw")
+        if every is not None:
+            images = sampled(open_images(images), every)
+        folder = None if draw is None else _place_to_draw(draw, images)
         sorter = None if sort_into is None else Sorter(sort_into, images, task)
         if sorter:
             images = sorter.images
         if probabilities:
-            rows: Iterator[Any] = starmap(task.record, fitted.each_image(open_images(images), folder))
+            images = open_images(images)
+            rows = with_times(starmap(task.record, fitted.each_image(images, folder)), images)
         else:
             rows = fitted.rows(images, folder)
         if masks is not None:
@@ -155,6 +169,16 @@ class PredictionStream:
         assert self._path is not None
         with atomic(self._path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
             self._task.write_rows(rows, file, self._path.suffix.lower())
+
+
+def _place_to_draw(name: PathLike, images: Data) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix != DRAWN_CLIP:
+        return _empty_folder(path, "--draw")
+    listed = open_images(images)
+    if len(listed) > 1 or not has_clips(listed) or os.path.lexists(path):
+        raise RegraftError(f"--draw can name {path} only if that is new, and there is one clip. Name a new folder.")
+    return path
 
 
 def _empty_folder(name: PathLike, flag: str) -> Path:

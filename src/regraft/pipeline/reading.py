@@ -20,7 +20,7 @@ from regraft.core.text import counted
 from regraft.data.copies.duplicates import stated_groups
 from regraft.data.image_set import ImageSet, Skipped, with_groups
 from regraft.data.images.depth import DepthScale
-from regraft.data.sources import Data, open_images, training_split
+from regraft.data.sources import Data, open_examples, training_split
 from regraft.data.store import PixelStore
 from regraft.data.tables.columns import Columns
 from regraft.tasks.entry import Ability, LabelledData, Split, TaskEntry
@@ -96,7 +96,7 @@ def read_labels(request: Request, among: list[TaskEntry[Any]]) -> Labels:
     if request.test is not None:
         test = read_for_scoring(entry, LabelledData(request.test, columns=replace(source.columns, group=None)))
         splits["test"] = test[furthest_split(entry, test)]
-    given = None if request.unlabelled is None else open_images(request.unlabelled)
+    given = None if request.unlabelled is None else open_examples(request.unlabelled)
     understood = entry.describe(splits, given)
     beside = splits.pop("unlabelled", None)
     return Labels(entry, splits, given or (beside and entry.images(beside)), understood)

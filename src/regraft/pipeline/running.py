@@ -14,7 +14,7 @@ from regraft.core.text import counted
 from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts
 from regraft.data.folds import Folds, random_sample
 from regraft.data.image_set import ImageSet
-from regraft.data.images.items import TYPICAL, ways_picked
+from regraft.data.images.items import TYPICAL, clip_of, ways_picked
 from regraft.data.store import PixelStore, build_store
 from regraft.networks.runtime.inference import Inference
 from regraft.pipeline.reading import Images, Request
@@ -61,14 +61,20 @@ def training_data(
 
 
 def _new_images(images: ImageSet, labelled: list[PixelStore]) -> PixelStore | None:
-    """Return the distinct images that are no copies of labelled ones: people often name one folder for both."""
+    """Return the distinct images that are no copies of labelled ones: people often name one folder for both.
+
+    The other frames of a labelled clip count as copies, since learning from them would flatter that clip's score.
+    """
     without_labels = ImageSet.of(images.origin, images.items, [None] * len(images), images.skipped)
     store = build_store(without_labels, labelled[0].side, labelled[0].scale)
     own_groups, labelled_groups = np.split(duplicate_groups(store, *labelled), [len(store)])
     rows = np.sort(np.unique(own_groups, return_index=True)[1])
-    rows = rows[~np.isin(own_groups[rows], labelled_groups)]
+    clips = {clip_of(item) for own in labelled for item in own.images.items} - {""}
+    is_of_labelled_clip = np.array([clip_of(item) in clips for item in store.images.items])
+    rows = rows[~np.isin(own_groups[rows], labelled_groups) & ~is_of_labelled_clip[rows]]
     if not len(rows):
-        warn(f"Every image in {images.origin} is among the labelled ones, so there is nothing more to learn from.")
+        labelled_ones = "of a labelled clip" if is_of_labelled_clip.all() else "among the labelled ones"
+        warn(f"Every image in {images.origin} is {labelled_ones}, so there is nothing more to learn from.")
         return None
     return store.subset(rows)
 

@@ -15,7 +15,7 @@ from regraft.core.settings import FitSettings
 from regraft.data.folds import random_sample
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import RANDOM, TYPICAL
-from regraft.data.sources import Data, open_images
+from regraft.data.sources import Data, open_examples
 from regraft.data.store import PixelStore, build_store
 from regraft.features.branch import Branch
 from regraft.features.coverage import is_known, representatives
@@ -79,7 +79,7 @@ def suggest(
         fitted.task_definition.entry.require(Ability.SUGGEST)
 
     with collected_warnings() as warnings:
-        found = open_images(images)
+        found = open_examples(images)
         if len(found) > _MOST_COMPARED:
             say(f"Choosing among a random {_MOST_COMPARED:,} of the {len(found):,} images.")
         found = found.subset(random_sample(len(found), _MOST_COMPARED, settings.seed))

@@ -16,6 +16,7 @@ from regraft.core.processes import gather_objects, process_count, rank
 from regraft.core.progress import progress, warn
 from regraft.core.text import counted
 from regraft.data.folds import groups_of
+from regraft.data.frames import has_clips
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
 from regraft.data.sources import Data, open_images
@@ -24,8 +25,10 @@ from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.encoders.model_files import folder_for_model, write_folder
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.alarm import OperatingPoint
+from regraft.tasks.each_output import each_output
 from regraft.tasks.entry import Split
 from regraft.tasks.task import Evaluation, Outputs, Task, TaskScores
+from regraft.tasks.timed_rows import with_times
 
 RowT = TypeVar("RowT")
 ScoresT = TypeVar("ScoresT", bound=TaskScores)
@@ -74,31 +77,33 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         self.write(folder_for_model(folder, overwrite))
 
     @abstractmethod
-    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
-        """Yield each image's outputs, or the reason why it cannot be read. `draw` gets a picture of each answer."""
+    def run(self, images: ImageSet, draw: bool = False) -> Iterator[Outputs | str]:
+        """Yield each image's outputs, or the reason why it cannot be read. With `draw`, they include a "drawing"."""
 
     def each_image(self, images: ImageSet, draw: Path | None = None) -> Iterator[tuple[str, Outputs | str]]:
-        """Yield each image's name with what `run` gives for it. Stop at the end if none could be read."""
+        """Yield the name of each image, and of each frame of a clip, with what `run` gives for it.
+
+        The drawings go to `draw`. It stops at the end if nothing could be read.
+        """
         images.warn_of_skipped()
-        failures = []
-        with progress("Predicting", len(images)) as advance:
-            for item, outputs in zip(images.items, self.run(images, draw), strict=True):
-                if isinstance(outputs, str):
-                    failures.append(f"{item.name} ({outputs})")
-                yield item.name, outputs
-                advance(1)
-        if len(failures) == len(images):
+        failures, has_answers = [], False
+        for name, outputs in each_output(self.run, images, draw):
+            if isinstance(outputs, str):
+                failures.append(f"{name} ({outputs})")
+            has_answers |= not isinstance(outputs, str)
+            yield name, outputs
+        if not has_answers:
             raise RegraftError(f"No image can be read, starting with {failures[0]}. Check the files.")
         if failures:
-            warn(f"{counted(len(failures), 'image')} cannot be read: {some(failures, 3)}.")
+            subject = counted(len(failures), "file" if has_clips(images) else "image")
+            warn(f"{subject} cannot be read{' in full' if has_clips(images) else ''}: {some(failures, 3)}.")
 
     def rows(self, images: Data, draw: Path | None = None) -> Iterator[RowT]:
         """Return an iterator that yields rows as they are ready. A bad path is refused before the first."""
-        task = self.task_definition
-        return (
-            task.row_type(name, error=outputs) if isinstance(outputs, str) else task.row(name, outputs)
-            for name, outputs in self.each_image(open_images(images), draw)
-        )
+        opened = open_images(images)
+        numbered = enumerate(self.each_image(opened, draw), 1)
+        rows = (row for number, each in numbered for row in self.task_definition.rows(*each, number))
+        return with_times(rows, opened)
 
     def outputs(self, store: PixelStore) -> Outputs:
         """Return the outputs that the metrics need, for every image. The processes of a run share the work."""

@@ -1,19 +1,14 @@
 """Heat maps, laid over their images."""
 
-import io
-from pathlib import Path
-
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from regraft.core.files import write_bytes
 from regraft.core.text import printable
 from regraft.data.images.reader import Decoded
-from regraft.tasks.drawing import DRAWN_SIDE, save_drawing
+from regraft.tasks.drawing import DRAWN_SIDE, with_longer_side
 
 _COLOUR = "#ff6a00"
 _MOST_OPAQUE = 170  # of 255, so that the image shows through
-_MOST_MAP_SIDE = 2048
 _RAMP = 3.0  # the scores, on each side of the threshold, over which the colour sets in
 
 
@@ -30,26 +25,10 @@ def highlighted(image: Image.Image, heat: np.ndarray) -> Image.Image:
     return Image.composite(Image.new("RGB", grey.size, _COLOUR), grey, strength)
 
 
-def save_heat_map(
-    image: Decoded, heat: np.ndarray, caption: str, folder: Path, name: str, scores: np.ndarray | None = None
-) -> None:
-    """Write the highlighted image, and beside it any `scores` as a .npy file with a value for each pixel."""
-    size = _with_longer_side(image.size, max(DRAWN_SIDE, *image.pixels.shape[:2]))
+def heat_map(image: Decoded, heat: np.ndarray, caption: str) -> np.ndarray:
+    """Return the pixels of the highlighted image with its caption."""
+    size = with_longer_side(image.size, max(DRAWN_SIDE, *image.pixels.shape[:2]))
     canvas = highlighted(Image.fromarray(image.pixels).resize(size), heat)
     font = ImageFont.load_default(max(size) // 40)
     ImageDraw.Draw(canvas).text((6, 4), printable(caption)[:60], "white", font, stroke_width=2, stroke_fill="black")
-    path = save_drawing(np.asarray(canvas), folder, name)
-    if scores is not None:
-        encoded = io.BytesIO()
-        np.save(encoded, enlarged(scores, _with_longer_side(image.size, min(_MOST_MAP_SIDE, max(image.size)))))
-        write_bytes(path.with_suffix(".npy"), encoded.getvalue())
-
-
-def enlarged(scores: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Return a map of patch scores with that width and height."""
-    return np.asarray(Image.fromarray(scores.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
-
-
-def _with_longer_side(size: tuple[int, int], side: int) -> tuple[int, int]:
-    width, height = (max(1, round(length * side / max(size))) for length in size)
-    return width, height
+    return np.asarray(canvas)

@@ -175,6 +175,14 @@ class Task(ABC, Generic[Labelled]):
         """Return the row of `predict` for one image."""
         raise NotImplementedError
 
+    def rows(self, file: str, outputs: Outputs | str, number: int) -> list[Any]:
+        """Return the rows of `predict` for the image of that number, from 1. Text says why it has no outputs."""
+        return [self.row_type(file, error=outputs) if isinstance(outputs, str) else self.row(file, outputs)]
+
+    def fields(self, row: Any) -> dict[str, Any]:
+        """Return a row of `predict` as files and the server give it."""
+        return row if isinstance(row, dict) else asdict(row)
+
     def record(self, file: str, outputs: Outputs | str) -> dict[str, Any]:
         """Return an image's row as a dictionary, with each class's probability. Text says why it has no outputs."""
         if isinstance(outputs, str):
@@ -207,7 +215,9 @@ class Task(ABC, Generic[Labelled]):
 
     def write_rows(self, rows: Iterable[Any], out: TextIO, suffix: str) -> None:
         """Write the rows of `predict`, of which there is at least one, in one of the entry's `row_formats`."""
-        records = (row if isinstance(row, dict) else asdict(row) for row in rows)
+        records = (
+            ({"file": row.file, "time": row.time} if hasattr(row, "time") else {}) | self.fields(row) for row in rows
+        )
         if suffix == ".jsonl":
             out.writelines(json.dumps(record) + "\n" for record in records)
             return

@@ -12,6 +12,7 @@ from regraft.core.errors import some
 from regraft.core.progress import warn
 from regraft.data.copies.near_duplicates import near_duplicate_leaders
 from regraft.data.copies.signatures import Signatures
+from regraft.data.images.items import clip_of
 from regraft.data.store import PixelStore
 from regraft.data.tables.label_cells import tags_in
 
@@ -77,8 +78,8 @@ def linked(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarr
 
 
 def stated_groups(store: PixelStore) -> list[str]:
-    """Return each image's entry in the table's group column, or an empty string where it has none."""
-    return [getattr(item, "group", "") for item in store.images.items]
+    """Return each image's entry in the table's group column, else the clip that it is a frame of, else ""."""
+    return [item.group or clip_of(item) for item in store.images.items]
 
 
 def joint_groups(*stores: PixelStore, identical_only: bool = False) -> list[np.ndarray]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from regraft.core.text import canonical
+from regraft.data.images.clips import clip_and_time
+from regraft.data.images.files import UnreadableError
 
 RANDOM, TYPICAL = "random", "typical"  # how an image was picked for labelling
 
@@ -30,7 +32,7 @@ class Item(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class FileItem:
-    """An image file."""
+    """An image file, or one frame of a clip, as `clip.mp4#t=12.5`."""
 
     path: str
     group: str = ""
@@ -45,7 +47,7 @@ class FileItem:
 
     def stamp(self) -> str:
         try:
-            status = os.stat(self.path)
+            status = os.stat(clip_and_time(self.path)[0])
         except (OSError, ValueError):
             return f"{self.path} missing"
         return f"{os.path.abspath(self.path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -60,6 +62,41 @@ class UnturnedItem(FileItem):
 
     def stamp(self) -> str:
         return f"{FileItem.stamp(self)} unturned"
+
+
+@dataclass(frozen=True, slots=True)
+class ClipItem:
+    """A whole clip, which stands for its frames until they are listed or predicted."""
+
+    path: str
+    every: float | None = None  # the seconds between the frames to predict; None for all
+    fault: str = "it is a clip, and only images can be used here"
+    group: str = ""
+
+    @property
+    def name(self) -> str:
+        return canonical(self.path)
+
+    def content(self) -> Any:
+        raise UnreadableError(self.fault)
+
+    def stamp(self) -> str:
+        return f"{FileItem(self.path).stamp()} {self.fault}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class HeldItem:
+    """An image that passes through once, and has a name: a decoded frame, or the bytes of a request."""
+
+    name: str
+    held: Any
+    group: str = ""
+
+    def content(self) -> Any:
+        return self.held
+
+    def stamp(self) -> None:
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,3 +121,9 @@ class MemoryItem:
 def ways_picked(items: Iterable[Item]) -> list[str]:
     """Return how each image was picked for labelling, or an empty string where nothing says."""
     return [getattr(item, "picked", "") for item in items]
+
+
+def clip_of(item: Item) -> str:
+    """Return the whole path of the clip that an item is a frame of, or "" for a photo."""
+    clip, time = clip_and_time(item.path) if isinstance(item, FileItem) else ("", None)
+    return "" if time is None else os.path.abspath(clip)

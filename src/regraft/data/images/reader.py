@@ -1,4 +1,4 @@
-"""The one image reader: it turns a file, a PIL image, an array or a tensor into upright 8-bit RGB."""
+"""The one image reader: it turns a file, a clip's frame, a PIL image, an array or a tensor into upright 8-bit RGB."""
 
 import hashlib
 import os
@@ -14,6 +14,7 @@ from regraft.core.errors import RegraftError, some
 from regraft.core.progress import warn
 from regraft.core.threads import core_count, map_ahead
 from regraft.data.images import files as image_files
+from regraft.data.images.clips import clip_and_time, frame_at
 from regraft.data.images.depth import DepthScale, Extent, is_far_outside, is_missing, to_bytes
 from regraft.data.images.files import RAW_SUFFIXES, Encoded, NeedsTifffileError, Samples, UnreadableError
 from regraft.data.images.items import Item, UnturnedItem
@@ -129,6 +130,9 @@ def _warn_of_losses(animations: Sequence[str], clipped: Sequence[str]) -> None:
 def _picture_of(content: Any, side: int, scale: DepthScale) -> _Picture:
     if isinstance(content, UnturnedItem):
         content = content.path
+    if isinstance(content, str):
+        clip, time = clip_and_time(content)
+        content = content if time is None else frame_at(clip, time)
     if isinstance(content, Image.Image):
         image_files.check_header(content)
         return _loaded(content, scale)

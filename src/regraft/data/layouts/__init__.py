@@ -10,7 +10,6 @@ from pathlib import Path
 from regraft.core.errors import some
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet, Splits
-from regraft.data.images.items import FileItem
 from regraft.data.layouts import class_folders, label_tables, parquet, side_tables, split_folders
 from regraft.data.layouts.request import Layout, Request
 from regraft.data.mask_files import MASK_FILE, MASK_FOLDER
@@ -37,15 +36,15 @@ def read_path(path: Path, columns: Columns) -> Splits:
     return _unless_segmentation(_read(Request(path=path, columns=columns, read=_read)), path)
 
 
-def read_unlabelled(path: Path) -> Splits | None:
+def read_unlabelled(path: Path, clips_too: bool = False) -> Splits | None:
     """Return the images in a folder, a table or Parquet files, without reading any labels. None for any other file."""
     request = Request(path=path, columns=Columns(), read=_read)
     listed = parquet.read_shards(request, labelled=False) or label_tables.read_table_alone(request, labelled=False)
     if listed or not path.is_dir():
         return listed
-    files, skipped = class_folders.images_under(path)
+    items, skipped = class_folders.items_under(path, clips_too=clips_too)
     skipped = [skip for skip in skipped if Path(skip.file).name not in side_tables.STANDARD_TABLES]
-    return {"train": ImageSet.of(path, [FileItem(file) for file in files], [None] * len(files), skipped)}
+    return {"train": ImageSet.of(path, items, [None] * len(items), skipped)}
 
 
 def _read(request: Request) -> Splits:

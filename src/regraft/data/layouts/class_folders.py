@@ -9,16 +9,20 @@ from pathlib import Path
 
 from regraft.core import limits
 from regraft.core.errors import RegraftError, some
+from regraft.core.extras import has_extra
 from regraft.core.text import canonical
 from regraft.data.folders import entries, files_in, holds_images, is_folder, subfolders, walk
+from regraft.data.frames import as_frames
 from regraft.data.image_set import ImageSet, Skipped, Splits, with_leftovers
-from regraft.data.images.items import FileItem
+from regraft.data.images.clips import is_clip
+from regraft.data.images.items import ClipItem, FileItem
 from regraft.data.images.reader import is_image
 from regraft.data.layouts.request import Request
 from regraft.data.mask_files import MASK_FOLDER, holds_masks, is_named_like_masks, without_masks
 from regraft.data.split_names import IMAGE_FOLDERS, is_fold, split_named
 
 NOT_AN_IMAGE = "not an image"
+_CLIP_AMONG_PHOTOS = "a clip among photos; to use its frames, name it or a folder of clips alone"
 _NOT_CLASS_NAMES = {*IMAGE_FOLDERS, "data", "files"}
 _FILES_TO_JUDGE_BY = 200
 
@@ -52,39 +56,55 @@ def read_wrapper(request: Request) -> Splits | None:
 def read_classes(request: Request, leave_out: Collection[Path] = ()) -> Splits:
     """Return the images under the folder, each labelled with its top folder. Those beside the folders have no label."""
     root = request.path
-    files, skipped = images_under(root, leave_out)
+    items, skipped = items_under(root, leave_out)
+    files = [item.path for item in items]
     start = len(os.path.join(root, ""))
     places = [path[start:].split(os.sep)[:-1] for path in files]
     names = [folders[0] if folders else None for folders in places]
     classes = set(filter(None, names))
     if len(classes) == 1 and _is_no_class(classes.pop(), request):
         names = [None] * len(files)
-    images = ImageSet.of(root, [FileItem(path) for path in files], names, skipped)
+    images = as_frames(ImageSet.of(root, items, names, skipped))
     layout = "class folders" if images.classes else "images without labels"
     return {"train": replace(images, layout=layout, unclear=_unclear_structure(root, places))}
 
 
-def images_under(root: Path, leave_out: Collection[Path] = ()) -> tuple[list[str], list[Skipped]]:
-    """Return the paths of the photos under a folder, and what else it holds. A broken link counts as a photo."""
+def items_under(
+    root: Path, leave_out: Collection[Path] = (), clips_too: bool = False
+) -> tuple[list[FileItem | ClipItem], list[Skipped]]:
+    """Return the photos under a folder, and what else it holds. A broken link counts as a photo.
+
+    Clips count where there is no photo, or with `clips_too`. The moving part of a phone's photo never does.
+    """
     images: list[str] = []
+    clips: list[str] = []
     skipped = []
     folders = set(map(str, subfolders(root)))
     for entry in entries(root):
         if leave_out and Path(entry.path) in leave_out:
             continue
-        count_before = len(images)
+        count_before = len(images) + len(clips)
         paths = walk(entry.path) if str(Path(entry.path)) in folders else []
         for path in paths if is_folder(entry) else [entry.path]:
-            if os.path.exists(path) and not (os.path.isfile(path) and is_image(path)):
+            if is_clip(path):
+                clips.append(path)
+            elif os.path.exists(path) and not (os.path.isfile(path) and is_image(path)):
                 skipped.append(Skipped(canonical(path), NOT_AN_IMAGE))
             else:
                 images.append(path)
                 limits.IMAGES.check(len(images), root)
                 limits.FOLDER_DEPTH.check(path.count(os.sep) - entry.path.count(os.sep), entry.path)
-        if is_folder(entry) and len(images) == count_before:
+        if is_folder(entry) and len(images) + len(clips) == count_before:
             skipped.append(Skipped(canonical(entry.path), "a folder without images"))
     photos, masks = without_masks(root, images)
-    return photos, masks + skipped
+    stems = {os.path.splitext(photo)[0] for photo in photos} if clips else set()
+    items: list[FileItem | ClipItem] = [FileItem(photo) for photo in photos]
+    for clip in clips:
+        if not photos or (clips_too and has_extra("video") and os.path.splitext(clip)[0] not in stems):
+            items.append(ClipItem(clip))
+        else:
+            skipped.append(Skipped(canonical(clip), _CLIP_AMONG_PHOTOS))
+    return items, masks + skipped
 
 
 def mask_folders(folders: Sequence[Path]) -> list[Path]:

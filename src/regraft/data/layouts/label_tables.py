@@ -10,14 +10,16 @@ from typing import Any
 from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.text import canonical
 from regraft.data.folders import walk
+from regraft.data.frames import as_frames
 from regraft.data.image_set import ImageSet, Skipped, Splits, divided
-from regraft.data.images.items import FileItem
+from regraft.data.images.clips import CLIP_SUFFIXES, clip_and_time, is_clip
+from regraft.data.images.items import ClipItem, FileItem
 from regraft.data.images.reader import is_image
 from regraft.data.layouts.request import Request
 from regraft.data.mask_files import without_masks
 from regraft.data.names import name_key
 from regraft.data.split_names import split_in, splits_among
-from regraft.data.tables.columns import Columns, Table, image_column
+from regraft.data.tables.columns import Columns, Table, columns_called, image_column
 from regraft.data.tables.label_cells import NO_TAGS, tags_cell, tags_in
 from regraft.data.tables.labelling import read_labelling, without_labels
 from regraft.data.tables.matching import FileFinder
@@ -76,12 +78,19 @@ def read_held_images(table: Table, image: int, items: Sequence[Any], columns: Co
 
 
 def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, labelled: bool = True) -> Splits:
-    """Return the images that the tables name, by split. Without a `folder`, the paths must lead to the files."""
+    """Return the images that the tables name, by split. Without a `folder`, the paths must lead to the files.
+
+    One clip may stand in for the folder.
+    """
     images: list[str] = []
     documents: list[str] = []
-    for path in walk(folder) if folder else ():
-        (images if is_image(path) else documents).append(path)
-    folder_splits = _splits_by_folder(folder or Path(), images)
+    clips: list[str] = []
+    if folder and folder.is_file():
+        clips, folder = [str(folder)], folder.parent
+    else:
+        for path in walk(folder) if folder else ():
+            (images if is_image(path) else clips if is_clip(path) else documents).append(path)
+    folder_splits = _splits_by_folder(folder or Path(), images + clips)
 
     rows, skipped, unused, are_cells = [], [], list[str](), False
     layouts = defaultdict(list)
@@ -89,9 +98,11 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         image, name = image_column(table, columns), os.path.basename(table.origin)
         own = read_labelling(table, image, columns) if labelled else without_labels(table)
         layouts[table.kind, own.columns_used].append(name)
-        unused += own.unused
+        names = _image_names(table, image)
+        has_times = names != table.texts(image)
+        unused += [each for each in own.unused if not (has_times and each.casefold() == "column 'time'")]
         are_cells |= own.are_cells
-        for n, written in enumerate(table.texts(image)):
+        for n, written in enumerate(names):
             if written.strip("./\\ ") and written.casefold() not in _TOTALS:
                 split = own.splits[n] or table.split
                 rows.append(_Row(table, n, written, own.labels[n], own.groups[n], split, own.picks[n]))
@@ -99,7 +110,7 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
                 skipped.append(Skipped(f"{table.place(n)} of {name}", "names no image"))
 
     by_file: dict[str, tuple[str, _Row]] = {}
-    for path, row in zip(_files_of(rows, images, folder, folder_splits), rows, strict=True):
+    for path, row in zip(_files_of(rows, images + clips, folder, folder_splits), rows, strict=True):
         key = os.path.abspath(path)
         by_file[key] = (path, _merged(by_file[key][1], row, columns) if key in by_file else row)
     found = []
@@ -108,31 +119,44 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         folder_name, folder_split = folder_splits.get(os.path.dirname(path), ("", ""))
         is_class_folder = folder_name.casefold() == row.label.casefold()
         split = row.split or (not is_class_folder and folder_split) or "train"
-        found.append((FileItem(path, row.group, row.picked), row.label, split))
+        item = ClipItem(path, group=row.group) if is_clip(path) else FileItem(path, row.group, row.picked)
+        found.append((item, row.label, split))
 
     if folder and any(os.path.abspath(path) not in by_file for path in images):
         photos, masks = without_masks(folder, images)
         skipped += [mask for mask in masks if os.path.abspath(mask.file) not in by_file]
-        no_row = f"{NO_ROW} {some(dict.fromkeys(name for names in layouts.values() for name in names))}"
+        no_row = f"{NO_ROW} {some(dict.fromkeys(name for own in layouts.values() for name in own))}"
         for path in (path for path in photos if os.path.abspath(path) not in by_file):
             if folder_splits.get(os.path.dirname(path), ("", ""))[1] == "unlabelled":
                 found.append((FileItem(path), "", "unlabelled"))
             else:
                 skipped.append(Skipped(canonical(path), no_row))
 
-    read = {os.path.abspath(table.origin) for table in tables}
+    read = {os.path.abspath(table.origin) for table in tables} | {clip_and_time(path)[0] for path in by_file}
     read |= {os.path.abspath(Path(t.origin).with_name(CLASS_LIST)) for t in tables if CLASS_LIST in t.kind}
-    unused += [canonical(str(Path(path))) for path in documents if os.path.abspath(path) not in read]
+    unused += [canonical(str(Path(path))) for path in documents + clips if os.path.abspath(path) not in read]
     whole = replace(
         ImageSet.of(folder or tables[0].origin, [own[0] for own in found], [own[1] for own in found], skipped),
-        layout=some(f"{kind} ({some(dict.fromkeys(names), 3)}: {used})" for (kind, used), names in layouts.items()),
+        layout=some(f"{kind} ({some(dict.fromkeys(own), 3)}: {used})" for (kind, used), own in layouts.items()),
         unused=tuple(dict.fromkeys(unused)),
         unlabelled_expected=True,
         without_row=sum(skip.reason.startswith(NO_ROW) for skip in skipped),
     )
     if are_cells:
         whole = whole.as_cells(any(table.has_semicolons for table in tables))
-    return divided(whole, [own[2] for own in found])
+    splits = divided(whole, [own[2] for own in found])
+    return {split: as_frames(own) for split, own in splits.items()} if labelled else splits
+
+
+def _image_names(table: Table, image: int) -> list[str]:
+    """Return each row's image. A clip beside a `time`, as `predict` writes them, is the frame at that time."""
+    names, columns = table.texts(image), columns_called(table.header, "time")
+    if not columns:
+        return names
+    return [
+        f"{name}#t={time.replace(',', '.')}" if time and name.lower().endswith(CLIP_SUFFIXES) else name
+        for name, time in zip(names, table.texts(columns[0]), strict=True)
+    ]
 
 
 def _splits_by_folder(root: Path, images: Sequence[str]) -> dict[str, tuple[str, str]]:

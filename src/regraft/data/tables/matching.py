@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from regraft.core.text import canonical, plain_spaces
 from regraft.data.folders import files_in
+from regraft.data.images.clips import clip_and_time, frame_path, is_clip
 from regraft.data.images.reader import is_image
 
 _ESCAPED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")  # as `canonical` writes a byte that is not UTF-8
@@ -28,11 +29,15 @@ class FileFinder:
     """Looks for names among the images under a folder, and then from other folders, such as the table's."""
 
     def __init__(self, folder: Path, files: Sequence[str]) -> None:
-        self._under_folder = _Index(folder, files)
+        self._under_folder = _Index(folder, dict.fromkeys(clip_and_time(file)[0] for file in files))
         self._elsewhere: dict[tuple[Path, str], _Index] = {}
 
     def find(self, name: str, bases: Sequence[Path]) -> Match:
         """Return the files that a cell may mean. `bases` are the other folders that a relative path may start from."""
+        clip, time = clip_and_time(name)
+        if time is not None:
+            files, is_exact = self.find(clip, bases)
+            return Match([frame_path(file, time) for file in files], is_exact)
         spellings = _spellings(name)
         for written in spellings:
             if files := self._under_folder.find(written):
@@ -51,7 +56,8 @@ class FileFinder:
         if (base, parent) not in self._elsewhere:
             folder = base / parent
             files = files_in(folder) if os.path.isdir(folder) else []
-            self._elsewhere[base, parent] = _Index(folder, [f for f in files if os.path.isfile(f) and is_image(f)])
+            usable = [file for file in files if os.path.isfile(file) and (is_image(file) or is_clip(file))]
+            self._elsewhere[base, parent] = _Index(folder, usable)
         return self._elsewhere[base, parent]
 
 

@@ -12,7 +12,7 @@ from regraft.data.image_set import ImageSet
 from regraft.data.images.masks import read_mask
 from regraft.data.images.reader import UnreadableError
 from regraft.data.mask_files import masks_of
-from regraft.tasks.heat_maps import enlarged
+from regraft.tasks.drawing import enlarged
 from regraft.tasks.statistics.ranking import auroc
 
 _SIDE = 512

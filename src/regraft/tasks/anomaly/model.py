@@ -1,7 +1,6 @@
 """How an anomaly model scores an image, and how it is stored."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
@@ -12,8 +11,9 @@ from regraft.features.tiled import TiledBranch
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.anomaly.network import AnomalyHead, AnomalyNetwork
 from regraft.tasks.anomaly.task import Anomaly, AnomalyPrediction, AnomalyScores
+from regraft.tasks.drawing import Drawing
 from regraft.tasks.fitted_model import FittedModel
-from regraft.tasks.heat_maps import anomaly_heat, save_heat_map
+from regraft.tasks.heat_maps import anomaly_heat, heat_map
 from regraft.tasks.task import Outputs
 
 _MOST_MEMORY_PATCHES = 100_000
@@ -38,10 +38,9 @@ class AnomalyModel(FittedModel[AnomalyPrediction, AnomalyScores]):
         )
         self.out_of_fold: list[dict[str, Any]] = []  # as `Model.out_of_fold`, with each image's `score`
 
-    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
+    def run(self, images: ImageSet, draw: bool = False) -> Iterator[Outputs | str]:
         network = self.network
-        results = network.branch.each_frame(images, self.scale, self.inference, network, network)
-        for item, result in zip(images.items, results, strict=True):
+        for result in network.branch.each_frame(images, self.scale, self.inference, network, network):
             if isinstance(result, str):
                 yield result
                 continue
@@ -49,10 +48,11 @@ class AnomalyModel(FittedModel[AnomalyPrediction, AnomalyScores]):
             if not batch["map"].isfinite().all():
                 raise self.damaged()
             score, scores, is_defect = float(batch["score"][0]), batch["map"][0].cpu().numpy(), bool(batch["defect"][0])
+            outputs: Outputs = {"score": score, "map": scores, "defect": is_defect}
             if draw:
                 heat, caption = anomaly_heat(scores, float(network.threshold)), f"{self.classes[is_defect]} {score:.1f}"
-                save_heat_map(image, heat, caption, draw, item.name, scores=scores)
-            yield {"score": score, "map": scores, "defect": is_defect}
+                outputs["drawing"] = Drawing(heat_map(image, heat, caption), scores, image.size)
+            yield outputs
 
     @property
     def frame(self) -> tuple[int, int]:

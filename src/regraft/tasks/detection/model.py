@@ -15,6 +15,7 @@ from regraft.data.images.depth import DepthScale
 from regraft.data.images.reader import Decoded, read_all
 from regraft.data.objects import masks
 from regraft.data.objects.annotations import Annotation
+from regraft.data.objects.sources import open_objects_with_ids
 from regraft.data.sources import Data
 from regraft.networks.augment.views import as_images
 from regraft.networks.encoders.encoder import Encoder, EncoderSpec
@@ -24,7 +25,7 @@ from regraft.tasks.detection.design import DetectorDesign
 from regraft.tasks.detection.drawing import drawn
 from regraft.tasks.detection.network import build_detector
 from regraft.tasks.detection.task import DetectedObject, Detection
-from regraft.tasks.drawing import save_drawing
+from regraft.tasks.drawing import Drawing
 from regraft.tasks.fitted_model import FittedModel
 from regraft.tasks.task import Outputs
 
@@ -53,15 +54,17 @@ class Detector(FittedModel[DetectedObject, DetectionScores]):
         self.design = design
 
     def rows(self, images: Data, draw: Path | None = None) -> Iterator[DetectedObject]:
-        listed = self.task_definition.open_images(images)
+        """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
+        truth = open_objects_with_ids(images[0] if isinstance(images, list | tuple) and len(images) == 1 else images)
+        if truth is None:
+            return super().rows(images, draw)
         return (
             found
-            for row, (_, outputs) in enumerate(self.each_image(listed.images, draw))
-            if not isinstance(outputs, str)
-            for found in listed.rows(row, outputs["objects"])
+            for scene, (name, outputs) in zip(truth.scenes, self.each_image(truth.images, draw), strict=True)
+            for found in self.task_definition.rows(name, outputs, scene.id, truth.category_ids)
         )
 
-    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
+    def run(self, images: ImageSet, draw: bool = False) -> Iterator[Outputs | str]:
         def compute(image: Decoded | str) -> tuple[Decoded, list[Annotation]] | str:
             if isinstance(image, str):
                 return image
@@ -72,10 +75,11 @@ class Detector(FittedModel[DetectedObject, DetectionScores]):
             return image, _in_original_pixels(found, resized.size, image.size, self.classes)
 
         decoded = read_all(images.items, self.design.size, self.scale, keep_aspect=True)
-        for item, result in zip(images.items, self.inference.run(self.network, compute, decoded), strict=True):
-            if draw and not isinstance(result, str):
-                save_drawing(drawn(*result, self.classes), draw, item.name)
-            yield result if isinstance(result, str) else {"objects": result[1]}
+        for result in self.inference.run(self.network, compute, decoded):
+            if isinstance(result, str):
+                yield result
+            else:
+                yield {"objects": result[1]} | ({"drawing": Drawing(drawn(*result, self.classes))} if draw else {})
 
     def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
         config = {"design": asdict(self.design)}

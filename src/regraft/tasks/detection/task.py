@@ -1,17 +1,14 @@
 """Detection: each image has any number of objects, each with a class, a box and perhaps a mask."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NotRequired, Self, TextIO, TypedDict
 
 import numpy as np
 
 from regraft.core.keywords import ClassWeight
-from regraft.data.image_set import ImageSet
-from regraft.data.objects.annotations import Annotation, SceneSet
-from regraft.data.objects.sources import open_objects_with_ids
-from regraft.data.sources import Data, open_images
+from regraft.data.objects.annotations import SceneSet
 from regraft.tasks.detection.average_precision import DetectionScores, score
 from regraft.tasks.detection.entry import DETECTION, classes_in
 from regraft.tasks.detection.settings import DetectSettings
@@ -28,29 +25,6 @@ class DetectedObject(TypedDict):
     file: str
     label: str
     segmentation: NotRequired[dict[str, Any]]  # COCO's run-length encoding
-
-
-@dataclass(frozen=True, eq=False)
-class ImagesToSearch:
-    """Images to detect objects in, with the ids that a results file must give to them and to the classes."""
-
-    images: ImageSet
-    image_ids: Sequence[Any]
-    category_ids: dict[str, Any]
-
-    def rows(self, row: int, objects: Iterable[Annotation]) -> Iterator[DetectedObject]:
-        for each in objects:
-            result = DetectedObject(
-                image_id=self.image_ids[row],
-                category_id=self.category_ids.get(each.label, -1),
-                bbox=list(each.box),
-                score=each.score,
-                file=self.images.items[row].name,
-                label=each.label,
-            )
-            if each.mask:
-                result["segmentation"] = each.mask
-            yield result
 
 
 class Detection(Task[SceneSet]):
@@ -78,13 +52,23 @@ class Detection(Task[SceneSet]):
         parts = ((images_of(name), np.array([name in own for own in shown])) for name in scores.per_class)
         return replace(scores, images_needed=images_needed(groups, parts))
 
-    def open_images(self, data: Data) -> ImagesToSearch:
-        """One annotated split keeps its own ids, so that any scorer takes the results. Other images count from 1."""
-        truth = open_objects_with_ids(data[0] if isinstance(data, list | tuple) and len(data) == 1 else data)
-        if truth is not None:
-            return ImagesToSearch(truth.images, [scene.id for scene in truth.scenes], truth.category_ids)
-        images = open_images(data)
-        return ImagesToSearch(images, range(1, len(images) + 1), self.category_ids)
+    def rows(
+        self, file: str, outputs: Outputs | str, number: Any, category_ids: dict[str, Any] | None = None
+    ) -> list[DetectedObject]:
+        rows = []
+        for each in [] if isinstance(outputs, str) else outputs["objects"]:
+            row = DetectedObject(
+                image_id=number,
+                category_id=(self.category_ids if category_ids is None else category_ids).get(each.label, -1),
+                bbox=list(each.box),
+                score=each.score,
+                file=file,
+                label=each.label,
+            )
+            if each.mask:
+                row["segmentation"] = each.mask
+            rows.append(row)
+        return rows
 
     def write_rows(self, rows: Iterable[DetectedObject], out: TextIO, suffix: str) -> None:
         out.write("[")

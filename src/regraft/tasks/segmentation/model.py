@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from regraft.data.images.depth import DepthScale
 from regraft.data.masks.mask_set import MaskSet
 from regraft.features.tiled import TiledBranch
 from regraft.networks.runtime.inference import Inference
-from regraft.tasks.drawing import save_drawing
+from regraft.tasks.drawing import Drawing
 from regraft.tasks.entry import Split
 from regraft.tasks.fitted_model import FittedModel, readable_outputs
 from regraft.tasks.segmentation.drawing import drawn
@@ -47,13 +46,10 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
         cut = network.branch.branch.stages[-1]
         super().__init__(task, network, head="pixels", cut=cut, scale=scale, inference=inference)
 
-    def run(
-        self, images: ImageSet, draw: Path | None = None, heads: Sequence[int] | None = None
-    ) -> Iterator[Outputs | str]:
+    def run(self, images: ImageSet, draw: bool = False, heads: Sequence[int] | None = None) -> Iterator[Outputs | str]:
         network = self.network
         work = partial(network.in_strips, heads=heads or range(len(network.heads)))
-        results = network.branch.each_frame(images, self.scale, self.inference, network, work)
-        for item, result in zip(images.items, results, strict=True):
+        for result in network.branch.each_frame(images, self.scale, self.inference, network, work):
             if isinstance(result, str):
                 yield result
                 continue
@@ -61,9 +57,10 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
             if not batch.isfinite().all():
                 raise self.damaged()
             probabilities = batch[0].cpu().numpy()
+            outputs: Outputs = {"probabilities": probabilities, "size": image.size, "doubt": float(doubts[0])}
             if draw:
-                save_drawing(drawn(image, mask_from(probabilities, image.size), self.classes), draw, item.name)
-            yield {"probabilities": probabilities, "size": image.size, "doubt": float(doubts[0])}
+                outputs["drawing"] = Drawing(drawn(image, mask_from(probabilities, image.size), self.classes))
+            yield outputs
 
     def evaluation(self, split: Split[MaskSet]) -> Evaluation[MaskSet]:
         counts = self.counts(split.labelled)

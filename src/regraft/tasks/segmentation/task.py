@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from regraft.core.files import write_bytes
 from regraft.core.keywords import ClassWeight
+from regraft.data.images.clips import frame_path
 from regraft.data.masks.mask_set import NO_LABEL, MaskSet
 from regraft.tasks.drawing import free_path
 from regraft.tasks.segmentation.drawing import in_colours
@@ -61,17 +62,15 @@ class Segmentation(Task[MaskSet]):
         areas = pixels_of_classes(mask, len(self.classes)) / mask.size
         return MaskPrediction(file, dict(zip(self.classes, areas.round(8).tolist(), strict=True)), mask)
 
-    def write_rows(self, rows: Iterable[MaskPrediction], out: TextIO, suffix: str) -> None:
-        super().write_rows(map(self._fields, rows), out, suffix)
-
-    def _fields(self, row: MaskPrediction) -> dict[str, Any]:
+    def fields(self, row: MaskPrediction) -> dict[str, Any]:
         areas = {f"area_{name}": row.areas and row.areas[name] for name in self.classes}
         return {"file": row.file, **areas, "error": row.error}
 
     def save_mask(self, row: MaskPrediction, folder: Path) -> None:
         if row.mask is not None:
             in_colours(row.mask, self.classes).save(encoded := io.BytesIO(), "PNG")
-            write_bytes(free_path(folder, row.file, ".png"), encoded.getvalue())
+            name = row.file if (time := getattr(row, "time", None)) is None else frame_path(row.file, time)
+            write_bytes(free_path(folder, name, ".png"), encoded.getvalue())
 
     def agreement(self, first: Outputs, second: Outputs) -> np.ndarray:
         pairs = zip(first["probabilities"], second["probabilities"], strict=True)

@@ -9,8 +9,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
-from pathlib import Path
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +21,8 @@ from regraft.core.processes import process_count
 from regraft.core.progress import progress
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.reader import Decoded, read_all
+from regraft.data.images.items import HeldItem
+from regraft.data.images.reader import read_all
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore, build_store
 from regraft.data.streaming import read_in_chunks
@@ -31,10 +31,10 @@ from regraft.features.extraction import CacheUse, FeatureExtractor, NotFiniteErr
 from regraft.networks.head_table import HeadSpec, build_head
 from regraft.networks.heads import Head
 from regraft.networks.runtime.inference import Inference
-from regraft.tasks.drawing import DRAWN_SIDE
+from regraft.tasks.drawing import DRAWN_SIDE, Drawing
 from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel, readable_outputs
-from regraft.tasks.heat_maps import save_heat_map
+from regraft.tasks.heat_maps import heat_map
 from regraft.tasks.task import Evaluation, Outputs, TaskScores, outputs_of_row
 from regraft.tasks.whole_image.class_scores import Scores
 from regraft.tasks.whole_image.classification import Prediction
@@ -80,14 +80,15 @@ class Model(FittedModel[RowT, ScoresT]):
         """A pickled model, like a saved one, does without the training images behind `out_of_fold`."""
         return self.__dict__ | {"held_out": None}
 
-    def run(self, images: ImageSet, draw: Path | None = None) -> Iterator[Outputs | str]:
-        extractor = FeatureExtractor(self.inference, cache=self.cache, alone=True)
+    def run(self, images: ImageSet, draw: bool = False) -> Iterator[Outputs | str]:
+        # Looking in the cache hashes the encoder, which takes longer than a frame or a request does.
+        passes_once = all(isinstance(item, HeldItem) for item in images.items)
+        extractor = FeatureExtractor(self.inference, cache="none" if passes_once else self.cache, alone=True)
         for chunk in read_in_chunks(images, self.side, self.scale, self.chunk_size):
             outputs = self.chunk_outputs(chunk.readable, extractor) if len(chunk.readable) else {}
-            if draw and outputs:
-                self._draw(chunk.readable, outputs, draw)
-            rows = count()
-            yield from (error or outputs_of_row(outputs, next(rows)) for error in chunk.errors)
+            answers = map(partial(outputs_of_row, outputs), range(len(chunk.readable)))
+            results = self._with_drawings(chunk.readable, answers) if draw else answers
+            yield from (error or next(results) for error in chunk.errors)
 
     def chunk_outputs(self, store: PixelStore, extractor: FeatureExtractor) -> Outputs:
         """Return the outputs for the images of one chunk."""
@@ -106,14 +107,13 @@ class Model(FittedModel[RowT, ScoresT]):
             raise self.damaged()
         return outputs
 
-    def _draw(self, store: PixelStore, outputs: Outputs, folder: Path) -> None:
-        """Write each image with its saliency map, and the answer as its caption."""
+    def _with_drawings(self, store: PixelStore, answers: Iterator[Outputs]) -> Iterator[Outputs | str]:
+        """Yield each image's outputs with a drawing of its saliency map, which has the answer as its caption."""
         _, maps = saliency_of_store(self.network, store, self.inference)
         originals = read_all(store.images.items, DRAWN_SIDE, self.scale, keep_aspect=True)
-        for row, (item, image) in enumerate(zip(store.images.items, originals, strict=True)):
-            answer = self.task_definition.answer_text(outputs_of_row(outputs, row))
-            if isinstance(image, Decoded):
-                save_heat_map(image, maps[row], answer, folder, item.name)
+        for outputs, heat, image in zip(answers, maps, originals, strict=True):
+            text = self.task_definition.answer_text(outputs)
+            yield image if isinstance(image, str) else outputs | {"drawing": Drawing(heat_map(image, heat, text))}
 
     @property
     def chunk_size(self) -> int:
