@@ -21,7 +21,7 @@ from regraft.tasks.whole_image.search.proposal import Proposal
 from regraft.tasks.whole_image.search.proposals import adaptation
 
 TASKS, SEEDS = ("aerial", "characters"), range(3)
-SIZE, STEPS = 98, 45  # the search's own 168 px and 90 steps take six times as long
+SIZE = 98  # that of the search's brief plan
 WEIGHTS = (0.2, 0.5, 0.8)  # of the adapted branch in the head
 
 
@@ -33,10 +33,11 @@ def adapting(files, labels, layout):
         if not branches:
             store = build_store(open_splits(list(files), list(labels))["train"].labelled(), context.train.side)
             with mock.patch.object(adaptation, "Projector", partial(Projector, layout=layout)):
-                adapted = adaptation._adapted_branch(replace(context, train=store), best, np.arange(len(store)), STEPS)
+                own, rows = replace(context, train=store), np.arange(len(store))
+                adapted = adaptation.adapted_branch(own, best, rows, adaptation.BRIEF)
             # Without `is_adapted`, the branch's features are cached from one weight to the next.
             branches.append(Branch(adapted.encoder, adapted.stages))
-        return Proposal("adapting", 0, partial(adaptation._joined, best, branches[0], weight), None)
+        return Proposal("adapting", 0, partial(adaptation.joined, branch=branches[0], weight=weight), None, False)
 
     return propose
 

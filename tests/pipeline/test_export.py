@@ -111,7 +111,7 @@ def mixed_model():
         Branch(opened("mobilenetv3_small_050", scratch=True, size=40), ["stage1"], views=["mirrored", "zoomed"]),
     ]
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(ridge, "first_candidate", lambda context: ridge.candidate_of(context, branches))
+        patched.setattr(ridge, "first_candidate", lambda context, probe: ridge.candidate_of(context, probe, branches))
         return regraft.fit(*photographs(24, seed=0), precision="float32", **TINY | {"size": 64})
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # for features of unit length
 USUAL_PENALTY = 0.1
-_VALUES_AT_ONCE = 20_000_000  # a larger matrix is kept in float32, or handled a block of columns at a time
+_VALUES_AT_ONCE = 20_000_000
 
 
 class RidgeFit(NamedTuple):
@@ -66,12 +66,15 @@ class GroupedRidgeCV:
     def error_of(self, out_of_fold: Tensor) -> float:
         return self._error((self.targets.to(out_of_fold.dtype) - out_of_fold) * self.weights.sqrt()[:, None])
 
-    def fit(self, features: Tensor, penalties: Sequence[float] = PENALTIES) -> RidgeFit:
-        """Fit to features of (images, channels), with the penalty that has the lowest out-of-fold error."""
+    def fit(self, features: Tensor, penalties: Sequence[float] = PENALTIES, at_once: int = _VALUES_AT_ONCE) -> RidgeFit:
+        """Fit to features of (images, channels), with the penalty that has the lowest out-of-fold error.
+
+        A matrix of more values than `at_once` is kept in float32, or handled a block of columns at a time.
+        """
         if self.offsets is not None:
-            rest = self._without_offsets().fit(features, penalties)
+            rest = self._without_offsets().fit(features, penalties, at_once)
             return rest._replace(out_of_fold=rest.out_of_fold + self.offsets)
-        features = features.double() if features.numel() < _VALUES_AT_ONCE else features.float()
+        features = features.double() if features.numel() < at_once else features.float()
         centred, feature_mean = self._centred(features)
         eigenvalues, basis = _left_singular_vectors(centred)
         to_channels = basis.T @ centred
@@ -91,7 +94,7 @@ class GroupedRidgeCV:
             return RidgeFit(weight.float(), bias.float(), out_of_fold.float(), self._error(residuals), penalty)
 
         images, outputs = self.targets.shape
-        width = max(1, _VALUES_AT_ONCE // images)
+        width = max(1, at_once // images)
         stride = -(-outputs // width)
         best = min((solve(slice(None, None, stride), penalty) for penalty in penalties), key=lambda fit: fit.error)
         if stride == 1:

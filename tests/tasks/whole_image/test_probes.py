@@ -12,7 +12,6 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from regraft.data.folds import Folds
 from regraft.data.image_set import ImageSet
-from regraft.features import ridge as ridge_module
 from regraft.features.ridge import USUAL_PENALTY, GroupedRidgeCV
 from regraft.research.diagnosis.linear_evaluation import PROTOCOLS
 from regraft.tasks.statistics.intervals import wilson_interval
@@ -79,10 +78,9 @@ def test_weights_and_soft_labels_agree_with_scikit_learn(channels):
 
 
 @pytest.mark.parametrize("channels", [5, 60])
-def test_large_groups_and_many_outputs_give_what_refitting_gives(channels, monkeypatch):
-    monkeypatch.setattr(ridge_module, "_VALUES_AT_ONCE", 3000)
+def test_large_groups_and_many_outputs_give_what_refitting_gives(channels):
     (features, _), targets, groups = blobs(48, channels), torch.rand(48, 150), np.arange(48) % 2
-    fit, reference = GroupedRidgeCV(targets, groups).fit(torch.from_numpy(features), [0.3]), Ridge(0.3)
+    fit, reference = GroupedRidgeCV(targets, groups).fit(torch.from_numpy(features), [0.3], at_once=3000), Ridge(0.3)
     refitted = cross_val_predict(reference, features.astype("d"), targets.numpy(), groups=groups, cv=LeaveOneGroupOut())
     np.testing.assert_allclose(fit.out_of_fold, refitted, atol=1e-4)
     np.testing.assert_allclose(fit.weight, reference.fit(features, targets.numpy()).coef_, atol=1e-4)

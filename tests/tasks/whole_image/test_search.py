@@ -1,11 +1,14 @@
 import csv
 import json
+import re
 import time
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, assert_same_weights, downloaded, opened, save, striped_set, write_classes
+from helpers import TINY, assert_same_weights, downloaded, opened, save, striped_set, weights_of, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
@@ -14,6 +17,7 @@ from tokenizers import Tokenizer
 import regraft
 from regraft import RegraftError
 from regraft.core.budget import Budget, seconds_in
+from regraft.core.settings import EncoderSettings
 from regraft.data.folds import Folds
 from regraft.data.image_set import ImageSet
 from regraft.features.branch import Branch
@@ -25,7 +29,7 @@ from regraft.networks.encoders.published import SIGLIP, published_file
 from regraft.networks.encoders.text_tower import caption_embeddings
 from regraft.networks.heads import PlainHead
 from regraft.tasks.whole_image.classification import Classification
-from regraft.tasks.whole_image.learners.ridge import candidate_of
+from regraft.tasks.whole_image.learners.ridge import NamePrior, candidate_of
 from regraft.tasks.whole_image.pseudo_labels import balanced_pseudo_labels
 from regraft.tasks.whole_image.saliency import saliency_maps
 from regraft.tasks.whole_image.search import loop
@@ -69,11 +73,9 @@ def test_unclear_lengths_of_time(text):
 
 def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path, monkeypatch):
     def another(context, best):
-        return Proposal("another", 0, lambda: encoders.with_encoder(context, best, "other", 16, None))
+        other = EncoderSettings(encoder="resnet10-narrow", scratch=True, size=16, seed=5)
+        return Proposal("another", 0, encoders.adding(context, best, other))
 
-    monkeypatch.setattr(
-        encoders, "open_encoder", lambda own: opened("resnet10-narrow", scratch=True, size=own.size, seed=5)
-    )
     chosen = [
         pooling.propose_cells,
         another,
@@ -92,6 +94,29 @@ def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path,
         model.validation.loss, abs=2e-3
     )
     assert "each image, zoomed" in (tmp_path / "model" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("more", [0, 20], ids=["alone", "with unlabelled images"])
+def test_the_stated_accuracy_owes_nothing_to_what_the_search_chose(tmp_path, monkeypatch, more):
+    """The labels are random, and the one proposal learns by heart all those that it is shown."""
+
+    def by_heart(context, best):
+        def run(candidate):
+            features = context.features(candidate.branches)
+            prior = NamePrior(0, candidate.probe.fit_head(features, penalties=[1e-4])[0])
+            probe = replace(candidate.probe, offsets=prior(features)[candidate.probe.rows])
+            out_of_fold = probe.fit_head(features, penalties=[0.1])[1].out_of_fold
+            return replace(candidate, name_prior=prior, probe=probe, out_of_fold=out_of_fold)
+
+        return Proposal("learning by heart", 0, run)
+
+    monkeypatch.setattr(loop, "TIMED", [by_heart, self_training.propose])
+    images = np.random.default_rng(0).integers(0, 256, (60 + more, 8, 8, 3), np.uint8)
+    arguments = {"cut": "pixels", "size": 8, "time": "1h", "unlabelled": images[60:] if more else None}
+    model = regraft.fit(images[:60], np.arange(60) % 3, out=tmp_path, **arguments)
+    assert re.search(r"Learning by heart.*?kept.*?100.0%", (tmp_path / "report.html").read_text(), re.DOTALL)
+    assert model.validation.interval[0] < 1 / 3 < model.validation.interval[1]
+    assert model.validation.loss > 1  # nor is it sure of itself: guessing gives log 3
 
 
 def test_cells_are_kept_where_position_matters_and_a_mirror_that_changes_the_label_is_not(tmp_path):
@@ -113,7 +138,7 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(
     photos, model_folder, tmp_path, monkeypatch, caplog
 ):
     def raising(error, seconds=0):
-        def run():
+        def run(candidate):
             raise error
 
         return lambda context, best: Proposal(type(error).__name__, seconds, run)
@@ -126,7 +151,9 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(
     ]
     monkeypatch.setattr(loop, "TIMED", proposals)
     regraft.fit(photos / "train", out=tmp_path / "stopped", time="1h", **TINY)
-    assert_same_weights(tmp_path / "stopped", model_folder, atol=1e-4)
+    stopped, quick = weights_of(tmp_path / "stopped"), weights_of(model_folder)
+    del stopped["logit_factor"], quick["logit_factor"]  # the search calibrates on nested scores
+    torch.testing.assert_close(stopped, quick, rtol=0, atol=1e-4)
     assert "no time: it needs about 7200 s" in (tmp_path / "stopped" / "report.html").read_text()
     assert "goes on without RegraftError. Offline." in caplog.text
     assert "best so far" in caplog.text
@@ -140,7 +167,7 @@ def test_more_labels_than_the_time_allows_are_sampled(monkeypatch, caplog):
 
 
 def test_training_shrinks_to_its_budget_and_its_rate_still_decays(photos, tmp_path, monkeypatch):
-    clock = iter(np.arange(1e6) / 10)
+    clock = iter(time.monotonic() + np.arange(1e6) / 10)
     monkeypatch.setattr(time, "monotonic", lambda: next(clock))
     monkeypatch.setattr(FeatureExtractor, "seconds_per_image", lambda *_: 1e-6)
     arguments = {
@@ -180,9 +207,8 @@ def test_adaptation_is_judged_on_images_that_it_has_not_learnt(tmp_path, monkeyp
     encoder = regraft.pretrain(
         *striped_set(2), out=tmp_path / "vit", encoder="test_vit", scratch=True, size=32, epochs=1, lr=0
     )
-    monkeypatch.setattr(loop, "TIMED", [adaptation.propose])
-    monkeypatch.setattr(adaptation, "_LEAST_GAIN", least_gain)
-    monkeypatch.setattr(adaptation, "_STEPS", 30)
+    monkeypatch.setattr(loop, "TIMED", [partial(adaptation.propose, least_gain=least_gain)])
+    monkeypatch.setattr(adaptation, "THOROUGH", adaptation.Plan(0.75, 30))
     images, labels = np.random.default_rng(0).integers(0, 256, (64, 4, 4, 3), np.uint8), np.arange(64) % 2
     model = regraft.fit(images, labels, out=tmp_path / "model", encoder=encoder, time="1h")
     assert (">kept<" if least_gain < 0 else "did not help") in (tmp_path / "model" / "report.html").read_text()
@@ -193,7 +219,7 @@ def test_adaptation_is_judged_on_images_that_it_has_not_learnt(tmp_path, monkeyp
 def test_a_branch_that_adds_nothing_is_dropped(photos, tmp_path, monkeypatch):
     def twin(context, best):
         branches = [*best.branches, Branch(opened("resnet10-narrow", scratch=True, size=32), context.branch.stages)]
-        return Proposal("a twin", 0, lambda: candidate_of(context, branches), None)
+        return Proposal("a twin", 0, lambda each: candidate_of(context, each.probe, branches), None)
 
     monkeypatch.setattr(loop, "TIMED", [twin, pruning.propose])
     regraft.fit(photos / "train", out=tmp_path, time="1h", **TINY)
@@ -245,14 +271,14 @@ def test_siglip_and_its_text_tower_agree_with_transformers():
 @pytest.mark.parametrize("wins", [True, False])
 def test_with_many_labels_fine_tuning_is_tried_and_replaces_the_head_if_it_wins(photos, tmp_path, monkeypatch, wins):
     monkeypatch.setattr(loop, "TIMED", [other_heads.propose_fine_tuning])
-    monkeypatch.setattr(other_heads, "_LABELS_TO_FINE_TUNE", 36)
-    monkeypatch.setattr(other_heads, "_STANDARD_ERRORS", -1e9 if wins else 2)
+    monkeypatch.setattr(other_heads, "LABELS_TO_FINE_TUNE", 36)
+    monkeypatch.setattr(other_heads, "is_clearly_higher", lambda *_: wins)
     monkeypatch.setitem(other_heads.finetune.DEFAULTS, "epochs", 2)
     model = regraft.fit(photos, out=tmp_path / "searched", time="1h", **TINY)
     assert model.head == ("finetune" if wins else "joined")
     assert "later layers on your images" in (tmp_path / "searched" / "report.html").read_text()
     assert regraft.evaluate(tmp_path / "searched", photos) == model.test
-    assert wins or model.test == regraft.fit(photos, **TINY).test
+    assert wins or model.test.per_class == regraft.fit(photos, **TINY).test.per_class
 
 
 def test_images_that_fit_has_read_are_not_extracted_again(photos, tmp_path, monkeypatch):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from regraft.core import cache
-from regraft.core.processes import broadcast
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted
@@ -107,7 +106,7 @@ def _within_budget(context: FitContext) -> FitContext:
     if context.budget is None:
         return context
     pace, width = context.seconds_per_image(context.branch), sum(shape[0] for shape in context.branch.shapes)
-    count, left = len(context.train), broadcast(context.budget.left) - finishing_seconds(context, pace)
+    count, left = len(context.train), context.seconds_left() - finishing_seconds(context, pace)
     least = min(count, _LEAST_A_STRATUM * len(np.unique(context.folds.strata)))
     while count > least and MARGIN * pace * count + solving_seconds(count, width) > _FIRST_PASS_SHARE * left:
         count = max(least, int(0.9 * count))

@@ -85,10 +85,20 @@ class FitContext(Job[FitSettings]):
     def seconds_per_image(self, *branches: Branch) -> float:
         return sum(self.extractor.seconds_per_image(branch, self.train) for branch in branches)
 
+    def seconds_left(self) -> float:
+        """Return the rest of the time limit by the first process's clock, so that all processes plan alike."""
+        assert self.budget is not None
+        return broadcast(self.budget.left)
+
     def stage_scores(self, probe: Probe) -> dict[str, CVScore]:
         """Return how well each stage up to the cut does by itself."""
         stages = zip(self.branch.stages, self.features([self.branch]), strict=True)
         return {stage: probe.score_stage(features) for stage, features in stages}
+
+
+def lowest(errors: Sequence[float]) -> int:
+    """Return the place of the first lowest error as the first process sees it. Others may round differently."""
+    return broadcast(int(np.argmin(errors)))
 
 
 def with_best_encoding(context: FitContext) -> FitContext:
@@ -99,7 +109,7 @@ def with_best_encoding(context: FitContext) -> FitContext:
     kernel = context.sample.kernels(context.features([context.branch])).mean(dim=0)
     errors = [option.sample.score(*option.sample.ridge.fit_kernel(kernel)).value or 0 for option in options]
     errors[0] *= 1 - _LEAST_GAIN_OF_AN_ENCODING
-    return options[broadcast(int(np.argmin(errors)))]
+    return options[lowest(errors)]
 
 
 def best_stage(scores: Mapping[str, CVScore], among: Sequence[str]) -> str:

@@ -45,6 +45,9 @@ class Probe:
             offsets=None if self.offsets is None else self.offsets[places],
         )
 
+    def without(self, places: np.ndarray) -> "Probe":
+        return self.subset(np.setdiff1d(np.arange(len(self.rows)), places))
+
     def sample(self, most: int, seed: int) -> "Probe":
         """Return a probe on at most `most` of the images, spread evenly over the strata."""
         return self if len(self.rows) <= most else self.subset(sample_by_class(self.folds.strata, most, seed))

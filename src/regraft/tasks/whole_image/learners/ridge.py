@@ -28,7 +28,6 @@ from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult, best_stage
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES
-from regraft.tasks.whole_image.task import CVScore
 
 _GREEDY_STEPS = 6  # with few labels a free search overfits, so the first weights keep about half of the total
 _STEP_WEIGHT = 0.2  # that one step adds to a stage, where the first weights add up to 1
@@ -64,10 +63,24 @@ class Candidate:
     kernel_weights: Tensor
     probe: Probe  # the images that it was cross-validated on
     out_of_fold: Tensor  # their scores
-    score: CVScore
     name_prior: NamePrior | None = None
     pseudo_labels: PseudoLabels | None = None
     finished: FitResult | None = None  # another kind of model, which has beaten this one and takes its place
+
+    @property
+    def error(self) -> float:
+        return self.probe.ridge.error_of(self.out_of_fold)
+
+    @property
+    def value(self) -> float | None:
+        """The task's main metric on held-out images."""
+        if self.finished and self.finished.out_of_fold:
+            return getattr(self.finished.out_of_fold.scores, self.probe.task.metric_of_interval["interval"])
+        return self.probe.score(self.out_of_fold, self.error).value
+
+    @property
+    def stages(self) -> list[str]:
+        return [stage for branch in self.branches for stage in branch.stages]
 
     @property
     def branch_weights(self) -> list[float]:
@@ -84,47 +97,42 @@ class Candidate:
         return [place for place, adapted in enumerate(is_adapted) if not adapted]
 
     @property
-    def compared_stages(self) -> list[int]:
-        """The places of the stages' plain means, which tell an unfamiliar image. Cells say more of the layout."""
-        stages = [stage for branch in self.branches for stage in branch.stages]
-        return [place for place in self.frozen_stages if stages[place] == base_stage(stages[place])]
-
-    def full_probe(self, context: FitContext) -> Probe:
-        """Return the probe on every label, with this candidate's prior."""
-        if self.name_prior is None:
-            return context.probe
-        return replace(context.probe, offsets=self.name_prior(context.features(self.branches)))
-
-    @property
     def has_learnt_labels(self) -> bool:
         """Whether its features or pseudo-labels depend on every label, so that no fold can be left out of them."""
         return self.pseudo_labels is not None or any(branch.is_adapted for branch in self.branches)
 
+    @property
+    def compared_stages(self) -> list[int]:
+        """The places of the stages' plain means, which tell an unfamiliar image. Cells say more of the layout."""
+        return [place for place in self.frozen_stages if self.stages[place] == base_stage(self.stages[place])]
+
+    def with_prior(self, context: FitContext, probe: Probe) -> Probe:
+        """Return the probe with this candidate's prior, if it has one."""
+        if self.name_prior is None:
+            return probe
+        return replace(probe, offsets=self.name_prior(context.features(self.branches))[probe.rows])
+
 
 def fit_ridge(context: FitContext) -> FitResult:
-    return finish(context, first_candidate(context))
+    return finish(context, first_candidate(context, context.sample))
 
 
-def first_candidate(context: FitContext) -> Candidate:
+def first_candidate(context: FitContext, probe: Probe) -> Candidate:
     """Return every stage up to the cut, joined. The head `linear` reads the cut alone, or else the best stage."""
     branch = context.first_branch
     if context.settings.head == "linear":
-        stage = context.settings.cut or best_stage(context.stage_scores(context.sample), branch.stages)
-        branch = branch.changed(stages=[stage])
-    return candidate_of(context, [branch])
+        branch = branch.changed(stages=[context.settings.cut or best_stage(context.stage_scores(probe), branch.stages)])
+    return candidate_of(context, probe, [branch])
 
 
-def candidate_of(context: FitContext, branches: Sequence[Branch]) -> Candidate:
-    """Weigh the stages of some branches, and cross-validate a head on them."""
-    sample = context.sample
-    kernels = sample.kernels(context.features(branches))
-    steps = _GREEDY_STEPS if sample.folds.validated.any() else 0
-    weights = kernel_weights(
-        kernels, sample.ridge, steps, _prior_weights(branches) if context.task.is_single_label else None
-    )
-    out_of_fold, error = sample.ridge.fit_kernel(torch.tensordot(weights, kernels, dims=1))
-    score = sample.score(out_of_fold, error)
-    return Candidate(branches=branches, kernel_weights=weights, probe=sample, out_of_fold=out_of_fold, score=score)
+def candidate_of(context: FitContext, probe: Probe, branches: Sequence[Branch]) -> Candidate:
+    """Weigh the stages of some branches, and cross-validate a head on them, with the probe's labels alone."""
+    kernels = probe.kernels(context.features(branches))
+    steps = _GREEDY_STEPS if probe.folds.validated.any() else 0
+    prior = _prior_weights(branches) if context.task.is_single_label else None
+    weights = kernel_weights(kernels, probe.ridge, steps, prior)
+    out_of_fold = probe.ridge.fit_kernel(torch.tensordot(weights, kernels, dims=1))[0]
+    return Candidate(branches=branches, kernel_weights=weights, probe=probe, out_of_fold=out_of_fold)
 
 
 def _prior_weights(branches: Sequence[Branch]) -> Tensor:
@@ -158,14 +166,17 @@ def kernel_weights(
     return weights / weights.sum()
 
 
-def finish(context: FitContext, candidate: Candidate) -> FitResult:
-    """Fit the candidate's head to every label, and calibrate it."""
-    features = context.features(candidate.branches)
+def finish(context: FitContext, candidate: Candidate, optimism: Tensor | None = None) -> FitResult:
+    """Fit the candidate's head to every label, and calibrate it.
+
+    `optimism` is taken off the out-of-fold scores of `context.sample` before anything is calibrated or stated.
+    """
+    features, pseudo = context.features(candidate.branches), candidate.pseudo_labels
+    full, prior = candidate.with_prior(context, context.probe), candidate.name_prior
     # The search cross-validates at the usual penalty, and the head must be the one that it has validated.
     penalties = [USUAL_PENALTY] if candidate.has_learnt_labels else PENALTIES
-    full, prior = candidate.full_probe(context), candidate.name_prior
     head, fit = full.fit_head(features, candidate.kernel_weights, penalties)
-    if pseudo := candidate.pseudo_labels:
+    if pseudo:
         embeddings = torch.cat([head.embed(tensors(features)), head.embed(tensors(pseudo.features))])
         ridge = full.ridge.with_pseudo_labels(pseudo.targets, pseudo.weights, prior(pseudo.features) if prior else None)
         taught = ridge.fit(embeddings, [USUAL_PENALTY])
@@ -175,13 +186,11 @@ def finish(context: FitContext, candidate: Candidate) -> FitResult:
         columns = head.classifier.weight.split([stage.shape[1] for stage in features], dim=1)[prior.place]
         columns += prior.head.classifier.weight / head.shares[prior.place].sqrt()
 
-    # Where the closed form would flatter the model, the search has cross-validated it the long way.
-    probe, scores = (
-        (candidate.probe, candidate.out_of_fold) if candidate.has_learnt_labels else (context.probe, fit.out_of_fold)
-    )
-    validated = probe.folds.validated
-
-    compared, stages = candidate.compared_stages, [stage for branch in candidate.branches for stage in branch.stages]
+    # Where the closed form would flatter the model, the search has cross-validated it the long way, on every label.
+    scores = candidate.out_of_fold if candidate.has_learnt_labels else fit.out_of_fold
+    if optimism is not None:
+        scores[context.sample.rows] -= optimism
+    validated, compared, stages = context.folds.validated, candidate.compared_stages, candidate.stages
 
     def embedded(rows: np.ndarray) -> Embedded:
         return Embedded(rows, joint_embedding(tensors([features[place] for place in compared], rows)))
@@ -193,7 +202,7 @@ def finish(context: FitContext, candidate: Candidate) -> FitResult:
         cut=next(stage for stage in reversed(candidate.leading_branch.stages) if stage == base_stage(stage)),
         references=embedded(sample_by_class(context.folds.strata, MOST_REFERENCES, least_a_class=1)),
         compared=compared,
-        held_out=embedded(probe.rows[validated]),
+        held_out=embedded(np.flatnonzero(validated)),
         scores=scores if validated.all() else scores[validated],
         is_cross_validated=True,
     )

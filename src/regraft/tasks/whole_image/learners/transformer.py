@@ -3,7 +3,6 @@
 import numpy as np
 from torch import nn
 
-from regraft.core.processes import broadcast
 from regraft.features.branch import Branch
 from regraft.features.extraction import tensors
 from regraft.networks.augment.presets import PLAIN, preset_named
@@ -47,8 +46,8 @@ def fit_transformer(context: FitContext) -> FitResult:
     view = preset_named(settings.augment).first
     count = 1 if view == PLAIN else min(settings.cached_views, settings.epochs)
     if context.budget:  # half of the time is left for training
-        affordable = int(context.budget.left / 2 / (len(store) * context.seconds_per_image(context.branch)))
-        count = broadcast(min(count, max(1, affordable)))
+        affordable = int(context.seconds_left() / 2 / (len(store) * context.seconds_per_image(context.branch)))
+        count = min(count, max(1, affordable))
     (views,) = training.extractor.draws(branch, store, view, count, settings.seed)
     batches = CachedViews(views, store.images.labels, np.arange(len(store)), context.fabric.device)
     return training.train(branch, head, training.objective(nn.Identity(), head), batches, cut)

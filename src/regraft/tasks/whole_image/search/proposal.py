@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from regraft.tasks.learner import MARGIN, OPERATIONS_A_SECOND
-from regraft.tasks.whole_image.learners.context import FitContext
+from regraft.tasks.whole_image.learners.context import FitContext, lowest
 from regraft.tasks.whole_image.learners.costs import SALIENCY_IMAGES, finishing_seconds, solving_seconds
+from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import Candidate
 
+_OUTER_FOLDS = 5
 _HIGH_ACCURACY = 0.9
-_FITS_TO_WEIGH_STAGES = 60
 _RESERVED_UNLABELLED_IMAGES = 300
+_FITS_TO_WEIGH_STAGES = 60
 
 
 class Proposal(NamedTuple):
@@ -20,24 +23,31 @@ class Proposal(NamedTuple):
 
     name: str  # for the user, to follow "Tried"
     seconds: float  # that it is likely to take, with what it adds to the work that follows
-    run: Callable[[], Candidate | None]  # None if it turns out to have nothing to offer
+    run: Callable[[Candidate], Candidate | None]  # None if it turns out to have nothing to offer
     # The share by which the cross-validated error must fall, which is a prior for the simpler model.
     # It is None for a proposal that has made sure itself that it does no harm.
     least_gain: float | None = 0.005
+    # Whether it is run again on each outer fold's candidate. It may then read no labels but those of that one's probe.
+    is_nested: bool = True
 
 
 Propose = Callable[[FitContext, Candidate], Proposal | None]  # None where the change does not apply
 
 
+def outer_folds(probe: Probe) -> list[np.ndarray]:
+    """Return the places in the probe of each fold that a nested cross-validation leaves out."""
+    return probe.folds.merged(_OUTER_FOLDS)
+
+
 def is_clearly_higher(errors: Tensor, baseline: Tensor, standard_errors: float) -> bool:
     """Return whether the same images' errors have risen, on average, by more than so many standard errors."""
     rise = errors - baseline
-    return bool(rise.mean() > standard_errors * rise.std() / len(rise) ** 0.5)
+    return lowest([float(-standard_errors * rise.std() / len(rise) ** 0.5), float(-rise.mean())]) == 1
 
 
 def has_room_to_gain(context: FitContext, best: Candidate) -> bool:
     """Return whether held-out images hold enough mistakes to show that a costly change helps."""
-    return not context.task.is_single_label or (best.score.value is not None and best.score.value < _HIGH_ACCURACY)
+    return not context.task.is_single_label or (best.value or 0) < _HIGH_ACCURACY
 
 
 def width_of(candidate: Candidate) -> int:
@@ -46,8 +56,8 @@ def width_of(candidate: Candidate) -> int:
 
 def spare_seconds(context: FitContext, best: Candidate) -> float:
     """Return the time that is left once finishing with this candidate is allowed for."""
-    assert context.budget is not None
-    return context.budget.left - finishing_seconds(context, context.seconds_per_image(*best.branches), width_of(best))
+    pace = context.seconds_per_image(*best.branches)
+    return context.seconds_left() - finishing_seconds(context, pace, width_of(best))
 
 
 def adding_seconds(
@@ -57,8 +67,9 @@ def adding_seconds(
     images, width = len(context.train), width_of(best)
     extracting = MARGIN * seconds_per_image * (images + context.images_to_score + 2 * SALIENCY_IMAGES)
     solving = solving_seconds(images, width + sum(shape[0] for shape in shapes)) - solving_seconds(images, width)
-    weighing = _FITS_TO_WEIGH_STAGES * 10 * len(context.sample.rows) ** 3 / OPERATIONS_A_SECOND
-    return extracting + solving + weighing
+    inner = [len(context.sample.rows) - len(rows) for rows in outer_folds(context.sample)]
+    inversions = sum(10 * count**3 for count in (len(context.sample.rows), *inner))
+    return extracting + solving + _FITS_TO_WEIGH_STAGES * inversions / OPERATIONS_A_SECOND
 
 
 def reserved_seconds(context: FitContext, best: Candidate, added_seconds_per_image: float) -> float:

@@ -1,12 +1,14 @@
 """Another encoder, or the same one on larger images, beside the best candidate's branches or in their place."""
 
-from regraft.core.processes import broadcast
+from collections.abc import Callable
+from functools import cache
+
 from regraft.core.settings import EncoderSettings
 from regraft.data.store import typical_side
 from regraft.features.branch import Branch
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.encoders.opening import open_encoder
-from regraft.tasks.whole_image.learners.context import FitContext
+from regraft.tasks.whole_image.learners.context import FitContext, lowest
 from regraft.tasks.whole_image.learners.ridge import Candidate, candidate_of
 from regraft.tasks.whole_image.search.proposal import Proposal, adding_seconds, reserved_seconds, spare_seconds
 
@@ -27,7 +29,9 @@ def propose(name: str, context: FitContext, best: Candidate, *, size: int, cost:
     seconds = _OPENING_SECONDS + adding_seconds(context, best, pace, [(width,)])
     if any(branch.encoder is not context.encoder for branch in best.branches):  # a third adds less than the second
         seconds += reserved_seconds(context, best, pace)
-    return Proposal(f"adding the network {name}", seconds, lambda: with_encoder(context, best, name, size, None))
+    return Proposal(
+        f"adding the network {name}", seconds, adding(context, best, EncoderSettings(encoder=name, size=size))
+    )
 
 
 def propose_large(
@@ -51,20 +55,28 @@ def propose_larger(context: FitContext, best: Candidate) -> Proposal | None:
     seconds = (
         _OPENING_SECONDS + adding_seconds(context, best, pace, leader.shapes) + reserved_seconds(context, best, pace)
     )
-    name = leader.encoder.spec.origin
-    return Proposal(
-        f"looking at finer detail, {size} px", seconds, lambda: with_encoder(context, best, name, size, settings.cut)
-    )
+    run = adding(context, best, EncoderSettings(encoder=leader.encoder.spec.origin, size=size))
+    return Proposal(f"looking at finer detail, {size} px", seconds, run)
 
 
-def with_encoder(context: FitContext, best: Candidate, name: str, size: int, cut: str | None) -> Candidate | None:
-    encoder = open_encoder(EncoderSettings(encoder=name, size=size))
-    stages = encoder.stages_through(cut or encoder.stages[-1])
-    if stages[-2:] == ("layer4", POOLED):  # a ResNet's pooled features are the mean of layer4
-        stages = stages[:-1]
-    branch = context.with_spreads(Branch(encoder, stages))
-    # The estimate was made from another encoder, and the download may have been slow.
-    if broadcast(adding_seconds(context, best, context.seconds_per_image(branch)) > spare_seconds(context, best)):
-        return None
-    alone, joined = candidate_of(context, [branch]), candidate_of(context, [*best.branches, branch])
-    return alone if broadcast(alone.score.error < (1 - _GAIN_TO_STAND_ALONE) * joined.score.error) else joined
+def adding(context: FitContext, best: Candidate, settings: EncoderSettings) -> Callable[[Candidate], Candidate | None]:
+    """Return a function that tries the encoder beside a candidate's branches, and in their place."""
+
+    @cache
+    def opened() -> Branch | None:
+        encoder = open_encoder(settings)
+        stages = encoder.stages_through(context.settings.cut or encoder.stages[-1])
+        if stages[-2:] == ("layer4", POOLED):  # a ResNet's pooled features are the mean of layer4
+            stages = stages[:-1]
+        branch = context.with_spreads(Branch(encoder, stages))
+        # The estimate was made from another encoder, and the download may have been slow.
+        is_late = adding_seconds(context, best, context.seconds_per_image(branch)) > spare_seconds(context, best)
+        return None if is_late else branch
+
+    def run(candidate: Candidate) -> Candidate | None:
+        if (branch := opened()) is None:
+            return None
+        joined, alone = (candidate_of(context, candidate.probe, [*own, branch]) for own in (candidate.branches, ()))
+        return (joined, alone)[lowest([(1 - _GAIN_TO_STAND_ALONE) * joined.error, alone.error])]
+
+    return run

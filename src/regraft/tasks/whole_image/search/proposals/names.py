@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import torch
+from torch import Tensor
 
-from regraft.core.processes import broadcast
 from regraft.core.text import printable
 from regraft.features.extraction import tensors
 from regraft.networks.encoders.encoder import POOLED
@@ -13,7 +14,7 @@ from regraft.networks.encoders.published import SIGLIP
 from regraft.networks.encoders.text_tower import caption_embeddings
 from regraft.networks.heads import standardising_head
 from regraft.tasks.learner import OPERATIONS_A_SECOND
-from regraft.tasks.whole_image.learners.context import FitContext
+from regraft.tasks.whole_image.learners.context import FitContext, lowest
 from regraft.tasks.whole_image.learners.ridge import Candidate, NamePrior
 from regraft.tasks.whole_image.search.proposal import Proposal
 
@@ -23,31 +24,35 @@ _OPERATIONS_A_NAME = 1.1e10
 
 
 def propose(context: FitContext, best: Candidate) -> Proposal | None:
-    stages = [(branch.encoder.spec.origin, stage) for branch in best.branches for stage in branch.stages]
-    if not context.task.is_single_label or (SIGLIP, POOLED) not in stages:
+    if not context.task.is_single_label or _place_of_siglip(best) is None:
         return None
-    seconds = _OPENING_SECONDS + len(context.task.classes) * _OPERATIONS_A_NAME / OPERATIONS_A_SECOND
-    return Proposal("reading the classes' names", seconds, lambda: _run(context, best, stages.index((SIGLIP, POOLED))))
-
-
-def _run(context: FitContext, best: Candidate, place: int) -> Candidate:
-    features, sample = context.features(best.branches), context.sample
     names = [re.sub(r"[_.-]+", " ", printable(name)) for name in context.task.classes]
-    captions = caption_embeddings([f"a photo of {name}" for name in names])
-    head = standardising_head(tensors([features[place]]), len(names))
+    captions = cache(lambda: caption_embeddings([f"a photo of {name}" for name in names]))
+    seconds = _OPENING_SECONDS + len(names) * _OPERATIONS_A_NAME / OPERATIONS_A_SECOND
+    return Proposal("reading the classes' names", seconds, lambda each: _with_names(context, each, captions()))
+
+
+def _place_of_siglip(candidate: Candidate) -> int | None:
+    """Return the place among all stages of the one that lies in the captions' space."""
+    stages = [(branch.encoder.spec.origin, stage) for branch in candidate.branches for stage in branch.stages]
+    return stages.index((SIGLIP, POOLED)) if (SIGLIP, POOLED) in stages else None
+
+
+def _with_names(context: FitContext, best: Candidate, captions: Tensor) -> Candidate | None:
+    if (place := _place_of_siglip(best)) is None:
+        return None
+    features = context.features(best.branches)
+    head = standardising_head(tensors([features[place]]), len(captions))
     # The head divides each channel by its spread, and the captions are to meet the channels as they were.
     weight = (captions - captions.mean(dim=0)) * head.get_buffer("standardise.0.spread")
-    head.classifier.load_state_dict({"weight": weight, "bias": torch.zeros(len(names))})
+    head.classifier.load_state_dict({"weight": weight, "bias": torch.zeros(len(captions))})
     prior = NamePrior(place, head)
-    scores = prior(features)[sample.rows]
+    scores = prior(features)[best.probe.rows]
 
-    kernel = torch.tensordot(best.kernel_weights, sample.kernels(features), dims=1)
+    kernel = torch.tensordot(best.kernel_weights, best.probe.kernels(features), dims=1)
     factors = [strength / (float(scores.std()) + 1e-6) for strength in _STRENGTHS]
-    probes = [replace(sample, offsets=factor * scores) for factor in factors]
-    fits = [probe.ridge.fit_kernel(kernel) for probe in probes]
-    chosen = broadcast(min(range(len(fits)), key=lambda place: fits[place][1]))
+    probes = [replace(best.probe, offsets=factor * scores) for factor in factors]
+    out_of_fold, errors = zip(*(probe.ridge.fit_kernel(kernel) for probe in probes), strict=True)
+    chosen = lowest(errors)
     head.classifier.weight.mul_(factors[chosen])
-    out_of_fold, error = fits[chosen]
-    return replace(
-        best, name_prior=prior, probe=probes[chosen], out_of_fold=out_of_fold, score=sample.score(out_of_fold, error)
-    )
+    return replace(best, name_prior=prior, probe=probes[chosen], out_of_fold=out_of_fold[chosen])

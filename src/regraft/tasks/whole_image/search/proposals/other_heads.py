@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from regraft.core.processes import broadcast
 from regraft.core.settings import FitSettings
 from regraft.networks.encoders.opening import open_encoder
 from regraft.tasks.learner import MARGIN
@@ -19,7 +18,7 @@ _MOST_CLASSES_FOR_PATCHES = 20
 _MOST_LABELS_FOR_PATCHES = 600
 _COST_OF_COMPARING = 1.3  # patches with the memory, beside extracting them
 _FILTER_SECONDS = 10.0
-_LABELS_TO_FINE_TUNE = 2000
+LABELS_TO_FINE_TUNE = 2000
 _LABELS_TO_FINE_TUNE_ON_A_GPU = 300
 _LEAST_PASSES_TO_FINE_TUNE = 14  # forward passes over the labels: four epochs, and scoring them
 _STANDARD_ERRORS = 2  # by which another kind of model must win
@@ -38,18 +37,18 @@ def propose_patches(context: FitContext, best: Candidate) -> Proposal | None:
     images = _COST_OF_COMPARING * len(context.train) + context.images_to_score + 2 * SALIENCY_IMAGES
     seconds = _FILTER_SECONDS + MARGIN * pace * images
     name = "looking for a small detail, patch by patch"
-    return Proposal(name, seconds, lambda: _if_better(context, best, fit_patches(context)), None)
+    return Proposal(name, seconds, lambda _: _if_better(context, best, fit_patches(context)), None, is_nested=False)
 
 
 def propose_fine_tuning(context: FitContext, best: Candidate) -> Proposal | None:
     """With many labels, training the encoder's later stages can beat any head on frozen ones."""
-    least = _LABELS_TO_FINE_TUNE if context.fabric.device.type == "cpu" else _LABELS_TO_FINE_TUNE_ON_A_GPU
+    least = LABELS_TO_FINE_TUNE if context.fabric.device.type == "cpu" else _LABELS_TO_FINE_TUNE_ON_A_GPU
     if "head" in context.pinned or len(context.train) < least or not context.encoder.taps:
         return None
     images = _LEAST_PASSES_TO_FINE_TUNE * len(context.train) + context.images_to_score
     seconds = MARGIN * images * context.seconds_per_image(context.branch)
 
-    def run() -> Candidate | None:
+    def run(_: Candidate) -> Candidate | None:
         assert context.budget is not None
         settings = FitSettings.from_layers(finetune.DEFAULTS, context.pinned, {"head": "finetune"})
         budget = context.budget.less(context.budget.left - spare_seconds(context, best))
@@ -57,12 +56,12 @@ def propose_fine_tuning(context: FitContext, best: Candidate) -> Proposal | None
         own = replace(context, settings=settings, encoder=encoder, run=None, budget=budget)
         return _if_better(context, best, finetune.fit_finetuned(own))
 
-    return Proposal("training the network's later layers on your images", seconds, run, None)
+    return Proposal("training the network's later layers on your images", seconds, run, None, is_nested=False)
 
 
 def _if_better(context: FitContext, best: Candidate, rival: FitResult) -> Candidate | None:
     """Compare both on the images that the rival has held out."""
-    task, probe, held_out = context.task, best.full_probe(context), rival.out_of_fold
+    task, probe, held_out = context.task, best.with_prior(context, context.probe), rival.out_of_fold
     if held_out is None:
         return None
     places = {id(item): row for row, item in enumerate(context.train.images.items)}
@@ -72,7 +71,4 @@ def _if_better(context: FitContext, best: Candidate, rival: FitResult) -> Candid
     calibration.fit(scores, targets)
     outputs = {name: values.numpy() for name, values in calibration(scores).items()}
     ours, theirs = ((task.soft_targets(each) - targets).square().sum(dim=1) for each in (outputs, held_out.outputs))
-    if not broadcast(is_clearly_higher(ours, theirs, _STANDARD_ERRORS)):
-        return None
-    value = getattr(held_out.scores, task.metric_of_interval["interval"])
-    return replace(best, score=replace(best.score, value=value), finished=rival)
+    return replace(best, finished=rival) if is_clearly_higher(ours, theirs, _STANDARD_ERRORS) else None

@@ -13,14 +13,22 @@ def propose_cells(context: FitContext, best: Candidate) -> Proposal | None:
     if branch.stages == context.first_branch.stages:
         return None
     seconds = adding_seconds(context, best, 0, branch.shapes)
-    return Proposal("noting where in the picture things are", seconds, lambda: candidate_of(context, [branch]))
+    return Proposal(
+        "noting where in the picture things are", seconds, lambda each: candidate_of(context, each.probe, [branch])
+    )
 
 
 def propose_view(view: str, context: FitContext, best: Candidate) -> Proposal:
     """Average the leading branch's features over one more view. One that changes the label loses when scored."""
     leader = best.leading_branch
-    branches = [leader.changed(views=[*leader.views, view]) if each is leader else each for each in best.branches]
     pace = context.seconds_per_image(leader) / len(leader.views)
     seconds = adding_seconds(context, best, pace) + reserved_seconds(context, best, pace)
-    name = f"a second look at each image, {view}"
-    return Proposal(name, seconds, lambda: candidate_of(context, branches), _LEAST_GAIN_OF_A_VIEW)
+
+    def run(candidate: Candidate) -> Candidate:
+        branches = [
+            each.changed(views=[*each.views, view]) if each.encoder is leader.encoder else each
+            for each in candidate.branches
+        ]
+        return candidate_of(context, candidate.probe, branches)
+
+    return Proposal(f"a second look at each image, {view}", seconds, run, _LEAST_GAIN_OF_A_VIEW)

@@ -1,8 +1,8 @@
 """Dropping the branches that do not earn what they add to the model's size and to the time of every prediction."""
 
-from regraft.core.processes import broadcast
-from regraft.features.branch import Branch
-from regraft.tasks.whole_image.learners.context import FitContext
+from functools import partial
+
+from regraft.tasks.whole_image.learners.context import FitContext, lowest
 from regraft.tasks.whole_image.learners.ridge import Candidate, candidate_of
 from regraft.tasks.whole_image.search.proposal import Proposal, adding_seconds
 
@@ -13,16 +13,16 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
     if len(best.branches) < 2:
         return None
     seconds = len(best.branches) * adding_seconds(context, best, 0)
-    return Proposal("dropping a network that adds little", seconds, lambda: _run(context, best), None)
+    return Proposal("dropping a network that adds little", seconds, partial(_run, context), None)
 
 
 def _run(context: FitContext, best: Candidate) -> Candidate | None:
     kept, total = best, context.seconds_per_image(*best.branches)
-    weights: dict[Branch, float] = dict(zip(best.branches, best.branch_weights, strict=True))
+    weights = dict(zip(best.branches, best.branch_weights, strict=True))
     for branch in sorted(best.branches, key=weights.__getitem__):
         if rest := [other for other in kept.branches if other is not branch]:
-            without = candidate_of(context, rest)
+            without = candidate_of(context, best.probe, rest)
             allowed = 1 + _GAIN_FOR_ALL_THE_TIME * context.seconds_per_image(branch) / total
-            if broadcast(without.score.error < allowed * kept.score.error):
+            if lowest([allowed * kept.error, without.error]) == 1:
                 kept = without
     return None if kept is best else kept

@@ -5,13 +5,14 @@ only those nested scores say whether it helps, set the confidence, and give the 
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.core.processes import broadcast, process_count
+from regraft.core.processes import on_first_process, process_count
 from regraft.core.progress import progress, say, warn
 from regraft.core.text import counted
 from regraft.data.store import PixelStore
@@ -44,19 +45,19 @@ _FOREIGN_QUANTILE = 0.98
 def propose(context: FitContext, best: Candidate) -> Proposal | None:
     if (unlabelled := context.unlabelled) is None:
         return None
-    if not best.score.images:
+    if not context.folds.validated.any():
         warn("The unlabelled images are not used: with one label a class, nothing could check that they help.")
         return None
     seconds = _seconds_for(context, best, min(len(unlabelled), _LEAST_IMAGES)) if context.budget else 0
-    return Proposal("learning from the unlabelled images", seconds, lambda: _run(context, best, unlabelled), None)
+    run = partial(_run, context, unlabelled)
+    return Proposal("learning from the unlabelled images", seconds, run, None, is_nested=False)
 
 
-def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candidate | None:
-    probe, labelled = best.full_probe(context), context.features(best.branches)
+def _run(context: FitContext, unlabelled: PixelStore, best: Candidate) -> Candidate | None:
+    probe, labelled = best.with_prior(context, context.probe), context.features(best.branches)
     features = _affordable_features(context, best, unlabelled)
-    native = broadcast(
-        _native_rows(probe, *([own[place] for place in best.compared_stages] for own in (labelled, features)))
-    )
+    compared = [[own[place] for place in best.compared_stages] for own in (labelled, features)]
+    native = on_first_process(lambda: _native_rows(probe, *compared))
     if not len(native):
         warn("The unlabelled images are not used, as most of them are unlike the labelled ones. Check their folder.")
         return None
@@ -73,19 +74,13 @@ def _run(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Candid
         weights = probe.weights.index_fill(0, torch.from_numpy(rows), _NO_WEIGHT)
         before, after, _, _ = _self_train(probe, weights, kernel, calibration, offsets)
         alone[rows], taught[rows] = before[rows], before[rows].lerp(after[rows], TAUGHT_SHARE)
-    if broadcast(_is_clearly_worse(probe, taught, alone)):
+    if _is_clearly_worse(probe, taught, alone):
         return None
 
     if len(best.frozen_stages) < len(labelled):
         kernel = _kernel(labelled, features, best.kernel_weights, list(range(len(labelled))))
     _, _, targets, weights = _self_train(probe, probe.weights, kernel, calibration, offsets)
-    return replace(
-        best,
-        probe=probe,
-        out_of_fold=taught,
-        score=probe.score(taught, probe.ridge.error_of(taught)),
-        pseudo_labels=PseudoLabels(features, targets, weights),
-    )
+    return replace(best, probe=probe, out_of_fold=taught, pseudo_labels=PseudoLabels(features, targets, weights))
 
 
 def _native_rows(probe: Probe, labelled: Features, unlabelled: Features) -> np.ndarray:
@@ -155,7 +150,7 @@ def _affordable_features(context: FitContext, best: Candidate, unlabelled: Pixel
         for start in range(0, len(order), step):
             if parts and context.budget:
                 needed = _seconds_for(context, best, start + step, extracted=start)
-                if broadcast(needed > spare_seconds(context, best)):
+                if needed > spare_seconds(context, best):
                     break
             parts.append(context.extractor(best.branches, unlabelled.subset(order[start : start + step])))
             advance(len(parts[-1][0]))
