@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from regraft.tasks.segmentation.model import Segmenter
     from regraft.tasks.whole_image.model import Model
     from regraft.web.labelling.command import label
+    from regraft.web.serving.command import serve
 
 __version__ = "0.3.0"
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "nn",
     "predict",
     "pretrain",
+    "serve",
     "study",
     "suggest",
 ]
@@ -63,6 +65,7 @@ _HOMES = {
     "diagnose": "research.diagnosing",
     "label": "web.labelling.command",
     "pretrain": "research.pretraining",
+    "serve": "web.serving.command",
     "study": "research.studies.runner",
 }
 

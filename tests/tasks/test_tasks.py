@@ -7,6 +7,7 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from urllib.request import urlopen
 
 import av
 import numpy as np
@@ -82,6 +83,11 @@ def run(*words):
     result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == 0
     return result.stdout
+
+
+def printed_rows(*words):
+    text = run("predict", *words, "--json")
+    return json.loads(text) if text.startswith("[") else list(map(json.loads, text.splitlines()))
 
 
 def test_a_task_reads_its_data_and_is_stored_whole(fitted):
@@ -186,11 +192,26 @@ def test_a_clip_gives_the_rows_of_its_frames_with_their_times_and_is_drawn(fitte
     alike = map(task.fields, model.predict([pixels for _, pixels in frames.values()]))
     expected = [row | {"file": str(clip), "time": frames[row["file"]][0]} for row in alike]
     assert [{"time": getattr(row, "time", None)} | task.fields(row) for row in rows] == expected != []
-    printed = run("predict", root / "model", clip, "--every", "1s", "--json")
-    printed = json.loads(printed) if printed.startswith("[") else list(map(json.loads, printed.splitlines()))
+    printed = printed_rows(root / "model", clip, "--every", "1s")
     assert [row["time"] for row in printed] == [row["time"] for row in expected if row["time"] != 0.25]
     with av.open(str(tmp_path / "drawn" / "clip.mp4")) as container:
         assert [each.time for each in container.decode()] == [0, 0.25, 1]
+
+
+def test_the_server_gives_the_rows_of_predict(fitted):
+    root, model, _ = fitted
+    photo = min((root / "data" / "test").rglob("*.png"))
+    expected = [row | {"file": "#0"} for row in printed_rows(root / "model", photo)]
+    with regraft.serve(model, port=0, wait=False) as server:
+        rows = json.load(urlopen(server.url + "predict", photo.read_bytes()))
+        assert rows == expected != [] or rows == [pytest.approx(expected[0], abs=1e-4)]  # `fit` cached a batch
+        (drawn,) = json.load(urlopen(server.url + "draw", photo.read_bytes()))
+        assert drawn["rows"] == rows and drawn["answer"] and max(Image.open(urlopen(drawn["drawing"])).size) == 768
+        (row,) = json.load(urlopen(server.url + "predict", b"text"))
+        assert row["error"] == "not an image in a known format"
+        described = json.load(urlopen(server.url + "model"))
+    assert (described["task"], described["classes"]) == (model.task, list(model.classes))
+    assert described["test"]["images"] == model.test.images
 
 
 def _distilled(model, images, folder):

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from helpers import CLASSES, TINY, save, striped_set, write_classes
+from helpers import CLASSES, TINY, save, striped_set, write_classes, write_clip
 from killer import posix
 from scipy.stats import binomtest
 from web.tabs import save_outside
@@ -473,3 +473,31 @@ def test_saving_keeps_the_permissions_of_the_table(folder, table):
     table.chmod(0o660)
     give(session_on(folder, table), "down/1.png", "b")
     assert (len(rows_of(table)), table.stat().st_mode & 0o777) == (2, 0o660)
+
+
+def test_the_frames_of_clips_are_labelled_into_a_table_that_fit_reads(serve, table, tmp_path):
+    frames, _ = striped_set(4, seed=7)
+    for place, name in enumerate(CLASSES):
+        for half, own in enumerate(np.split(frames[4 * place : 4 * place + 4], 2)):
+            write_clip(tmp_path / "clips" / name / f"{half}.mp4", own, [0, 0.5])
+    page = serve(tmp_path / "clips", every="0.5s", classes=CLASSES)
+    shown = tiles(page, "unlabelled")
+    assert [tile["name"] for tile in shown[:3]] == ["across/0.mp4#t=0", "across/0.mp4#t=0.5", "across/1.mp4#t=0"]
+    assert request(page, f"image/small/{shown[1]['id']}")[1].startswith(b"\xff\xd8")
+    label_truthfully(page, shown)
+    assert "needs 30 clips" in ask(page, "state")["noFigure"] and len(set(page._worker.groups)) == 6
+    assert {row["split"] for row in rows_of(table).values()} == {"train"}
+    page.close()
+    assert regraft.check(tmp_path / "clips", labels=table).error is None
+    (images,) = open_splits(tmp_path / "clips", table).values()
+    assert images.label_counts() == dict.fromkeys(CLASSES, 4)
+    assert ImageFolder(tmp_path / "clips" / "down" / "1.mp4").names == ["1.mp4#t=0"]
+
+
+def test_a_clip_is_set_aside_whole(tmp_path):
+    first = write_clip(tmp_path / "0.mp4", striped_set(1)[0], range(3))
+    for number in range(1, 30):
+        shutil.copy(first, tmp_path / f"{number}.mp4")
+    folder = ImageFolder(tmp_path)
+    clips = [folder.names[image].partition("#")[0] for image in folder.reserved]
+    assert (len(clips), len(set(clips))) == (30, 10)

@@ -6,7 +6,21 @@ from typing import Annotated
 import typer
 
 import regraft
-from regraft.cli import cache, check, diagnose, distill, evaluate, export, fit, label, predict, pretrain, study, suggest
+from regraft.cli import (
+    cache,
+    check,
+    diagnose,
+    distill,
+    evaluate,
+    export,
+    fit,
+    label,
+    predict,
+    pretrain,
+    serve,
+    study,
+    suggest,
+)
 from regraft.core.allocator import collect_garbage_less_often, keep_freed_memory
 from regraft.core.errors import RegraftError
 from regraft.core.text import printable
@@ -16,6 +30,7 @@ for command in (
     label.label,
     fit.fit,
     predict.predict,
+    serve.serve,
     evaluate.evaluate,
     suggest.suggest,
     distill.distill,

@@ -9,7 +9,7 @@ from regraft.core.settings import EncoderSettings
 
 @options.with_flags(EncoderSettings, "encoder", "size", "device")
 def label(
-    images: Annotated[str, Argument(metavar="IMAGES", help="A folder of images.")],
+    images: Annotated[str, Argument(metavar="IMAGES", help="A folder of images or clips, or one clip.")],
     out: Annotated[
         str, Option(metavar="TABLE", help="The .csv file of labels. If it exists, labelling goes on from it.")
     ] = "labels.csv",
@@ -18,6 +18,7 @@ def label(
         str | None, Option(metavar="NAME", help="classification for one class an image, or multilabel for tags.")
     ] = None,
     model: Annotated[str | None, Option(metavar="FOLDER", help="A model whose answers you want to review.")] = None,
+    every: options.Every = "1s",
     port: Annotated[int, Option(metavar="N", help="The port on this machine. 0 takes any free one.")] = 0,
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
     **settings: Any,
@@ -27,5 +28,13 @@ def label(
     A model learns as you go, and offers labels to accept. Gives a table for `fit --labels`. Ctrl-C ends it.
     """
     regraft.label(
-        images, out, classes=classes, task=cast(Any, task), model=model, port=port, browser=not no_browser, **settings
+        images,
+        out,
+        classes=classes,
+        task=cast(Any, task),
+        model=model,
+        every=cast(str, every),
+        port=port,
+        browser=not no_browser,
+        **settings,
     )

@@ -32,3 +32,4 @@ RECIPE_BYTES = Limit(1_000_000, "bytes", "Check that it is the recipe that you m
 TRIALS = Limit(10_000, "trials", "Split the study into several.")
 CONFIG_BYTES = Limit(64_000_000, "bytes", "Check that regraft wrote it.")
 FOLDER_DEPTH = Limit(64, "levels of folders", "Move the images higher up.")
+REQUEST_BYTES = Limit(100_000_000, "bytes", "Send fewer or smaller images at a time.")

@@ -88,6 +88,16 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
 
 @contextmanager
+def without_progress() -> Iterator[None]:
+    """Show nothing of the work inside the block."""
+    token = _outer_advance.set(lambda amount: None)
+    try:
+        yield
+    finally:
+        _outer_advance.reset(token)
+
+
+@contextmanager
 def _bar(console: Console, title: str, total: int, done: int) -> Iterator[Callable[..., None]]:
     columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:

@@ -44,15 +44,17 @@ class LocalServer:
     """Listens from the moment it is made, and answers from a thread between `serve` and `close`.
 
     With `has_token`, its `url` ends in a random word, without which other users of the machine get no answer.
+    Text is taken as that word.
     """
 
-    def __init__(self, port: int, host: str = LOOPBACK, *, has_token: bool = True) -> None:
+    def __init__(self, port: int, host: str = LOOPBACK, *, has_token: bool | str = True) -> None:
         self._socket = _listening(host, port)
         address, port = self._socket.getsockname()[:2]
         name = f"[{host}]" if ":" in host else host
         # Another site can point its own name at this machine. On a network, we cannot know all the rightful names.
         self._names = {LOOPBACK, "localhost", name.lower()} if ipaddress.ip_address(address).is_loopback else None
-        self._root = f"/{secrets.token_hex(16)}" if has_token else ""
+        token = secrets.token_hex(16) if has_token is True else has_token
+        self._root = f"/{token}" if token else ""
         self._closing = ExitStack()
         self._closing.enter_context(self._socket)
         self.url = f"http://{name}:{port}{self._root}/"

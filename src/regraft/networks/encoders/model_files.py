@@ -24,20 +24,20 @@ from regraft.networks.encoders.published import is_well_known
 def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
     """Write both files as one step: after a crash, the folder holds the old pair or the new one."""
     tensors = {name: weights[name].cpu().contiguous() for name in sorted(weights)}
-    stored = {"format": MODEL_FORMAT, "kind": kind, **_without_paths(config)}
+    stored = {"format": MODEL_FORMAT, "kind": kind, **without_paths(config)}
     stored["tensors_sha256"] = checksum_of(tensors.values())
     with written_together(folder) as staging:
         write_bytes(staging / WEIGHTS, save(tensors, {METADATA_KEY: json.dumps(stored)}))
         write_json(staging / CONFIG, stored)
 
 
-def _without_paths(config: Any) -> Any:
+def without_paths(config: Any) -> Any:
     """Return a config that names none of the user's files, as people pass models on. The run's report names them."""
     if isinstance(config, list | tuple):
-        return list(map(_without_paths, config))
+        return list(map(without_paths, config))
     if not isinstance(config, Mapping):
         return config
-    kept = {key: _without_paths(value) for key, value in config.items()}
+    kept = {key: without_paths(value) for key, value in config.items()}
     if isinstance(kept.get("skipped"), list):
         kept["skipped"] = []
     for key in ("origin", "encoder"):

@@ -1,6 +1,7 @@
 """Detection: each image has any number of objects, each with a class, a box and perhaps a mask."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NotRequired, Self, TextIO, TypedDict
@@ -10,6 +11,7 @@ import numpy as np
 from regraft.core.keywords import ClassWeight
 from regraft.data.objects.annotations import SceneSet
 from regraft.tasks.detection.average_precision import DetectionScores, score
+from regraft.tasks.detection.drawing import LEAST_SCORE
 from regraft.tasks.detection.entry import DETECTION, classes_in
 from regraft.tasks.detection.settings import DetectSettings
 from regraft.tasks.task import Outputs, Task, images_needed, images_of
@@ -69,6 +71,11 @@ class Detection(Task[SceneSet]):
                 row["segmentation"] = each.mask
             rows.append(row)
         return rows
+
+    def answer_text(self, outputs: Outputs) -> str:
+        """Return how many objects of each class are drawn."""
+        counts = Counter(each.label for each in outputs["objects"] if each.score >= LEAST_SCORE)
+        return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
     def write_rows(self, rows: Iterable[DetectedObject], out: TextIO, suffix: str) -> None:
         out.write("[")

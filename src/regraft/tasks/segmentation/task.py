@@ -10,12 +10,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from regraft.core.errors import some
 from regraft.core.files import write_bytes
 from regraft.core.keywords import ClassWeight
 from regraft.data.images.clips import frame_path
 from regraft.data.masks.mask_set import NO_LABEL, MaskSet
 from regraft.tasks.drawing import free_path
-from regraft.tasks.segmentation.drawing import in_colours
+from regraft.tasks.segmentation.drawing import in_colours, is_background
 from regraft.tasks.segmentation.entry import SEGMENTATION
 from regraft.tasks.segmentation.scores import SegmentationScores, counts_of, pixels_of_classes, score
 from regraft.tasks.task import Outputs, Task
@@ -61,6 +62,12 @@ class Segmentation(Task[MaskSet]):
         mask = mask_from(outputs["probabilities"], outputs["size"])
         areas = pixels_of_classes(mask, len(self.classes)) / mask.size
         return MaskPrediction(file, dict(zip(self.classes, areas.round(8).tolist(), strict=True)), mask)
+
+    def answer_text(self, outputs: Outputs) -> str:
+        """Return the names of the largest classes."""
+        areas = pixels_of_classes(outputs["probabilities"].argmax(axis=0).astype(np.uint8), len(self.classes))
+        names = [self.classes[place] for place in np.argsort(-areas) if areas[place]]
+        return some([name for name in names if not is_background(name)] or names, 3)
 
     def fields(self, row: MaskPrediction) -> dict[str, Any]:
         areas = {f"area_{name}": row.areas and row.areas[name] for name in self.classes}

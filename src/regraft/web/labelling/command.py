@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from regraft.core.budget import interval_in
 from regraft.core.errors import RegraftError, some
 from regraft.core.files import PathLike, held_lock, new_file, writing_errors_named
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted
+from regraft.data.images.clips import SECONDS_BETWEEN_EXAMPLES
 from regraft.data.tables.columns import ANY_COLUMNS, column_key
 from regraft.data.tables.table_files import read_table_file
 from regraft.web.labelling.api import Api
@@ -65,6 +67,7 @@ def label(
     classes: Sequence[str] | str = (),
     task: Literal["classification", "multilabel"] | None = None,
     model: "ModelOrFolder | None" = None,
+    every: str | float = SECONDS_BETWEEN_EXAMPLES,
     port: int = 0,
     browser: bool = True,
     wait: bool = True,
@@ -77,12 +80,13 @@ def label(
     The page's address is printed on stdout. Every label is saved at once, in a table for `regraft.fit(labels=...)`.
 
     Args:
-        images: A folder of images.
+        images: A folder of images or clips, or one clip.
         out: The .csv table. If it exists, labelling goes on from it, and its other rows and columns are kept.
         classes: Names to start with, as a list or joined by commas. More can be added on the page.
         task: "classification" for one class an image, or "multilabel" for any number of tags. By default it is that
             of the model or of the table so far, and otherwise classification.
         model: A fitted model or its folder, whose answers are offered for review.
+        every: The time between the frames that are taken of a clip, such as "0.5s".
         port: The port on this machine. 0 takes any free one.
         browser: Open the page in the default browser.
         wait: Serve the page until Ctrl-C. If False, return at once, and serve it until the result is closed.
@@ -109,7 +113,7 @@ def label(
     if isinstance(classes, str):
         classes = [name for name in classes.split(",") if name.strip()]
     path = new_file(out, [".csv"], overwrite=True).resolve()  # so that a link stays a link
-    folder = ImageFolder(images)
+    folder = ImageFolder(images, interval_in(every))
     fitted = None if model is None else _opened(model, task, settings.device)
 
     with ExitStack() as resources:

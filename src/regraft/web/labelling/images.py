@@ -11,10 +11,11 @@ from PIL import Image
 from regraft.core.errors import RegraftError
 from regraft.core.files import PathLike
 from regraft.core.text import canonical
+from regraft.data.images.clips import SECONDS_BETWEEN_EXAMPLES, clip_and_time, is_clip
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.items import FileItem
+from regraft.data.images.items import ClipItem, FileItem
 from regraft.data.images.reader import Decoded, UnreadableError, read_all, read_image
-from regraft.data.sources import open_images
+from regraft.data.sources import open_examples
 from regraft.data.split_names import split_named
 
 _RESERVED_SHARE = 0.15
@@ -25,31 +26,36 @@ _JPEG_QUALITY = 88
 
 
 class ImageFolder:
-    """The images under one folder. Everywhere in this package, an image is its position in `names`.
+    """The photos and frames in a folder or a clip. Throughout this package, an image is its position in `names`.
 
     Attributes:
         names: Each image's path below the folder, as the table spells it.
         shuffled: All images in a random order. It follows from their names, so it is the same after a restart.
         reserved: The last images of that order. They are set aside before anything is labelled, so that they stay a
-            random sample however many of the easy images are accepted from the model's offers.
+            random sample however many of the easy images are accepted from the model's offers. A clip is set
+            aside whole, or not at all.
+        has_few_clips: Whether there are too few for any to be set aside.
         folder_splits: "validation" or "test" for each image that lies in a folder of that name.
         unreadable: The reason for each image that has turned out to be unreadable.
     """
 
-    def __init__(self, folder: PathLike) -> None:
-        self.path = Path(folder).expanduser()
-        if self.path.is_file():
-            raise RegraftError(f"{self.path} is a file. Name the folder that holds the images.")
-        self.images = open_images(folder)
+    def __init__(self, folder: PathLike, every: float = SECONDS_BETWEEN_EXAMPLES) -> None:
+        path = Path(folder).expanduser()
+        if path.is_file() and not is_clip(str(path)):
+            raise RegraftError(f"{path} is a file. Name the folder that holds the images.")
+        self.path = path.parent if path.is_file() else path
+        self.images = open_examples(folder, every)
         self.images.warn_of_skipped()
-        self.files = [item.path for item in self.images.items if isinstance(item, FileItem)]
+        self.files = [item.path for item in self.images.items if isinstance(item, FileItem | ClipItem)]
         if len(self.files) < len(self.images):
             raise RegraftError(f"{self.path} holds Parquet files, which cannot be labelled. Name a folder of images.")
         self.names = [canonical(os.path.relpath(file, self.path).replace(os.sep, "/")) for file in self.files]
         self.positions = {name: image for image, name in enumerate(self.names)}
-        self.shuffled = np.argsort([hashlib.sha256(name.encode()).hexdigest() for name in self.names])
-        reserved_count = min(_MOST_RESERVED, len(self) // 3, max(_LEAST_RESERVED, int(_RESERVED_SHARE * len(self))))
-        self.reserved = self.shuffled[::-1][:reserved_count]
+        self.shuffled = np.argsort(list(map(_random_key, self.names)))
+        sources = [clip_and_time(name)[0] for name in self.names]  # each image's clip, or else the photo itself
+        self.has_few_clips = sources != self.names and len(set(sources)) < 3 * _LEAST_RESERVED
+        drawn = set() if self.has_few_clips else _drawn(set(sources))
+        self.reserved = np.array([image for image in self.shuffled[::-1] if sources[image] in drawn], np.int64)
         self.folder_splits = _held_out_by_folder(self.names)
         self.unreadable = {
             image: "its name has a line break, which a table cannot hold"
@@ -68,7 +74,7 @@ class ImageFolder:
     def jpeg(self, image: int, side: int) -> bytes | None:
         """Return the image as regraft reads it, with a longer side of `side` pixels, or None if it is unreadable."""
         try:
-            pixels = read_image(self.files[image], side, self.scale, keep_aspect=True).pixels
+            pixels = read_image(self.images.items[image].content(), side, self.scale, keep_aspect=True).pixels
         except UnreadableError as error:
             self.unreadable[image] = str(error)
             return None
@@ -89,6 +95,15 @@ class ImageFolder:
             f"No image in {self.path} can be read, starting with {self.names[0]} ({self.unreadable[0]}). "
             "Check the files."
         )
+
+
+def _random_key(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()
+
+
+def _drawn(names: set[str]) -> set[str]:
+    count = min(_MOST_RESERVED, len(names) // 3, max(_LEAST_RESERVED, int(_RESERVED_SHARE * len(names))))
+    return set(sorted(names, key=_random_key, reverse=True)[:count])
 
 
 def _held_out_by_folder(names: list[str]) -> dict[int, str]:

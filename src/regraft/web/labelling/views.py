@@ -10,6 +10,7 @@ from regraft.core.errors import unknown
 from regraft.web.labelling.session import Session
 from regraft.web.labelling.worker import Worker
 
+_FEW_CLIPS = "A figure needs 30 clips or photos, as the frames of one clip cannot score each other."
 GRID_SIZE = 24  # as many as fit on one screen, so that nobody accepts an image that they have not seen
 _SMALL_GRID_SIZE = 12  # for tags, which need room under each image, and in a small window
 _NONE = np.empty(0, np.int64)
@@ -122,7 +123,7 @@ class Views:
                 "unreadable": len(self._unreadable),
             },
             "accuracy": predictions.accuracy._asdict() if predictions and predictions.accuracy else None,
-            "noFigure": predictions.no_figure if predictions else "",
+            "noFigure": _FEW_CLIPS if self._folder.has_few_clips else predictions.no_figure if predictions else "",
             "checksDue": min(checks, self._session.checks_due) if predictions else 0,
             "hasModel": predictions is not None,
             "hasFeatures": self._embeddings is not None,

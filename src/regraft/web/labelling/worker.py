@@ -35,7 +35,7 @@ class Worker:
     def __init__(self, session: Session, settings: FitSettings, model: "FittedModel[Any, Any] | None" = None) -> None:
         self.embeddings: Embeddings | None = None
         self.predictions: Predictions | None = None
-        self.groups = np.arange(len(session.folder))  # copies of one photo share a number
+        self.groups = np.arange(len(session.folder))  # copies of one photo share a number, and so do a clip's frames
         self.images_read = 0
         self.failure = ""
         self._session = session
@@ -180,7 +180,7 @@ class Worker:
 
     def _search_for_copies(self, helper: ThreadPoolExecutor) -> None:
         """Start the search in another thread, as it takes many seconds among thousands of images."""
-        from regraft.data.copies.duplicates import duplicate_groups
+        from regraft.data.folds import groups_of
 
         folder, parts = self._session.folder, list(self._thumbnails)
 
@@ -195,7 +195,7 @@ class Worker:
                 rows=np.arange(len(images)),
             )
             groups = len(folder) + np.arange(len(folder))
-            groups[images] = duplicate_groups(store)
+            groups[images] = groups_of(store)
             return groups
 
         if self._copies:

@@ -1,0 +1,1 @@
+"""`serve`: a model that answers over HTTP, with a page to try it on."""
