@@ -49,6 +49,7 @@ def blocks(page, language):
         "input.md",
         "exporting.md",
         "distilling.md",
+        "updating.md",
         "studies.md",
     ],
 )

@@ -26,6 +26,8 @@ ARGUMENTS = {
     "check": f"data task group_column {TABLE}",
     "export": f"model out overwrite portable int8 images {TABLE}",
     "distill": f"model data test unlabelled group_column groups {RUN}",
+    "update": f"model data drop test unlabelled group_column groups class_weight normal recall false_alarms {TABLE} "
+    "device out resume overwrite",
     "Features": "encoder stages size device",
     "label": "images out classes task model port browser wait encoder size device",
     "load": "folder device task",
@@ -60,6 +62,7 @@ FLAGS = {
     "export": f"out overwrite portable int8 images {TABLE}",
     "distill": f"{TRAINING_FLAGS} test cut unlabelled time latency group_column",
     "label": "out classes task model port no_browser encoder size device",
+    "update": f"{TABLE} drop test unlabelled group_column normal recall false_alarms device out resume overwrite json",
     "cache": "clear",
     "study": "list scale data on encoder out part validate estimate overwrite device json",
     "suggest": "count model random out overwrite seed device json",
@@ -149,3 +152,11 @@ def test_models_of_later_formats_answer_as_they_did(tmp_path, version, name):
             assert getattr(row, field) == (
                 pytest.approx(value, abs=1e-3, rel=1e-4) if isinstance(value, float) else value
             )
+
+
+def test_a_run_with_learnt_images_of_format_1_is_updated(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "learnt-1.zip", tmp_path)
+    updated = regraft.update(tmp_path / "model", tmp_path / "new")
+    assert updated.changes.corrections == (("old/down/0.png", "down", "across"),)
+    assert (updated.classes, updated.changes.added) == (("across", "checks", "down"), 2)
+    assert (updated.changes.before.images, updated.changes.before.accuracy) == (11, 7 / 11)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from regraft.pipeline.load import load
     from regraft.pipeline.predict import predict
     from regraft.pipeline.suggest import suggest
+    from regraft.pipeline.update import update
     from regraft.research.diagnosing import diagnose
     from regraft.research.pretraining import pretrain
     from regraft.research.studies.runner import study
@@ -51,6 +52,7 @@ __all__ = [
     "serve",
     "study",
     "suggest",
+    "update",
 ]
 
 _HOMES = {

@@ -42,6 +42,7 @@ def commands(photos, model_folder, tmp_path_factory):
     return {
         "study": lambda out: regraft.study(study, scale="smoke", data=photos, out=out),
         "fit": lambda out: regraft.fit(train, out=out, resume=True, **SMALL),
+        "update": lambda out: regraft.update(model_folder, few, ["down"] * 2, out=out, resume=True),
         "pretrain": lambda out: regraft.pretrain(
             train, out=out, resume=True, snapshots=1, **TRAINED, **SMALL_PROJECTOR
         ),
@@ -60,6 +61,7 @@ def commands(photos, model_folder, tmp_path_factory):
 @pytest.fixture(
     params=[
         "fit",
+        "update",
         "pretrain",
         "distill",
         "diagnose",

@@ -220,6 +220,11 @@ def _distilled(model, images, folder):
     return regraft.load(folder, task=model.task).test.images == model.test.images
 
 
+def _updated(model, images, folder):
+    regraft.update(model, images, out=folder)
+    return regraft.load(folder, task=model.task).validation.images == model.validation.images + model.test.images
+
+
 USES = {
     Ability.DRAW: lambda model, images, folder: (
         regraft.predict(model, images, draw=folder) and len(list(folder.glob("*.jpg"))) == model.test.images
@@ -238,6 +243,7 @@ USES = {
         b"private" not in regraft.export(model, folder / "model.onnx", images=images).read_bytes()
     ),
     Ability.DISTILL: _distilled,
+    Ability.UPDATE: _updated,
 }
 
 

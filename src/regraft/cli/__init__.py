@@ -20,6 +20,7 @@ from regraft.cli import (
     serve,
     study,
     suggest,
+    update,
 )
 from regraft.core.allocator import collect_garbage_less_often, keep_freed_memory
 from regraft.core.errors import RegraftError
@@ -33,6 +34,7 @@ for command in (
     serve.serve,
     evaluate.evaluate,
     suggest.suggest,
+    update.update,
     distill.distill,
     pretrain.pretrain,
     diagnose.diagnose,
@@ -67,7 +69,7 @@ def main() -> None:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
     except SystemExit as exit:
-        if exit.code == 130 and {"fit", "distill", "pretrain"} & set(sys.argv[1:2]):
+        if exit.code == 130 and {"fit", "update", "distill", "pretrain"} & set(sys.argv[1:2]):
             print("Stopped. Repeat the command with --resume to go on.", file=sys.stderr)
         if exit.code == 130 and sys.argv[1:2] == ["study"]:
             print("Stopped. Repeat the command to go on.", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Results on stdout, from the first process only."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,19 @@ def show_json(content: object) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
-    """Print aligned columns: the first `text_columns` to the left, and the others to the right."""
+    for line in table_lines(header, rows, text_columns):
+        show(line)
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> Iterator[str]:
+    """Yield aligned columns: the first `text_columns` to the left, and the others to the right."""
     cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        padded = [
+        yield "  ".join(
             cell.ljust(widths[column]) if column < text_columns else cell.rjust(widths[column])
             for column, cell in enumerate(row)
-        ]
-        show("  ".join(padded))
+        )
 
 
 def show_run(model: Any, out: str, as_json: bool, facts: Mapping[str, Any], lines: Sequence[str] = ()) -> None:

@@ -5,11 +5,11 @@ import sys
 
 _SWITCHES = "estimate|int8|overwrite|portable|probabilities|random|resume|scratch|validate"
 _WITH_VALUE = (
-    "batch-size|channels|classes|count|cut|data|device|draw|encoder|epochs|every|false-alarms|group-column|head|host|"
-    "image-column|images|label-column|labels|latency|masks|max-images|model|neighbours|normal|objective|on|out|part|"
-    "port|projector|protocol|recall|recipe|scale|seed|seen|size|sort-into|task|test|time|unlabelled"
+    "batch-size|channels|classes|count|cut|data|device|draw|drop|encoder|epochs|every|false-alarms|group-column|head|"
+    "host|image-column|images|label-column|labels|latency|masks|max-images|model|neighbours|normal|objective|on|out|"
+    "part|port|projector|protocol|recall|recipe|scale|seed|seen|size|sort-into|task|test|time|unlabelled"
 )
-_COMMANDS = "cache|check|diagnose|distill|evaluate|export|fit|label|predict|pretrain|serve|study|suggest"
+_COMMANDS = "cache|check|diagnose|distill|evaluate|export|fit|label|predict|pretrain|serve|study|suggest|update"
 _IN_CLAUSE = r"(?:(?![.,:;]\s).)"
 _FLAG_OR_KEPT = re.compile(
     rf"""

@@ -33,3 +33,5 @@ TRIALS = Limit(10_000, "trials", "Split the study into several.")
 CONFIG_BYTES = Limit(64_000_000, "bytes", "Check that regraft wrote it.")
 FOLDER_DEPTH = Limit(64, "levels of folders", "Move the images higher up.")
 REQUEST_BYTES = Limit(100_000_000, "bytes", "Send fewer or smaller images at a time.")
+FIT_AGAIN = "Run `regraft fit` on the old and the new images together."
+LEARNT_BYTES = Limit(1_000_000_000, "bytes", FIT_AGAIN)

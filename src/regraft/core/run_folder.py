@@ -36,13 +36,15 @@ DIAGNOSIS = "diagnosis.json"
 REPORT = "report.html"
 DOUBTS = "doubts.csv"
 PLAN = "plan.json"
+LEARNT = "learnt.npz"
 STAGING = f"{HIDDEN_PREFIX}new"  # where --overwrite works, until the new result is complete
 FREE_TO_CHANGE = {"device", "compile", "checkpoint_seconds", "accumulate", "time"}
 
 # What each command writes, as regular expressions. regraft never deletes or replaces any other file.
 _TRAINING_FILES = (RUN, CONFIG, WEIGHTS, REPORT, METRICS, rf"{CHECKPOINTS}/step-\d{{9,}}\.pt")
 _FILES_OF = {
-    "fit": (*_TRAINING_FILES, DOUBTS),
+    "fit": (*_TRAINING_FILES, DOUBTS, LEARNT),
+    "update": (*_TRAINING_FILES, DOUBTS, LEARNT),
     "distill": (*_TRAINING_FILES, PLAN),
     "pretrain": (*_TRAINING_FILES, rf"{SNAPSHOTS}/epoch-\d{{4,}}/({CONFIG}|{WEIGHTS})"),
     "diagnose": (RUN, DIAGNOSIS, REPORT),

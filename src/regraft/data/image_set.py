@@ -99,6 +99,11 @@ class ImageSet:
         """Return the images at these rows, under the same class list."""
         return replace(self, items=[self.items[row] for row in rows], labels=self.labels[rows])
 
+    def rows_of(self, items: Iterable[Item]) -> np.ndarray:
+        """Return the rows of the items of a subset."""
+        rows = {id(item): row for row, item in enumerate(self.items)}
+        return np.array([rows[id(item)] for item in items], np.int64)
+
     def relabelled(self, texts: Sequence[str]) -> "ImageSet":
         """Return the set with a new text for each of `classes`. An empty text leaves those images unlabelled."""
         spelt = ImageSet.of(self.origin, self.items, (None if i == UNLABELLED else texts[i] for i in self.labels))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -24,7 +24,7 @@ from regraft.core.progress import collected_warnings, progress, warn
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale, is_far_outside
 from regraft.data.images.files import UnreadableError, optional_decoders
-from regraft.data.images.items import Item
+from regraft.data.images.items import Item, are_learnt
 from regraft.data.images.reader import Decoded, digest, read_all, read_image
 
 _VERSION = 3  # raise it when the reader's pixels or the layout of an entry change
@@ -40,7 +40,7 @@ class PixelStore:
     scale: DepthScale
     aspects: np.ndarray  # width / height of each original
     digests: np.ndarray  # (images, 2) uint64, from the pixels
-    pixels: np.ndarray | None  # None when they would not fit on the disk: `take` then decodes
+    pixels: np.ndarray | None  # None with stand-ins, or when they would not fit on the disk: `take` then decodes
     rows: np.ndarray  # where each image lies in `pixels`
 
     def __len__(self) -> int:
@@ -75,6 +75,8 @@ class PixelStore:
 
 def build_store(images: ImageSet, side: int, scale: DepthScale | None = None) -> PixelStore:
     """Decode the images, or find them decoded in the cache. Without a `scale`, one is fitted to them."""
+    if (is_learnt := are_learnt(images.items)).any():
+        return _with_stand_ins(images, is_learnt, side, scale or DepthScale())
     with one_a_machine_first():
         pixels, index = _cached_or_decoded(images.not_empty().items, side, scale)
     readable = images.without_unreadable(index.unreadable)
@@ -88,6 +90,20 @@ def build_store(images: ImageSet, side: int, scale: DepthScale | None = None) ->
         pixels=pixels,
         rows=np.arange(len(readable)),
     )
+
+
+def _with_stand_ins(images: ImageSet, is_learnt: np.ndarray, side: int, scale: DepthScale) -> PixelStore:
+    """Return a store without pixels, in which each stand-in has the aspect and the digest of its original."""
+    items: Sequence[Any] = images.items
+    aspects, digests = np.zeros(len(images), np.float32), np.zeros((len(images), 2), np.uint64)
+    for row in np.flatnonzero(is_learnt).tolist():
+        aspects[row], digests[row] = items[row].aspect, np.frombuffer(items[row].digest, np.uint64)
+    if not is_learnt.all():
+        others = build_store(replace(images.subset(np.flatnonzero(~is_learnt)), skipped=()), side, scale)
+        rows = images.rows_of(others.images.items)
+        aspects[rows], digests[rows] = others.aspects, others.digests
+    store = PixelStore(images, side, scale, aspects, digests, None, np.arange(len(images)))
+    return store.subset(np.flatnonzero(aspects))  # an unreadable image has none
 
 
 def typical_side(images: ImageSet) -> int:

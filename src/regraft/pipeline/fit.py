@@ -10,18 +10,18 @@ from regraft.core.files import PathLike
 from regraft.core.keywords import ClassWeight, FitArguments, FitKeywords
 from regraft.core.processes import on_first_process
 from regraft.core.progress import collected_warnings, say, warn
-from regraft.core.run_folder import REPORT
+from regraft.core.run_folder import LEARNT, REPORT
 from regraft.core.unused_settings import warn_of_unused_settings
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.images.items import ways_picked
 from regraft.data.sources import Data, training_split
 from regraft.data.store import build_store
 from regraft.pipeline.reading import Images, Request, pinned_for_fit, read_images, read_labels
-from regraft.pipeline.running import score_and_save, started_job, training_data
+from regraft.pipeline.running import learnt_by, score_and_save, started_job, training_data
 from regraft.report.page import left_out, write_page
 from regraft.tasks.entry import Ability, TaskEntry
 from regraft.tasks.fitted_model import FittedModel
-from regraft.tasks.learner import Fitted, Learner
+from regraft.tasks.learner import Fitted, Job, Learner
 from regraft.tasks.registry import tasks_for
 from regraft.tasks.task import Evaluation
 
@@ -134,26 +134,38 @@ def run_fit(request: Request) -> FittedModel[Any, Any]:
         settings = entry.settings({**learner_type.defaults(pinned), **pinned})
         warn_of_unused_settings(settings, pinned)
         task = entry.imported("task").of(train, settings, request.class_weight)
-        learner: Learner[Any] = learner_type(replace(job, settings=settings), task, train)
+        job = replace(job, settings=settings)
+        learner: Learner[Any] = learner_type(job, task, train)
 
         images = read_images(
             request, labels, train, task.classes, settings, lambda _, scale, own: build_store(own, learner.side, scale)
         )
-        most_unlabelled = _most_unlabelled(entry, learner, images) if labels.unlabelled else 0
-        data = training_data(task, images, labels.unlabelled, most_unlabelled, settings.seed)
+        most = most_unlabelled(entry, learner, images) if labels.unlabelled else 0
+        data = training_data(task, images, labels.unlabelled, most, settings.seed)
         if job.run:
             inputs = data.fingerprints() | learner.fingerprints(data)
             job.run.begin("fit", settings, **inputs, encoder=learner.encoder.fingerprint(), task=entry.name)
 
         fitted = learner.fit(data)
-        scored = {name: split for name, split in images.scored.items() if name != "test" or not fitted.was_interrupted}
-        evaluation = score_and_save(job, fitted.model, fitted.held_out, scored)
-        if run := job.run:
-            on_first_process(lambda: write_report(run.path, entry, images, fitted, evaluation, warnings))
+        finish_run(job, "fit", images, fitted, request.class_weight, warnings)
     return fitted.model
 
 
-def _most_unlabelled(entry: TaskEntry[Any], learner: Learner[Any], images: Images) -> int:
+def finish_run(
+    job: Job[Any], command: str, images: Images, fitted: Fitted, class_weight: ClassWeight | None, warnings: list[str]
+) -> None:
+    """Score the model, and write it with what an update needs, and then its report."""
+    model, run = fitted.model, job.run
+    scored = {name: split for name, split in images.scored.items() if name != "test" or not fitted.was_interrupted}
+    evaluation = score_and_save(job, model, fitted.held_out, scored)
+    model.learnt = learnt = learnt_by(job, fitted, class_weight)
+    if run and learnt:
+        on_first_process(lambda: learnt.write(run.path / LEARNT, model.checksum()))
+    if run:
+        on_first_process(lambda: write_report(run.path, command, images, fitted, evaluation, warnings))
+
+
+def most_unlabelled(entry: TaskEntry[Any], learner: Learner[Any], images: Images) -> int:
     if refusal := entry.refusal(Ability.UNLABELLED):
         warn(refusal)
         return 0
@@ -173,13 +185,13 @@ def _warn_if_hand_picked(train: ImageSet) -> None:
 
 def write_report(
     folder: Path,
-    entry: TaskEntry[Any],
+    command: str,
     images: Images,
     fitted: Fitted,
     evaluation: Evaluation[Any] | None,
     warnings: list[str],
 ) -> None:
-    report = fitted.report(evaluation)
+    entry, report = fitted.model.task_definition.entry, fitted.report(evaluation)
     for name, table in report.tables.items():
         save_table(folder / name, table.header, table.rows)
     listed = [entry.images(split.labelled) for split in (images.train, *images.scored.values())]
@@ -190,4 +202,6 @@ def write_report(
         next_step = "Label more images and fit again. With so few, nobody can tell how good the model is."
         report = replace(report, answer=answer, certainty="", next_step=next_step)
     warnings = [*(evaluation.scores.caveats() if evaluation else []), *warnings]
-    write_page(folder / REPORT, f"regraft fit: {listed[0].origin}", report.answer, sections, warnings, report.lead)
+    write_page(
+        folder / REPORT, f"regraft {command}: {listed[0].origin}", report.answer, sections, warnings, report.lead
+    )

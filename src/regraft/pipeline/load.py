@@ -66,7 +66,7 @@ def load(folder: PathLike, *, task: str | None = None, device: str = "auto") -> 
         model.validation = config["validation"] and definition.scores_type.from_json(config["validation"])
         model.test = config["test"] and definition.scores_type.from_json(config["test"])
         model.operating_point = OperatingPoint(**point) if (point := config.get("operating_point")) else None
-    model.name = f"The model in {path}"
+    model.name, model.path = f"The model in {path}", path.absolute()
     if task is not None and task_named(task).name != model.task:
         raise RegraftError(f"{folder} holds a model for {model.task}, not {task}. Name another folder.")
     return model

@@ -6,21 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from regraft.core import limits
 from regraft.core.budget import Budget
+from regraft.core.keywords import ClassWeight
 from regraft.core.processes import on_first_process
 from regraft.core.progress import say, warn
-from regraft.core.run_folder import claimed_run
+from regraft.core.run_folder import FREE_TO_CHANGE, claimed_run
 from regraft.core.text import counted
 from regraft.data.copies.duplicates import duplicate_groups, warn_of_conflicts
 from regraft.data.folds import Folds, random_sample
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import TYPICAL, clip_of, ways_picked
+from regraft.data.learnt import Learnt, stand_ins, stored_bytes
 from regraft.data.store import PixelStore, build_store
+from regraft.data.tables.label_cells import cell_text, label_text
 from regraft.networks.runtime.inference import Inference
 from regraft.pipeline.reading import Images, Request
 from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel
-from regraft.tasks.learner import Job, TrainingData
+from regraft.tasks.learner import Fitted, Job, TrainingData
 from regraft.tasks.task import LEAST_IMAGES, Evaluation, Task
 from regraft.train.launching import launch
 
@@ -116,3 +120,28 @@ def score_and_save(
         model.test = evaluation.scores
         save()
     return evaluation
+
+
+def learnt_by(job: Job[Any], fitted: Fitted, class_weight: ClassWeight | None) -> Learnt | None:
+    """Return what an update of this model will need, unless it cannot be updated or that would be too much."""
+    if fitted.kept is None:
+        return None
+    (stores, features), held_out = fitted.kept, fitted.held_out
+    answers = held_out.arrays() if held_out else {}
+    if (size := stored_bytes(stores, [*features.values(), *answers.values()])) > limits.LEARNT_BYTES.most:
+        warn(
+            f"`regraft update` will not take this model: its features are {size / 1e9:.1f} GB, and a run keeps at most "
+            f"{limits.LEARNT_BYTES.most / 1e9:g} GB."
+        )
+        return None
+    if isinstance(class_weight, Mapping):
+        class_weight = {label_text(cell_text(name)): float(weight) for name, weight in class_weight.items()}
+    settings = {name: getattr(job.settings, name) for name in job.pinned if name not in FREE_TO_CHANGE}
+    return Learnt(
+        images=stand_ins(stores),
+        side=stores[0].side,
+        features=features,
+        held_out=stores[0].images.rows_of(held_out.labelled.items if held_out else ()),
+        answers=answers,
+        choices={"settings": settings, "class_weight": class_weight},
+    )

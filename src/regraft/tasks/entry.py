@@ -14,7 +14,7 @@ import numpy as np
 
 from regraft.core.errors import RegraftError
 from regraft.core.settings import FitSettings
-from regraft.data.copies.duplicates import joint_groups
+from regraft.data.copies.duplicates import duplicate_groups, joint_groups
 from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.sources import holds_objects
@@ -25,6 +25,7 @@ from regraft.tasks.labels import LabelReader
 
 Labelled = TypeVar("Labelled", bound=Any)  # some images with their labels. It has a length, and a `subset` of rows.
 Decode = Callable[[ImageSet], PixelStore]
+MOST_COPIES = 4  # of one photo. More images that look alike may well show different parts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,7 @@ class Ability(Enum):
     """Something that only some tasks can do. Its value is how the others refuse, after "A detector"."""
 
     DISTILL = "cannot be distilled. For a faster one, fit with a smaller --encoder or --size."
+    UPDATE = "cannot be updated. Run `regraft fit` on the old and the new images together."
     EXPORT = "cannot be exported to ONNX. For its encoder, name a folder."
     DRAW = "has nothing to draw. Leave --draw out."
     MASKS = "gives no class for each pixel. Leave --masks out."
@@ -84,8 +86,9 @@ class TaskEntry(Generic[Labelled]):
     model: str
     learner: str
     distillation: str = ""
+    updater: str = ""
 
-    def imported(self, part: Literal["task", "model", "learner", "distillation"]) -> Any:
+    def imported(self, part: Literal["task", "model", "learner", "distillation", "updater"]) -> Any:
         return resolve_name(f"regraft.tasks.{getattr(self, part)}")
 
     def refusal(self, ability: Ability) -> str | None:
@@ -214,3 +217,26 @@ class OneLabelEntry(TaskEntry[ImageSet]):
 
     def for_scoring(self, labelled: ImageSet, classes: Sequence[str]) -> ImageSet:
         return self.labels.for_scoring(labelled, classes)
+
+    def for_updating(self, new: ImageSet, known: Sequence[str], normal: str | None) -> ImageSet:
+        """Return the labelled images to add to a model of the `known` classes, which they need not share."""
+        return self.labels.for_updating(new, known)
+
+    def successors(self, old: PixelStore, new: PixelStore) -> np.ndarray:
+        """Return, for each old image, the row of a new one that takes its place, or else -1.
+
+        That is an identical image, or one that was resized or saved again and has another label.
+        """
+        identical = identical_rows(new, old)
+        labels, new_labels = (np.array(store.images.class_names(), object) for store in (old, new))
+        groups, new_groups = np.split(duplicate_groups(old, new, turned_too=False), [len(old)])
+        alike = first_rows_of(new_groups, groups)
+        confirmed = identical[labels == new_labels[identical]]  # these only repeat what the model knows
+        is_corrected = (labels != new_labels[alike]) & ~np.isin(alike, confirmed)
+        return np.where((identical < 0) & is_corrected & (np.bincount(groups)[groups] <= MOST_COPIES), alike, identical)
+
+
+def identical_rows(store: PixelStore, other: PixelStore) -> np.ndarray:
+    """Return the first row of `store` with the same pixels as each image of `other`, or -1 if there is none."""
+    numbers = np.unique(np.concatenate([store.digests, other.digests]), axis=0, return_inverse=True)[1].ravel()
+    return first_rows_of(*np.split(numbers, [len(store)]))

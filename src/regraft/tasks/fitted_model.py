@@ -19,12 +19,14 @@ from regraft.data.folds import groups_of
 from regraft.data.frames import has_clips
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
+from regraft.data.learnt import Learnt
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore
 from regraft.networks.encoders.encoder import Encoder
-from regraft.networks.encoders.model_files import folder_for_model, write_folder
+from regraft.networks.encoders.model_files import checksum_of, folder_for_model, write_folder
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.alarm import OperatingPoint
+from regraft.tasks.changes import Changes
 from regraft.tasks.each_output import each_output
 from regraft.tasks.entry import Split
 from regraft.tasks.task import Evaluation, Outputs, Task, TaskScores
@@ -40,6 +42,9 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
 
     extra_outputs: ClassVar[tuple[str, ...]] = ()  # that an export gives beside its task's
     export_tolerance: ClassVar[float] = 1e-3  # of its first output; relative, where that is above 1
+    path: Path | None = None  # that it was loaded from
+    learnt: Learnt | None = None  # for `update`. A loaded model leaves it in its folder until then.
+    changes: Changes | None = None  # if `update` has returned it
 
     def __init__(
         self, task: Any, network: nn.Module, *, head: str, cut: str, scale: DepthScale, inference: Inference
@@ -59,6 +64,10 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
 
     def __repr__(self) -> str:
         return f"<regraft {self.task_definition.entry.model_kind}: cut at {self.cut}, head {self.head}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled model, like a saved one, does without what could give its training images away."""
+        return self.__dict__ | {"learnt": None, "changes": None, "path": None}
 
     def _repr_html_(self) -> str:
         """Return the model as a notebook shows it: what it is, and the best evidence of how good it is."""
@@ -160,6 +169,11 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
     def from_contents(
         cls, task: Any, config: dict[str, Any], weights: Mapping[str, Tensor], scale: DepthScale, inference: Inference
     ) -> Self: ...
+
+    def checksum(self) -> str:
+        """Return the checksum of the weights, as the stored config has it."""
+        weights = self.contents()[1]
+        return checksum_of(weights[name] for name in sorted(weights))
 
     def write(self, folder: Path) -> None:
         task, (network, weights) = self.task_definition, self.contents()

@@ -1,9 +1,11 @@
 """How a task reads the text of its labels. This needs no torch, so that `check` answers at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from regraft.data.image_set import ImageSet
+import numpy as np
+
+from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.tables.columns import Columns
 
 
@@ -23,6 +25,15 @@ class LabelReader(ABC):
     @abstractmethod
     def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
         """Return the same for images that a model of the `known` classes is to be scored on."""
+
+    def for_updating(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
+        """Return the same for images that such a model is to learn from. They may have one class, or only new ones."""
+        return images.labelled().with_classes(known)
+
+    def without(self, images: ImageSet, classes: Collection[str]) -> ImageSet:
+        """Return the labelled images as if there had never been these classes."""
+        unlabelled = images.relabelled(["" if name in classes else name for name in images.classes])
+        return unlabelled.subset(np.flatnonzero(unlabelled.labels != UNLABELLED))
 
     @abstractmethod
     def class_counts(self, images: ImageSet) -> dict[str, int]:

@@ -1,9 +1,11 @@
 """What the pipeline gives a task's learner, and what it asks back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from regraft.core import cache
 from regraft.core.budget import Budget
@@ -11,6 +13,8 @@ from regraft.core.run_folder import RunFolder
 from regraft.core.settings import TrainSettings
 from regraft.data.copies.duplicates import stated_groups
 from regraft.data.folds import Folds
+from regraft.data.image_set import ImageSet
+from regraft.data.learnt import Learnt
 from regraft.data.store import PixelStore
 from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.runtime.inference import Inference
@@ -66,6 +70,13 @@ class TrainingData(Generic[Labelled]):
         return inputs
 
 
+class Kept(NamedTuple):
+    """What a learner needs in order to fit again without the images."""
+
+    stores: Sequence[PixelStore]  # the labelled images that it has learnt from, and then any unlabelled ones
+    features: dict[str, np.ndarray]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fitted:
     """What a learner gives back."""
@@ -74,6 +85,7 @@ class Fitted:
     held_out: Evaluation[Any] | None  # on training images, each from a model that has not learnt from it
     report: Callable[[Evaluation[Any] | None], Report]  # given the evaluation that is furthest from training
     was_interrupted: bool = False
+    kept: Kept | None = None  # if the model can be updated
 
 
 class Attempt(NamedTuple):
@@ -109,3 +121,12 @@ class Learner(ABC, Generic[Labelled]):
 
     @abstractmethod
     def fit(self, data: TrainingData[Labelled]) -> Fitted: ...
+
+
+class Updater(Learner[ImageSet]):
+    """One update of one model. Among its training images are stand-ins, whose features it takes from `learnt`."""
+
+    heads: ClassVar[tuple[str, ...]]  # that it can update
+
+    def __init__(self, job: Job[Any], task: Any, model: Any, learnt: Learnt) -> None:
+        self.job, self.task, self.model, self.learnt = job, task, model, learnt

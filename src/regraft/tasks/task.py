@@ -146,6 +146,10 @@ class Evaluation(Generic[Labelled]):
     scores: TaskScores
     at_random: "Evaluation[Labelled] | None" = None  # the part that is marked as picked at random, if there is one
 
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the outputs that have the same shape for every image, as a map need not."""
+        return {name: values for name, values in self.outputs.items() if isinstance(values, np.ndarray)}
+
 
 class Task(ABC, Generic[Labelled]):
     """A kind of question about images. An instance knows the classes of one model."""

@@ -10,15 +10,16 @@ from PIL import Image
 from regraft.core.cache import scratch_array
 from regraft.core.progress import progress
 from regraft.core.threads import core_count, map_ahead
+from regraft.data.images.items import LearntItem
 from regraft.data.images.reader import UnreadableError, read_image
-from regraft.data.store import PixelStore
+from regraft.data.store import PixelStore, typical_side
 
 SIDE = 32
 _COLOUR_SIDE = 4
 _DECODED_SIDE = 64  # for a store whose own pixels are too few
 _BATCH_BYTES = 4_000_000
 _ROWS_AT_ONCE = 8192
-_SIGNATURE = np.dtype(
+SIGNATURE = np.dtype(
     [
         ("grey", np.uint8, (SIDE, SIDE)),
         ("colour", np.uint8, (_COLOUR_SIDE, _COLOUR_SIDE, 2)),  # Cb and Cr
@@ -39,7 +40,7 @@ class Signatures:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Return a record for each row, with the fields `grey` and `colour`."""
-        taken = np.empty(len(rows), _SIGNATURE)
+        taken = np.empty(len(rows), SIGNATURE)
         for start, signatures in zip(self._starts, self._signatures, strict=False):
             inside = (start <= rows) & (rows < start + len(signatures))
             taken[inside] = signatures[rows[inside] - start]
@@ -58,10 +59,18 @@ class Signatures:
         return int(sides[row])
 
 
+def lasting_signatures(store: PixelStore) -> np.ndarray:
+    """Return signatures that do without the originals. A size that was never asked for is taken to be the usual one."""
+    signatures = np.array(_signatures_of(store))
+    if len(unknown := np.flatnonzero(signatures["short_side"] == 0)):
+        signatures["short_side"][unknown] = typical_side(store.images.subset(unknown))
+    return signatures
+
+
 def _signatures_of(store: PixelStore) -> np.ndarray:
     if store in _remembered:
         return _remembered[store]
-    signatures = scratch_array((len(store),), _SIGNATURE)
+    signatures = scratch_array((len(store),), SIGNATURE)
     missing = _fill_from_remembered(signatures, store)
     # A store without pixels decodes the originals when it is asked, and repeats none of its warnings.
     source = (
@@ -79,8 +88,11 @@ def _signatures_of(store: PixelStore) -> np.ndarray:
 
 
 def _fill_from_remembered(signatures: np.ndarray, store: PixelStore) -> np.ndarray:
-    """Copy the signatures that other stores have of the same pixels, and return the rows that are still missing."""
-    missing = np.arange(len(store))
+    """Copy the signatures of stand-ins and of the same pixels in other stores. Return the rows still missing."""
+    learnt = {row: item.signature for row, item in enumerate(store.images.items) if isinstance(item, LearntItem)}
+    for row, signature in learnt.items():
+        signatures[row] = signature
+    missing = np.delete(np.arange(len(store)), list(learnt))
     for other, known in list(_remembered.items()):
         _, found, theirs = np.intersect1d(store.digests[missing, 0], other.digests[:, 0], return_indices=True)
         for start in range(0, len(found), _ROWS_AT_ONCE):
@@ -92,7 +104,7 @@ def _fill_from_remembered(signatures: np.ndarray, store: PixelStore) -> np.ndarr
 
 def _computed(images: np.ndarray) -> np.ndarray:
     """Return the signatures of RGB images, (images, side, side, 3)."""
-    signatures = np.zeros(len(images), _SIGNATURE)
+    signatures = np.zeros(len(images), SIGNATURE)
     for row, pixels in enumerate(images):
         small = Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=3)
         signatures["grey"][row] = np.asarray(small.convert("L"))

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+from PIL import Image
+
 from regraft.core.text import canonical
 from regraft.data.images.clips import clip_and_time
 from regraft.data.images.files import UnreadableError
@@ -118,6 +121,33 @@ class MemoryItem:
         return None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class LearntItem:
+    """A stand-in for an image that a model has learnt from, with what it takes to know that image and its copies."""
+
+    name: str
+    group: str
+    clip: str
+    picked: str
+    digest: bytes
+    aspect: float
+    signature: np.void  # a record of `copies.signatures.SIGNATURE`
+
+    def content(self) -> Image.Image:
+        """Return the signature as a blurred picture. It serves a report, and must never reach an encoder."""
+        grey = Image.fromarray(self.signature["grey"])
+        colours = [Image.fromarray(self.signature["colour"][..., band]).resize(grey.size) for band in (0, 1)]
+        return Image.merge("YCbCr", (grey, *colours)).convert("RGB")
+
+    def stamp(self) -> None:
+        return None
+
+
+def are_learnt(items: Iterable[Item]) -> np.ndarray:
+    """Return whether each item is only a stand-in."""
+    return np.array([isinstance(item, LearntItem) for item in items], bool)
+
+
 def ways_picked(items: Iterable[Item]) -> list[str]:
     """Return how each image was picked for labelling, or an empty string where nothing says."""
     return [getattr(item, "picked", "") for item in items]
@@ -125,5 +155,7 @@ def ways_picked(items: Iterable[Item]) -> list[str]:
 
 def clip_of(item: Item) -> str:
     """Return the whole path of the clip that an item is a frame of, or "" for a photo."""
+    if isinstance(item, LearntItem):
+        return item.clip
     clip, time = clip_and_time(item.path) if isinstance(item, FileItem) else ("", None)
     return "" if time is None else os.path.abspath(clip)

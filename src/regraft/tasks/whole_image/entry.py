@@ -1,13 +1,13 @@
 """The entries of classification, tags and regression."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from regraft.core.allocator import machine_memory
-from regraft.core.errors import RegraftError, some
+from regraft.core.errors import RegraftError, quoted, some
 from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.core.text import counted
@@ -22,7 +22,7 @@ from regraft.tasks.whole_image.number_labels import NumberLabels
 from regraft.tasks.whole_image.tag_labels import TagLabels
 
 _BYTES_A_SCORE = 16
-_SHARED = frozenset({Ability.DISTILL, Ability.EXPORT, Ability.DRAW, Ability.SUGGEST})
+_SHARED = frozenset({Ability.DISTILL, Ability.UPDATE, Ability.EXPORT, Ability.DRAW, Ability.SUGGEST})
 _OF_CLASSES = frozenset({Ability.PROBABILITIES, Ability.SORT})
 
 
@@ -31,6 +31,7 @@ class WholeImageEntry(OneLabelEntry):
     labels_needed: str = "class folders or a label table"
     model: str = "whole_image.model:Model"
     learner: str = "whole_image.learner:WholeImageLearner"
+    updater: str = "whole_image.updater:WholeImageUpdater"
     distillation: str = "whole_image.distilling.distillation:WholeImageDistillation"
 
     def settings(self, pinned: Mapping[str, Any]) -> FitSettings:
@@ -63,6 +64,17 @@ class ClassificationEntry(WholeImageEntry):
                 say("If you are looking for defects, --task anomaly sees smaller ones, and kinds that are new to it.")
         return images
 
+    def for_updating(self, new: ImageSet, known: Sequence[str], normal: str | None) -> ImageSet:
+        """Tags or numbers must not become classes."""
+        others = new.relabelled(["" if name in known else name for name in new.classes])
+        for entry, what in ((MULTILABEL, "tags"), (REGRESSION, "numbers")):
+            if new.cells and _surely_suits(entry, others.as_cells()):
+                raise RegraftError(
+                    f"The labels in {new.origin}, such as {quoted(others.classes[0])}, look like {what}, and the model "
+                    "gives classes. Give each image one class, or run `regraft fit` for a model of another task."
+                )
+        return super().for_updating(new, known, normal)
+
     def groups(self, train: Split[ImageSet], settings: FitSettings) -> np.ndarray:
         images, groups = train.labelled, super().groups(train, settings)
         lone = [images.classes[label] for label in np.unique(images.labels[~Folds(images.labels, groups).validated])]
@@ -72,6 +84,13 @@ class ClassificationEntry(WholeImageEntry):
         if lone:
             warn(f"Only one distinct image or group shows each of: {some(lone)}. They are trained on, but unvalidated.")
         return groups
+
+
+def _surely_suits(entry: OneLabelEntry, images: ImageSet) -> bool:
+    try:
+        return len(images.classes) > 1 and entry.suits(images)
+    except RegraftError:  # the labels could be either
+        return False
 
 
 CLASSIFICATION = ClassificationEntry(

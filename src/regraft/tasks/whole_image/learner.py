@@ -24,13 +24,13 @@ from regraft.tasks.whole_image.learners.costs import finishing_seconds, solving_
 from regraft.tasks.whole_image.learners.table import learner_for
 from regraft.tasks.whole_image.report.gathering import gathered_report
 from regraft.tasks.whole_image.search.loop import search
-from regraft.tasks.whole_image.search.proposals.self_training import MOST_LABELS
+from regraft.tasks.whole_image.search.proposals.self_training import takes_unlabelled
 from regraft.tasks.whole_image.task import ImageTask
 
 _PIXELS_SIZE = 32  # a head on pixels gets a token for each few of them
 _FIRST_PASS_SHARE = 0.7  # of the time; the rest is for choosing and solving
 _LEAST_A_STRATUM = 5  # labels that are used however short the time is
-_QUICK_UNLABELLED = 500  # images, without --time
+QUICK_UNLABELLED = 500  # images, without --time
 _MOST_UNLABELLED = 2000
 _UNLABELLED_A_SECOND = 3
 
@@ -51,14 +51,11 @@ class WholeImageLearner(Learner[ImageSet]):
         if not self.of_head.is_closed_form:
             warn(f"A {settings.head} head has no use for --unlabelled. Pretrain an encoder on those images instead.")
             return 0
-        if labelled > MOST_LABELS:
-            warn(
-                f"With over {MOST_LABELS:,} labels, unlabelled images add too little for their cost, and are not used."
-            )
+        if not takes_unlabelled(labelled):
             return 0
         if settings.time:
             return min(_MOST_UNLABELLED, 1 + int(_UNLABELLED_A_SECOND * settings.time))
-        return _QUICK_UNLABELLED
+        return QUICK_UNLABELLED
 
     def fingerprints(self, data: TrainingData[ImageSet]) -> dict[str, str]:
         if self.task.class_weight is None:
@@ -90,6 +87,7 @@ class WholeImageLearner(Learner[ImageSet]):
             held_out=result.out_of_fold,
             report=partial(gathered_report, context, result, data.has_validation_split),
             was_interrupted=result.was_interrupted,
+            kept=result.kept,
         )
 
 

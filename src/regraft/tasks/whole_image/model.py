@@ -78,7 +78,7 @@ class Model(FittedModel[RowT, ScoresT]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model, like a saved one, does without the training images behind `out_of_fold`."""
-        return self.__dict__ | {"held_out": None}
+        return super().__getstate__() | {"held_out": None}
 
     def run(self, images: ImageSet, draw: bool = False) -> Iterator[Outputs | str]:
         # Looking in the cache hashes the encoder, which takes longer than a frame or a request does.

@@ -59,6 +59,9 @@ class NumberLabels(LabelReader):
     def for_scoring(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
         return _with_numbers(images)
 
+    def for_updating(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
+        return _with_numbers(images)
+
     def class_counts(self, images: ImageSet) -> dict[str, int]:
         return {}
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from regraft.core import limits
 from regraft.core.errors import RegraftError, quoted, some
+from regraft.core.progress import warn
 from regraft.core.text import natural_order
 from regraft.data.image_set import ImageSet
 from regraft.data.names import one_spelling, warn_of_misspellings
@@ -52,6 +53,16 @@ class TagLabels(LabelReader):
                 "Give both the same tags."
             )
         return images
+
+    def for_updating(self, images: ImageSet, known: Sequence[str]) -> ImageSet:
+        images = _with_listed_tags(images.labelled(), known)
+        if new := [tag for tag in tag_counts(images) if tag not in known]:
+            warn(f"The old images count as not having {some(new)}. Give again, with all their tags, any that do.")
+        return images
+
+    def without(self, images: ImageSet, classes: Collection[str]) -> ImageSet:
+        kept = [cells.tags_cell(set(cells.tags_in(cell)).difference(classes)) for cell in images.classes]
+        return images.relabelled(kept).as_cells()
 
     def class_counts(self, images: ImageSet) -> dict[str, int]:
         return tag_counts(images)

@@ -15,7 +15,7 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, Features
 from regraft.networks.encoders.encoder import PIXELS, Encoder
 from regraft.networks.pooling import CELLS, SPREAD, base_stage
-from regraft.tasks.learner import Attempt, Job
+from regraft.tasks.learner import Attempt, Job, Kept
 from regraft.tasks.task import Evaluation
 from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.model import Model
@@ -24,7 +24,7 @@ from regraft.train.loop import History
 
 SAMPLE_IMAGES = 600  # choices are made on at most this many labels, as their cost grows with its cube
 _LEAST_GAIN_OF_AN_ENCODING = 0.02  # over the plainest one, as a share of its error
-_MOST_IMAGES_FOR_CELLS = 1000  # the cells are nine times as wide, so more images would make the head slow to solve
+MOST_IMAGES_FOR_CELLS = 1000  # the cells are nine times as wide, so more images would make the head slow to solve
 _MOST_CHANNELS_FOR_CELLS = 768
 
 
@@ -55,7 +55,7 @@ class FitContext(Job[FitSettings]):
 
     def with_cells(self, branch: Branch) -> Branch:
         """Return the branch that also reads each map's mean in 3×3 cells, if a joined head can afford those."""
-        if self.settings.head != "joined" or branch.pooling != "mean" or len(self.train) > _MOST_IMAGES_FOR_CELLS:
+        if self.settings.head != "joined" or branch.pooling != "mean" or len(self.train) > MOST_IMAGES_FOR_CELLS:
             return branch
         shapes = {stage: branch.encoder.shapes[stage] for stage in branch.stages if stage == base_stage(stage)}
         divisible = [
@@ -127,3 +127,4 @@ class FitResult:
     history: History = field(default_factory=list)
     attempts: Sequence[Attempt] = ()
     was_interrupted: bool = False
+    kept: Kept | None = None

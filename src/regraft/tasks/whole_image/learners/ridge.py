@@ -18,12 +18,14 @@ import torch
 from torch import Tensor
 
 from regraft.data.folds import sample_by_class
+from regraft.data.store import PixelStore
 from regraft.features.branch import Branch
 from regraft.features.extraction import Features, tensors
 from regraft.features.ridge import PENALTIES, USUAL_PENALTY, GroupedRidgeCV
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.heads import JoinedHead
 from regraft.networks.pooling import CELLS, base_stage, joint_embedding
+from regraft.tasks.learner import Kept
 from regraft.tasks.whole_image.learners.calibration import Embedded, calibrated_model
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult, best_stage
 from regraft.tasks.whole_image.learners.probe import Probe
@@ -40,6 +42,7 @@ TAUGHT_SHARE = 0.7  # of a head that has learnt from pseudo-labels, in its avera
 class PseudoLabels(NamedTuple):
     """Unlabelled images that the head also learns from."""
 
+    images: PixelStore
     features: Features
     targets: Tensor
     weights: Tensor
@@ -169,7 +172,7 @@ def kernel_weights(
 def finish(context: FitContext, candidate: Candidate, optimism: Tensor | None = None) -> FitResult:
     """Fit the candidate's head to every label, and calibrate it.
 
-    `optimism` is taken off the out-of-fold scores of `context.sample` before anything is calibrated or stated.
+    `optimism` is taken off every image's out-of-fold scores before anything is calibrated or stated.
     """
     features, pseudo = context.features(candidate.branches), candidate.pseudo_labels
     full, prior = candidate.with_prior(context, context.probe), candidate.name_prior
@@ -189,7 +192,7 @@ def finish(context: FitContext, candidate: Candidate, optimism: Tensor | None = 
     # Where the closed form would flatter the model, the search has cross-validated it the long way, on every label.
     scores = candidate.out_of_fold if candidate.has_learnt_labels else fit.out_of_fold
     if optimism is not None:
-        scores[context.sample.rows] -= optimism
+        scores = scores - optimism
     validated, compared, stages = context.folds.validated, candidate.compared_stages, candidate.stages
 
     def embedded(rows: np.ndarray) -> Embedded:
@@ -212,4 +215,23 @@ def finish(context: FitContext, candidate: Candidate, optimism: Tensor | None = 
         stage_scores=context.stage_scores(context.sample),
         frozen_features=[features[place] for place in candidate.frozen_stages if not stages[place].endswith(CELLS)],
         branch_weights=candidate.branch_weights,
+        kept=_kept(context, candidate, optimism),
     )
+
+
+def _kept(context: FitContext, candidate: Candidate, optimism: Tensor | None) -> Kept:
+    """Return what the updater needs to make this candidate again."""
+    stores, features = [context.train], context.features(candidate.branches)
+    if pseudo := candidate.pseudo_labels:
+        stores.append(pseudo.images)
+        features = [np.concatenate(both) for both in zip(features, pseudo.features, strict=True)]
+    arrays = {f"stage{place}": stage for place, stage in enumerate(features)}
+    arrays["is_adapted"] = np.array([branch.is_adapted for branch in candidate.branches])
+    if optimism is not None:
+        arrays["optimism"] = optimism.numpy()
+    if arrays["is_adapted"].any():  # the features alone cannot give these scores again
+        arrays["out_of_fold"] = candidate.out_of_fold.numpy()
+    if prior := candidate.name_prior:
+        arrays["name_prior"] = (prior.head.classifier.weight / prior.head.get_buffer("standardise.0.spread")).numpy()
+        arrays["name_prior_stage"] = np.array(prior.place)
+    return Kept(stores, arrays)

@@ -3,8 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from regraft.core.run_folder import DOUBTS
 from regraft.data.folds import sample_by_class
+from regraft.data.images.items import are_learnt
 from regraft.report.page import Report, Table
 from regraft.tasks.task import Evaluation
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
@@ -25,7 +28,8 @@ def gathered_report(
         (images.items[row].name, task.label_text(images.classes[images.labels[row]]), likelier)
         for row, likelier in doubts
     ]
-    shown = context.train.subset(sample_by_class(context.folds.strata, SALIENCY_IMAGES, least_a_class=1))
+    at_hand = np.flatnonzero(~are_learnt(images.items))
+    shown = context.train.subset(at_hand[sample_by_class(context.folds.strata[at_hand], SALIENCY_IMAGES, 0, 1)])
     branches = [
         BranchSummary(
             encoder=branch.encoder.spec.origin,
@@ -55,6 +59,6 @@ def gathered_report(
         history=result.history,
         doubts=doubts,
         learning_curve=learning_curve(context, result),
-        saliency=Saliency(shown, *saliency_of_store(model.network, shown, context.inference)),
+        saliency=Saliency(shown, *saliency_of_store(model.network, shown, context.inference)) if shown else None,
     )
     return replace(fit_page(results), tables={DOUBTS: Table(("file", "label", "looks_like"), rows)})

@@ -78,6 +78,8 @@ def learning_curve(results: FitResults) -> list[Section]:
 
 
 def saliency(results: FitResults) -> list[Section]:
+    if results.saliency is None:
+        return []
     store, answers, maps = results.saliency
     pictures = [
         picture(

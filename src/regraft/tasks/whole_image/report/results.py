@@ -62,7 +62,7 @@ class FitResults:
     history: History
     doubts: Sequence[Doubt]
     learning_curve: Sequence[CurvePoint]
-    saliency: Saliency
+    saliency: Saliency | None  # an update may have no image at hand
 
     @property
     def can_cross_validate(self) -> bool:

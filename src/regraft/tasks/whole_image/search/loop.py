@@ -67,10 +67,10 @@ def _better(proposal: Proposal, best: Candidate) -> tuple[Candidate, Candidate |
 def _optimism(
     context: FitContext, chosen: Candidate, folds: Sequence[np.ndarray], nested: Sequence[Candidate]
 ) -> Tensor:
-    """Return what the sample's out-of-fold scores owe to their own say in the choices, as (images, outputs)."""
-    optimism = chosen.out_of_fold.clone()
+    """Return what the images' out-of-fold scores owe to their own say in the choices, as (images, outputs)."""
+    optimism = torch.zeros(context.probe.targets.shape)
     for rows, candidate in zip(folds, nested, strict=True):
         probe, features = candidate.with_prior(context, context.sample), context.features(candidate.branches)
         kernel = torch.tensordot(candidate.kernel_weights, probe.kernels(features), dims=1)
-        optimism[rows] -= probe.ridge.fit_kernel(kernel)[0][rows]
+        optimism[probe.rows[rows]] = (chosen.out_of_fold - probe.ridge.fit_kernel(kernel)[0])[rows]
     return optimism

@@ -30,7 +30,7 @@ from regraft.tasks.whole_image.out_of_distribution import MOST_REFERENCES, OutOf
 from regraft.tasks.whole_image.search.proposal import Proposal, is_clearly_higher, spare_seconds, width_of
 from regraft.tasks.whole_image.task import Calibration
 
-MOST_LABELS = 2000  # with more, the unlabelled images add little, and the nested folds cost minutes
+_MOST_LABELS = 2000  # with more, the unlabelled images add little, and the nested folds cost minutes
 _LEAST_IMAGES = 16
 _ROUNDS = 3
 _FOLDS = 10
@@ -40,6 +40,13 @@ _NO_WEIGHT = 1e-6  # an image with this weight is scored by a fit, and has no sa
 _USUAL_QUANTILE = 0.75  # of the labelled images' novelty
 _LEAST_NATIVE_SHARE = 0.5
 _FOREIGN_QUANTILE = 0.98
+
+
+def takes_unlabelled(labels: int) -> bool:
+    """Return whether unlabelled images are of use beside so many labels, and warn if not."""
+    if labels > _MOST_LABELS:
+        warn(f"With over {_MOST_LABELS:,} labels, unlabelled images add too little for their cost, and are not used.")
+    return labels <= _MOST_LABELS
 
 
 def propose(context: FitContext, best: Candidate) -> Proposal | None:
@@ -55,7 +62,8 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
 
 def _run(context: FitContext, unlabelled: PixelStore, best: Candidate) -> Candidate | None:
     probe, labelled = best.with_prior(context, context.probe), context.features(best.branches)
-    features = _affordable_features(context, best, unlabelled)
+    shuffled = unlabelled.subset(np.random.default_rng(context.settings.seed).permutation(len(unlabelled)))
+    features = _affordable_features(context, best, shuffled)
     compared = [[own[place] for place in best.compared_stages] for own in (labelled, features)]
     native = on_first_process(lambda: _native_rows(probe, *compared))
     if not len(native):
@@ -80,7 +88,8 @@ def _run(context: FitContext, unlabelled: PixelStore, best: Candidate) -> Candid
     if len(best.frozen_stages) < len(labelled):
         kernel = _kernel(labelled, features, best.kernel_weights, list(range(len(labelled))))
     _, _, targets, weights = _self_train(probe, probe.weights, kernel, calibration, offsets)
-    return replace(best, probe=probe, out_of_fold=taught, pseudo_labels=PseudoLabels(features, targets, weights))
+    pseudo_labels = PseudoLabels(shuffled.subset(native), features, targets, weights)
+    return replace(best, probe=probe, out_of_fold=taught, pseudo_labels=pseudo_labels)
 
 
 def _native_rows(probe: Probe, labelled: Features, unlabelled: Features) -> np.ndarray:
@@ -142,8 +151,8 @@ def _seconds_for(context: FitContext, best: Candidate, images: int, extracted: i
 
 
 def _affordable_features(context: FitContext, best: Candidate, unlabelled: PixelStore) -> Features:
-    """Return the features of as many of the images as the time allows, in a random order."""
-    order = np.random.default_rng(context.settings.seed).permutation(len(unlabelled))
+    """Return the features of as many of the first images as the time allows."""
+    order = np.arange(len(unlabelled))
     step = 2 * context.inference.workers * process_count() * context.inference.batch_size(224)
     parts: list[Features] = []
     with progress("Reading unlabelled images", len(order)) as advance:
