@@ -16,7 +16,7 @@ from regraft.core import cache
 from regraft.networks.patches import squared_distances, top_count
 
 MEMORY_SIZE = 6144
-_SAMPLED_PATCHES = 48_000
+SAMPLED_PATCHES = 48_000
 _SKETCH_CHANNELS = 96
 _MEMORY_ROUNDS = 24
 _SHRINKAGE = 0.2  # of the covariance towards its mean variance
@@ -55,33 +55,52 @@ class Bags:
     def sample(self, rows: np.ndarray, seed: int) -> "Sample":
         """Return a bounded number of patches from those images, at random."""
         owners = np.repeat(np.arange(len(self)), self.counts)
-        places = np.random.default_rng(seed).permutation(np.flatnonzero(np.isin(owners, rows)))[:_SAMPLED_PATCHES]
-        places.sort()
-        return Sample(self._values[places] * self.scales, owners[places])
+        among = np.flatnonzero(np.isin(owners, rows))
+        places = np.sort(np.random.default_rng(seed).permutation(among)[:SAMPLED_PATCHES])
+        weights = torch.full((len(places),), len(among) / len(places))
+        return Sample(self._values[places] * self.scales, owners[places], weights)
 
 
 class Sample(NamedTuple):
     patches: Tensor
     owners: np.ndarray  # the row of each patch's image
+    weights: Tensor  # how many patches each stands for
+
+    def with_images(self, images: Sequence[Tensor], rows: np.ndarray) -> "Sample":
+        """Return these patches, and all those of some more images."""
+        owners = np.repeat(rows, [len(patches) for patches in images])
+        weights = torch.cat([self.weights, torch.ones(len(owners))])
+        return Sample(torch.cat([self.patches, *images]), np.append(self.owners, owners), weights)
 
     def coreset(self, seed: int, size: int = MEMORY_SIZE) -> "Sample":
         """Return a memory that covers these patches, rare ones too.
 
-        Each round draws patches in proportion to their squared distance from those so far, as k-means|| does.
+        Each round draws patches in proportion to their squared distance from those so far, as k-means|| does. Each
+        that is kept takes over the weight of those nearest to it, so a coreset of a coreset and further patches is
+        drawn much as one of all patches at once would be, which is known as merge and reduce.
         """
         if len(self.patches) <= size:
             return self
         generator = torch.Generator().manual_seed(seed)
         sketch = self.patches @ torch.randn(self.patches.shape[1], _SKETCH_CHANNELS, generator=generator)
-        distances, chosen = torch.full((len(sketch),), 1e9), []
+        distances, nearest = torch.full((len(sketch),), 1e9), torch.zeros(len(sketch), dtype=torch.int64)
+        chosen = []
         for _ in range(_MEMORY_ROUNDS):
-            chosen.append(torch.multinomial(distances + 1e-9, size // _MEMORY_ROUNDS, generator=generator))
-            distances = distances.minimum(squared_distances(sketch, sketch[chosen[-1]]).amin(dim=1).clamp(min=0))
+            odds = (distances + 1e-9) * self.weights
+            chosen.append(torch.multinomial(odds, size // _MEMORY_ROUNDS, generator=generator))
+            least, which = squared_distances(sketch, sketch[chosen[-1]]).min(dim=1)
+            nearest = chosen[-1][which].where(least < distances, nearest)
+            distances = distances.minimum(least.clamp(min=0))
         places = torch.cat(chosen).unique()
-        return Sample(self.patches[places], self.owners[places.numpy()])
+        nearest[places] = places
+        weights = torch.zeros(len(sketch)).index_add(0, nearest, self.weights)
+        return Sample(self.patches[places], self.owners[places.numpy()], weights[places])
 
     def nearest_by_image(self, patches: Tensor, images: int) -> Tensor:
-        """Return each patch's squared distance from the nearest of each image, or infinity, as (patches, images)."""
+        """Return each patch's squared distance from the nearest of each image, or infinity, as (patches, images).
+
+        The owners must be in order, as `Bags.sample` gives them.
+        """
         owners, counts = np.unique(self.owners, return_counts=True)
         nearest = torch.full((len(patches), images), torch.inf)
         for part, out in zip(patches.split(_PATCHES_AT_ONCE), nearest.split(_PATCHES_AT_ONCE), strict=True):

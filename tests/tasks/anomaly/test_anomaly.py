@@ -13,13 +13,14 @@ from helpers import TINY, inspected_set, save, write_parts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 
 import regraft
 from regraft import RegraftError
+from regraft.data.folds import Folds
 from regraft.features.tiling import Tiling
 from regraft.pipeline.exporting.tiles import GraphTiling
-from regraft.tasks.anomaly import learner as anomaly
-from regraft.tasks.anomaly.heads import Scorer, best_scorer
+from regraft.tasks.anomaly.heads import best_of, nested_choices
 from regraft.tasks.patch_bags import Background, MatchedFilters, Sample
 from regraft.tasks.whole_image.search import loop
 from regraft.tasks.whole_image.search.proposals import other_heads
@@ -80,7 +81,7 @@ def test_the_filter_finds_a_faint_target_that_three_bags_share():
 
 def test_the_memory_is_bounded_and_keeps_rare_patches():
     patches = torch.cat([torch.randn(2000, 8) * 0.1, 10 * torch.eye(8)])
-    memory = Sample(patches, np.arange(2008) // 502).coreset(seed=0, size=48)
+    memory = Sample(patches, np.arange(2008) // 502, torch.ones(2008)).coreset(seed=0, size=48)
     assert len(memory.patches) <= 48
     nearest = memory.nearest_by_image(patches, images=5)
     torch.testing.assert_close(
@@ -90,10 +91,38 @@ def test_the_memory_is_bounded_and_keeps_rare_patches():
     assert nearest[:, 4].isinf().all()
 
 
-@pytest.mark.parametrize(("aurocs", "kept"), [((1.0, 1.0), 0), ((0.992, 1.0), 0), ((0.7, 0.77), 0), ((0.7, 0.85), 1)])
-def test_the_prior_decides_close_results(aurocs, kept):
-    scorers = [Scorer("", None, None, [], area) for area in aurocs]
-    assert best_scorer(scorers) is scorers[kept]
+def test_a_memory_that_is_merged_as_images_stream_by_forgets_none_of_them():
+    kinds = 3 * torch.eye(40)[:, None] + 0.1 * torch.randn(40, 100, 40, generator=torch.Generator().manual_seed(0))
+    memory = Sample(kinds[0], np.zeros(100, int), torch.ones(100))
+    for row in range(1, 40):
+        memory = memory.with_images([kinds[row]], np.array([row])).coreset(seed=row, size=96)
+    assert len(memory.patches) <= 96
+    assert torch.zeros(40).index_add(0, torch.from_numpy(memory.owners), memory.weights).tolist() == [100] * 40
+
+
+@pytest.mark.parametrize(("misranked", "kept"), [((0, 0), 0), ((8, 0), 0), ((300, 230), 0), ((300, 150), 1)])
+def test_the_prior_decides_close_results(misranked, kept):
+    rivals = np.array([[*range(1000), 999.5 - count] for count in misranked])
+    assert best_of(rivals, np.arange(1001) == 1000) == kept
+
+
+def test_the_choice_among_rivals_does_not_flatter_the_stated_figure():
+    is_defect, images = np.arange(30) < 10, np.arange(30)
+    folds, winners, stated = Folds(is_defect.astype(int), images), [], []
+    for rivals in np.random.default_rng(0).normal(size=(50, 4, 30)):  # none is better than guessing
+        winners.append(rivals[best_of(rivals, is_defect)])
+        stated.append(rivals[nested_choices(rivals, is_defect, folds), images])
+    assert roc_auc_score(np.tile(is_defect, 50), np.ravel(winners)) > 0.55
+    assert roc_auc_score(np.tile(is_defect, 50), np.ravel(stated)) == pytest.approx(0.5, abs=0.035)
+
+
+def test_a_light_that_the_defects_happen_to_share_is_not_taken_for_them():
+    images, is_defect = inspected_set(30, 0)[0], np.arange(30) < 10
+    images[is_defect, ..., 0] -= 10
+    images[:, 8:16, 8:16] = np.random.default_rng(0).integers(0, 255, (30, 1, 1, 3))
+    labelled = {"data": images, "labels": np.where(is_defect, "defect", "good"), "task": "anomaly"}
+    assert regraft.fit(**labelled, head="whole", **TINY).validation.auroc > 0.95
+    assert regraft.fit(**labelled, **TINY).validation.auroc < 0.8
 
 
 def test_small_defects_are_found_and_placed(fitted):
@@ -161,7 +190,7 @@ def test_an_image_too_thin_for_the_memory_is_refused_and_not_squeezed(fitted):
     assert (thin.error, usual.label) == ("it is 1000 times as long as wide: cut it into pieces", "good")
 
 
-def test_a_student_sets_its_threshold_on_images_that_its_encoder_has_not_seen(fitted, parts, tmp_path):
+def test_a_student_sets_its_threshold_on_images_that_have_taught_it_nothing(fitted, parts, tmp_path):
     arguments = {"encoder": "resnet10-narrow", "scratch": True, "epochs": 2, "out": tmp_path}
     student = regraft.distill(fitted[1], parts, **arguments)
     assert (student.operating_point.normal_images, student.operating_point.defects) == (10, 4)
@@ -169,6 +198,11 @@ def test_a_student_sets_its_threshold_on_images_that_its_encoder_has_not_seen(fi
     first, last = (json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert last < first
     assert "Same answer as the teacher" in (tmp_path / "report.html").read_text()
+
+    unlearnt = regraft.load(fitted[1])  # the teacher's head has learnt from every image, so none of it may be passed on
+    for buffer in unlearnt.network.head.buffers():
+        buffer.zero_()
+    assert regraft.distill(unlearnt, parts / "train", **arguments | {"out": None}).out_of_fold == student.out_of_fold
 
 
 def test_a_table_of_predictions_is_a_table_of_labels(fitted, parts, tmp_path):
@@ -227,9 +261,11 @@ def test_what_cannot_be_done_is_refused_with_a_cure(labels, wrong, message, cure
     assert regraft.fit(images, list(labels), task="anomaly", **TINY, **cure).operating_point.normal_images >= 4
 
 
-def test_fit_says_so_when_it_cannot_tell_good_from_bad():
-    model = regraft.fit(inspected_set(40, 0)[0], ["good", "bad"] * 20, task="anomaly", **TINY)
+def test_fit_says_so_when_it_cannot_tell_good_from_bad(tmp_path, without_charts):
+    model = regraft.fit(inspected_set(40, 0)[0], ["good", "bad"] * 20, task="anomaly", out=tmp_path, **TINY)
     assert "cannot tell defects from normal images" in model.validation.caveats()[0]
+    missed = sum(row["truth"] == "bad" and row["label"] == "good" for row in model.out_of_fold)
+    assert f"It misses {missed} of 20 images" in (tmp_path / "report.html").read_text()
 
 
 def test_copies_neither_lower_the_scores_nor_count_as_evidence():
@@ -249,11 +285,22 @@ def test_parts_that_are_nearly_identical_are_still_told_apart(caplog):
     assert "taken for different parts" in caplog.text
 
 
-def test_images_beyond_the_bound_only_set_the_threshold(monkeypatch, caplog):
-    monkeypatch.setattr(anomaly, "_QUICK_PIXELS", 1)
-    model = regraft.fit(inspected_set(60, 0)[0], task="anomaly", **TINY)
-    assert (len(model.network.head.memory), model.operating_point.normal_images) == (40 * 3 * 5, 45)
-    assert "Only 45 of the 60 images" in caplog.text
+def test_every_image_of_a_large_set_is_learnt_from_and_scored_without_itself():
+    images = inspected_set(500, 0)[0]
+    rare = np.arange(20) * 25
+    images[rare, :24, :24] = np.random.default_rng(0).integers(0, 256, (20, 1, 1, 3))
+    model = regraft.fit(np.concatenate([images, images[-40:]]), task="anomaly", **TINY)
+    assert len(model.network.head.memory) <= 6144
+    assert model.operating_point.normal_images >= 500
+    held_out = np.array([row["score"] for row in model.out_of_fold])
+    learnt, new = ([row.score for row in model.predict(own)] for own in (images[rare], inspected_set(100, 0, 1)[0]))
+    assert max(learnt) < np.sort(held_out)[-15]
+    assert np.percentile(held_out, [5, 50]) == pytest.approx(np.percentile(new, [5, 50]), abs=0.2 * np.std(new) + 0.02)
+
+
+def test_only_a_time_limit_leaves_images_out(caplog):
+    assert regraft.fit(inspected_set(30, 0)[0], task="anomaly", time="1s", **TINY).operating_point.normal_images == 10
+    assert "--time allows only 10 of the 30 images" in caplog.text
 
 
 def test_a_change_of_the_whole_frame_is_caught_by_either_head():

@@ -16,7 +16,7 @@ from regraft.tasks.alarm import normal_class
 from regraft.tasks.anomaly.labels import DEFECT, AnomalyLabels
 from regraft.tasks.entry import Ability, OneLabelEntry, Split, first_rows_of
 
-ANOMALY_HEADS = ("patches", "memory", "whole")  # in the order of the prior
+_HEADS = ("patches", "memory", "whole")
 LEAST_DEFECTS = 3  # for a head that learns from them
 _MOST_COPIES = 4
 
@@ -29,7 +29,7 @@ def is_defect(images: ImageSet, normal: str) -> np.ndarray:
 class AnomalyEntry(OneLabelEntry):
     def settings(self, pinned: Mapping[str, Any]) -> FitSettings:
         if "head" in pinned:
-            look_up("head for anomalies called", pinned["head"], dict.fromkeys(ANOMALY_HEADS))
+            look_up("head for anomalies called", pinned["head"], dict.fromkeys(_HEADS))
         return super().settings(pinned)
 
     def for_training(self, train: ImageSet, settings: FitSettings) -> ImageSet:

@@ -2,7 +2,8 @@
 
 - `memory` needs only normal images: a patch scores by its distance from the nearest normal one.
 - `patches` adds a filter that has learnt what the defects look like. The memory stays, for defects of a new kind.
-- `whole` is a linear head on the mean of all patches, for defects that change the whole frame.
+- `whole` is a linear head on the mean of all patches, for defects that change the whole frame. Only the user picks it:
+  it also learns the scene that a few defects share, and its out-of-fold scores would then win any choice.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,6 @@ from regraft.core.progress import progress
 from regraft.data.folds import Folds
 from regraft.features.ridge import GroupedRidgeCV
 from regraft.networks.heads import standardising_head
-from regraft.networks.patches import top_mean
 from regraft.tasks.anomaly.network import AnomalyHead
 from regraft.tasks.patch_bags import Background, Bags, MatchedFilters, Sample
 from regraft.tasks.statistics.ranking import auroc
@@ -28,13 +28,16 @@ _LEAST_GAIN, _LEAST_DIFFERENCE = 0.3, 0.01
 
 
 class Scorer(NamedTuple):
-    """A head that was fitted on all images, and what each image gets from one that was fitted without it."""
+    """A head that was fitted on all images, and what each image gets from one that was fitted without it.
+
+    A typical normal image scores 0, and the normal ones spread by 1.
+    """
 
     name: str
     head: AnomalyHead
+    memory: Sample
     scores: np.ndarray
     patch_scores: list[Tensor]
-    auroc: float | None
 
 
 def fit_scorers(
@@ -64,19 +67,31 @@ def fit_scorers(
         if name == "patches":
             responses = _fit_filter(head, bags, sample, nearest_of_defects, folds)
             patch_scores = [response + novelty for response, novelty in zip(responses, novelties, strict=True)]
-        scores = np.array([float(own.mean() if head.pools_all else top_mean(own)) for own in patch_scores])
-        scorers.append(Scorer(name, head, scores, patch_scores, auroc(scores, is_defect)))
+        scores = np.array([float(head.pooled(own)) for own in patch_scores])
+        centre = float(np.median(scores[~is_defect]))
+        unit = float(scores[~is_defect].std()) + 1e-3 * (float(np.ptp(scores)) or 1.0)
+        head.weight, head.bias = head.weight / unit, (head.bias - centre) / unit
+        head.memory_weight = head.memory_weight / unit
+        patch_scores = [(own - centre) / unit for own in patch_scores]
+        scorers.append(Scorer(name, head, memory, (scores - centre) / unit, patch_scores))
     return scorers
 
 
-def best_scorer(scorers: Sequence[Scorer]) -> Scorer:
-    """Return the first, unless a later one is clearly better."""
-    best = scorers[0]
-    for rival in scorers[1:]:
-        error, rival_error = 1 - (best.auroc or 0), 1 - (rival.auroc or 0)
-        if error - rival_error > max(_LEAST_DIFFERENCE, _LEAST_GAIN * error):
+def best_of(rivals: np.ndarray, is_defect: np.ndarray) -> int:
+    """Return 0, or the number of a later rival that is clearly better, going by scores of (rivals, images)."""
+    best, errors = 0, [1 - (auroc(scores, is_defect) or 0) for scores in rivals]
+    for rival, error in enumerate(errors):
+        if errors[best] - error > max(_LEAST_DIFFERENCE, _LEAST_GAIN * errors[best]):
             best = rival
     return best
+
+
+def nested_choices(rivals: np.ndarray, is_defect: np.ndarray, folds: Folds) -> np.ndarray:
+    """Return, for each image, the rival that the other folds choose. The winner's own scores would flatter it."""
+    choices = np.zeros(len(is_defect), np.int64)
+    for held_out in folds.merged(_FOLDS):
+        choices[held_out] = best_of(np.delete(rivals, held_out, axis=1), np.delete(is_defect, held_out))
+    return choices
 
 
 def _fit_filter(

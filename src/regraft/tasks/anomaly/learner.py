@@ -1,12 +1,13 @@
 """How an anomaly model is fitted.
 
-1. Choose the resolution, and as many images as the time allows (`_plan`).
-2. Read every frame in tiles, and keep its patches (`_bags`).
-3. Fit each head that the labels allow, and keep the best by its out-of-fold scores (`heads.py`).
-4. Set the threshold on those scores, and on those of images that there was no room to learn from (`_finished`).
+1. Choose the resolution, and a first batch of as many images as there is room for the patches of (`_plan`).
+2. Fit the heads to that batch, and keep the best by its out-of-fold scores (`_candidates`, `heads.py`).
+3. Score all other images as they stream by, and merge the normal ones into the memory (`_streamed`).
+4. Set the threshold on scores from heads that have neither learnt from the image nor been chosen on it (`_finished`).
 """
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from regraft.core.budget import Budget
 from regraft.core.errors import RegraftError
 from regraft.core.processes import broadcast
 from regraft.core.progress import progress, say, warn
@@ -32,25 +34,24 @@ from regraft.networks.encoders.weights import load_weights
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.alarm import operating_point
-from regraft.tasks.anomaly.entry import ANOMALY_HEADS, LEAST_DEFECTS
-from regraft.tasks.anomaly.heads import Scorer, best_scorer, fit_scorers
+from regraft.tasks.anomaly.entry import LEAST_DEFECTS
+from regraft.tasks.anomaly.heads import Scorer, best_of, fit_scorers, nested_choices
 from regraft.tasks.anomaly.model import AnomalyModel
 from regraft.tasks.anomaly.network import AnomalyNetwork
 from regraft.tasks.anomaly.report import anomaly_report
 from regraft.tasks.anomaly.task import Anomaly
 from regraft.tasks.fitted_model import THUMBNAIL_SIDE
 from regraft.tasks.learner import OPERATIONS_A_SECOND, REPORT_SECONDS, Attempt, Fitted, Job, Learner, TrainingData
-from regraft.tasks.patch_bags import MEMORY_SIZE, Bags
-from regraft.tasks.statistics.tolerance import scores_needed
+from regraft.tasks.patch_bags import MEMORY_SIZE, SAMPLED_PATCHES, Bags
+from regraft.tasks.statistics.ranking import auroc
 from regraft.tasks.task import Evaluation
 
 _USUAL_SIZE = 448
 _LEAST_SIZE = 224
 _MOST_SIZE = 4096
 _ZOOM = 2  # the most by which images are enlarged, and by which they are shrunk unless time is short
-_QUICK_PIXELS = 140 * _USUAL_SIZE**2  # that are read without --time: about two minutes on two slow cores
-_KEPT_PIXELS = 280 * _USUAL_SIZE**2  # whose patches take 0.7 GB
-_IMAGES_BEFORE_DETAIL = 40  # the resolution falls before fewer than these are used
+_FIRST_BATCH = 280  # images of the usual size, whose patches take 0.7 GB
+_IMAGES_BEFORE_DETAIL = 40  # under --time, the resolution falls before fewer than these are used
 _LEAST_IMAGES = 10
 _COST_IN_TILES = 1.7  # of a pixel, over that at 224 px, as tiles overlap and attention outgrows their area
 _HEAD_SECONDS = 10.0
@@ -82,7 +83,20 @@ class AnomalyResult(NamedTuple):
 
 class _Plan(NamedTuple):
     size: int  # the side of a square with a frame's area
-    rows: np.ndarray  # the images to learn from
+    rows: np.ndarray  # of the first batch
+
+
+class _Candidate(NamedTuple):
+    scorer: Scorer
+    branch: TiledBranch
+
+
+class _HeldOut(NamedTuple):
+    """A training image, as a head scores it that knows nothing of it."""
+
+    row: int
+    score: float
+    map: np.ndarray
 
 
 class AnomalyLearner(Learner[ImageSet]):
@@ -110,51 +124,53 @@ class AnomalyLearner(Learner[ImageSet]):
 def fit_anomaly_model(context: AnomalyContext) -> AnomalyResult:
     original = typical_side(context.train.images)
     plan = _plan(context, original)
-    fitted = _fitted_at(context, plan)
-    best = best_scorer([scorer for scorer, _ in fitted])
+    is_defect = context.task.is_defect(context.train.images)[plan.rows]
+    candidates = _candidates(context, plan)
     finer = _Plan(min(original, _ZOOM * plan.size, _MOST_SIZE), plan.rows)
-    if _is_worth_trying(context, finer, plan, best):
-        more = _fitted_at(context, finer)
-        best, fitted = best_scorer([best, best_scorer([scorer for scorer, _ in more])]), fitted + more
-    branch = next(branch for scorer, branch in fitted if scorer is best)
-    shrinking = original / math.sqrt(math.prod(branch.tiling.usual_frame))
+    if _is_worth_trying(context, finer, plan, candidates):
+        candidates += _candidates(context, finer)
+    rivals = np.stack([scorer.scores for scorer, _ in candidates])
+    best = candidates[best_of(rivals, is_defect)]
+    shrinking = original / math.sqrt(math.prod(best.branch.tiling.usual_frame))
     if shrinking > 1.25 * _ZOOM and not context.settings.size:
+        cure = "Give a longer --time, or none" if original < _ZOOM * _MOST_SIZE else "Cut the images into pieces"
         warn(
             f"The images are read {shrinking:.1f} times smaller than they are, so a defect of under "
-            f"{shrinking * branch.tiling.stride / 3:.0f} px may be missed. For more detail, give a longer --time, or "
-            f"--size {min(_MOST_SIZE, original // _ZOOM)}."
+            f"{shrinking * best.branch.tiling.stride / 3:.0f} px may be missed. {cure}."
         )
     attempts = [
         Attempt(
-            "{}, at {}×{} px".format(_DESCRIPTIONS[scorer.name], *own.tiling.usual_frame),
-            "kept" if scorer is best else "not clearly better",
-            score=scorer.auroc,
+            "{}, at {}×{} px".format(_DESCRIPTIONS[scorer.name], *branch.tiling.usual_frame),
+            "kept" if scorer is best.scorer else "not clearly better",
+            score=auroc(scorer.scores, is_defect),
         )
-        for scorer, own in fitted
+        for scorer, branch in candidates
     ]
-    return AnomalyResult(*_finished(context, plan, branch, best), attempts)
+    held_out = []
+    for place, choice in enumerate(nested_choices(rivals, is_defect, context.folds.subset(plan.rows))):
+        chosen = candidates[choice]
+        held_out.append(_held_out(context, chosen, plan.rows[place], chosen.scorer.patch_scores[place]))
+    held_out += _streamed(context, plan, best)
+    return AnomalyResult(*_finished(context, best, held_out), attempts)
 
 
 def _plan(context: AnomalyContext, original: int) -> _Plan:
-    wanted = min(_MOST_SIZE, max(min(_USUAL_SIZE, _ZOOM * original), original // _ZOOM))
-    pixels = _affordable_pixels(context)
-    scored = context.images_to_score if context.budget else 0
-    affordable = int(math.sqrt(pixels / (min(len(context.train), _IMAGES_BEFORE_DETAIL) + scored)))
-    size = context.settings.size or min(wanted, max(_LEAST_SIZE, affordable))
-    count = min(int(pixels / size**2) - scored, max(_IMAGES_BEFORE_DETAIL, _KEPT_PIXELS // size**2))
-    if not context.budget:
-        count = max(count, _IMAGES_BEFORE_DETAIL)
-    elif count < min(len(context.train), _LEAST_IMAGES):
-        warn("--time is too short for one pass over the fewest images that will do, so this run takes longer.")
+    size = context.settings.size or min(_MOST_SIZE, max(min(_USUAL_SIZE, _ZOOM * original), original // _ZOOM))
+    count = len(context.train)
+    if context.budget:
+        pixels, scored = _affordable_pixels(context, context.budget), context.images_to_score
+        affordable = int(math.sqrt(pixels / (min(count, _IMAGES_BEFORE_DETAIL) + scored)))
+        size = context.settings.size or min(size, max(_LEAST_SIZE, affordable))
+        count = int(pixels / size**2) - scored
+        if count < min(len(context.train), _LEAST_IMAGES):
+            warn("--time is too short for one pass over the fewest images that will do, so this run takes longer.")
+    count = min(count, _FIRST_BATCH, max(_IMAGES_BEFORE_DETAIL, _FIRST_BATCH * _USUAL_SIZE**2 // size**2))
     strata = context.folds.strata if context.was_shown is None else context.folds.strata + 2 * context.was_shown
-    rows = sample_by_class(strata, max(count, _LEAST_IMAGES), context.settings.seed, least_a_class=1)
-    return _Plan(size, rows)
+    return _Plan(size, sample_by_class(strata, max(count, _LEAST_IMAGES), context.settings.seed, least_a_class=1))
 
 
-def _affordable_pixels(context: AnomalyContext) -> float:
-    """Return how many pixels can still be read. Without a time limit, that does not depend on the machine."""
-    if context.budget is None:
-        return _QUICK_PIXELS
+def _affordable_pixels(context: AnomalyContext, budget: Budget) -> float:
+    """Return how many pixels can still be read."""
     branch = Branch(context.encoder, patch_stages(context.encoder, context.settings.cut))
     pace = FeatureExtractor(context.inference).seconds_per_image(branch, context.train)
     products = 2 * context.memory_size * sum(shape[0] for shape in branch.shapes)  # to compare one patch
@@ -162,34 +178,34 @@ def _affordable_pixels(context: AnomalyContext) -> float:
     seconds_a_pixel = (
         _COST_IN_TILES * pace / branch.size**2 + comparing / patch_side(context.encoder, branch.stages[0]) ** 2
     )
-    return max(0, broadcast(context.budget.left) - _HEAD_SECONDS - REPORT_SECONDS) / seconds_a_pixel
+    return max(0, broadcast(budget.left) - _HEAD_SECONDS - REPORT_SECONDS) / seconds_a_pixel
 
 
-def _is_worth_trying(context: AnomalyContext, finer: _Plan, plan: _Plan, best: Scorer) -> bool:
-    if not context.budget or context.settings.size or finer.size < 1.25 * plan.size:
+def _is_worth_trying(context: AnomalyContext, finer: _Plan, plan: _Plan, candidates: list[_Candidate]) -> bool:
+    if not context.budget or context.settings.size or finer.size < 1.25 * plan.size or len(candidates) < 2:
         return False
-    if len(_heads(context, plan)) < 2 or best.auroc is None or best.auroc >= _ROOM_TO_GAIN:
-        return False
-    return (len(finer.rows) + context.images_to_score) * finer.size**2 <= _affordable_pixels(context)
-
-
-def _heads(context: AnomalyContext, plan: _Plan) -> tuple[str, ...]:
     is_defect = context.task.is_defect(context.train.images)[plan.rows]
-    has_defects = len(np.unique(context.folds.groups[plan.rows][is_defect])) >= LEAST_DEFECTS
-    head = context.pinned.get("head")
-    return (head,) if head else ANOMALY_HEADS if has_defects else ("memory",)
+    if any((auroc(scorer.scores, is_defect) or 0) >= _ROOM_TO_GAIN for scorer, _ in candidates):
+        return False
+    pixels = (len(context.train) + context.images_to_score) * finer.size**2
+    return pixels <= _affordable_pixels(context, context.budget)
 
 
-def _fitted_at(context: AnomalyContext, plan: _Plan) -> list[tuple[Scorer, TiledBranch]]:
-    settings, heads = context.settings, _heads(context, plan)
+def _candidates(context: AnomalyContext, plan: _Plan) -> list[_Candidate]:
+    settings, train, folds = context.settings, context.train.subset(plan.rows), context.folds.subset(plan.rows)
+    is_defect = context.task.is_defect(train.images)
+    heads = ["patches", "memory"] if len(np.unique(folds.groups[is_defect])) >= LEAST_DEFECTS else ["memory"]
     stages = patch_stages(context.encoder, settings.cut)
     tiling = Tiling.planned(plan.size, float(np.median(context.train.aspects)), patch_side(context.encoder, stages[0]))
     encoder = _at_size(context, tiling.tile * tiling.stride)
-    branch, train = TiledBranch(Branch(encoder, stages, "map"), tiling), context.train.subset(plan.rows)
+    branch = TiledBranch(Branch(encoder, stages, "map"), tiling)
     say("Reading {} at {}×{} px.".format(counted(len(train), "image"), *tiling.usual_frame))
-    is_defect, folds = context.task.is_defect(train.images), context.folds.subset(plan.rows)
-    scorers = fit_scorers(_bags(context, branch, train), is_defect, folds, heads, settings.seed, context.memory_size)
-    return [(scorer, branch) for scorer in scorers]
+    with progress("Extracting patches", len(train)) as advance:
+        counts = [math.prod(branch.grid(aspect)) for aspect in train.aspects]
+        bags = Bags(_patches(context, branch, plan.rows, advance), counts, branch.widths)
+    heads = [context.pinned["head"]] if context.pinned.get("head") else heads
+    scorers = fit_scorers(bags, is_defect, folds, heads, settings.seed, context.memory_size)
+    return [_Candidate(scorer, branch) for scorer in scorers]
 
 
 def _at_size(context: AnomalyContext, size: int) -> Encoder:
@@ -200,46 +216,66 @@ def _at_size(context: AnomalyContext, size: int) -> Encoder:
         return load_weights(Encoder(replace(context.encoder.spec, size=size)), context.encoder.net.state_dict())
 
 
-def _bags(context: AnomalyContext, branch: TiledBranch, train: PixelStore) -> Bags:
-    def patches(frame: Tensor) -> Tensor:
-        return branch(frame)[0].cpu()
-
-    def readable(result: tuple[object, Tensor] | str) -> Tensor:
+def _patches(
+    context: AnomalyContext, branch: TiledBranch, rows: np.ndarray, advance: Callable[[int], object]
+) -> Iterator[Tensor]:
+    images = context.train.images.subset(rows)
+    results = branch.each_frame(images, context.train.scale, context.inference, branch, branch)
+    for result, item in zip(results, images.items, strict=True):
         if isinstance(result, str):
-            raise RegraftError(f"An image in {train.images.origin} changed during the run ({result}). Restore it.")
+            raise RegraftError(f"{item.name} cannot be read ({result}). Restore or remove it.")
         advance(1)
-        return result[1]
-
-    counts = [math.prod(branch.grid(aspect)) for aspect in train.aspects]
-    with progress("Extracting patches", len(train)) as advance:
-        results = branch.each_frame(train.images, train.scale, context.inference, branch, patches)
-        return Bags(map(readable, results), counts, branch.widths)
+        yield result[1][0].float().cpu()
 
 
-def _finished(
-    context: AnomalyContext, plan: _Plan, branch: TiledBranch, best: Scorer
-) -> tuple[AnomalyModel, Evaluation]:
-    task, train, head = context.task, context.train, best.head
-    # A typical normal image scores 0, and the normal ones spread by 1.
-    normal = best.scores[~task.is_defect(train.images)[plan.rows]]
-    centre, spread = float(np.median(normal)), float(normal.std()) + 1e-3 * (float(np.ptp(best.scores)) or 1.0)
-    head.weight, head.bias = head.weight / spread, (head.bias - centre) / spread
-    head.memory_weight = head.memory_weight / spread
-    maps = [
-        ((own - centre) / spread).reshape(branch.grid(aspect)).numpy()
-        for own, aspect in zip(best.patch_scores, train.aspects[plan.rows], strict=True)
-    ]
-    network, rows, scores = AnomalyNetwork(branch, head), plan.rows, (best.scores - centre) / spread
-    model = AnomalyModel(task, network, head=best.name, scale=train.scale, inference=context.inference)
+def _held_out(context: AnomalyContext, candidate: _Candidate, row: int, patch_scores: Tensor) -> _HeldOut:
+    grid = candidate.branch.grid(context.train.aspects[row])
+    return _HeldOut(row, float(candidate.scorer.head.pooled(patch_scores)), patch_scores.reshape(grid).numpy())
 
-    if len(extra := _extra_rows(context, plan, branch)):
-        outputs = model.outputs(train.subset(extra))
-        rows, scores, maps = np.append(rows, extra), np.append(scores, outputs["score"]), maps + outputs["map"]
-    if len(rows) < len(train):
-        warn(f"Only {len(rows):,} of the {len(train):,} images were used. A longer --time uses more of them.")
+
+def _streamed(context: AnomalyContext, plan: _Plan, best: _Candidate) -> list[_HeldOut]:
+    """Merge the normal images that the first batch lacks into the head's memory, a few at a time.
+
+    Each image is first scored by the memory so far, less its own group. Return those scores, except in the groups
+    that the head was fitted to.
+    """
+    (scorer, branch), train, groups, seed = best, context.train, context.folds.groups, context.settings.seed
+    is_defect, is_new = context.task.is_defect(train.images), ~np.isin(groups, groups[plan.rows])
+    head, memory = scorer.head, scorer.memory._replace(owners=plan.rows[scorer.memory.owners])
+    is_remembered = ~is_defect & (has_memory := not head.pools_all)
+    rows = np.random.default_rng(seed).permutation(np.setdiff1d(np.flatnonzero(is_new | is_remembered), plan.rows))
+    if len(rows) and context.budget:
+        affordable = _affordable_pixels(context, context.budget) / math.prod(branch.tiling.usual_frame)
+        if len(rows) > (count := max(0, int(affordable) - context.images_to_score)):
+            rows, used = rows[:count], len(plan.rows) + count
+            warn(f"--time allows only {used:,} of the {len(train):,} images. Give a longer one, or none, to use all.")
+    if not len(rows):
+        return []
+
+    say(f"Reading {counted(len(rows), 'further image')}.")
+    held_out, step = [], max(1, SAMPLED_PATCHES // (branch.tiling.rows * branch.tiling.columns))
+    with progress("Adding to the memory", len(rows)) as advance:
+        for number, some in enumerate(np.split(rows, range(step, len(rows), step)), 1):
+            images = dict(zip(some.tolist(), list(_patches(context, branch, some, advance)), strict=True))
+            for row in some[is_new[some]].tolist():
+                if has_memory:
+                    head.memory = memory.patches[groups[memory.owners] != groups[row]]
+                held_out.append(_held_out(context, best, row, head(images[row][None])[1][0]))
+            if len(normal := some[is_remembered[some]]):
+                memory = memory.with_images([images.pop(row) * head.scales for row in normal], normal)
+                memory = memory.coreset(seed + number, context.memory_size)
+            if has_memory:
+                head.memory = memory.patches
+    return held_out
+
+
+def _finished(context: AnomalyContext, best: _Candidate, held_out: list[_HeldOut]) -> tuple[AnomalyModel, Evaluation]:
+    task, train, network = context.task, context.train, AnomalyNetwork(best.branch, best.scorer.head)
+    model = AnomalyModel(task, network, head=best.scorer.name, scale=train.scale, inference=context.inference)
     if context.was_shown is not None:  # those would look more normal to it than new ones
-        kept = np.flatnonzero(~context.was_shown[rows])
-        rows, scores, maps = rows[kept], scores[kept], [maps[place] for place in kept]
+        held_out = [each for each in held_out if not context.was_shown[each.row]]
+    held_out = sorted(held_out, key=lambda each: each.row)
+    rows, scores = np.array([each.row for each in held_out]), np.array([each.score for each in held_out])
     images, groups = train.images.subset(rows), context.folds.groups[rows]
     threshold = task.alarm.threshold(scores, task.is_defect(images), groups)
     network.threshold.fill_(threshold)
@@ -248,19 +284,6 @@ def _finished(
         {"file": item.name, "truth": truth, "label": task.classes[score > threshold], "score": score}
         for item, truth, score in zip(images.items, images.class_names(), scores.tolist(), strict=True)
     ]
-    outputs = {"score": scores, "map": maps, "defect": scores > threshold}
+    outputs = {"score": scores, "map": [each.map for each in held_out], "defect": scores > threshold}
     metrics = task.held_out_metrics(images, outputs, groups, model.operating_point)
     return model, Evaluation(images, outputs, metrics)
-
-
-def _extra_rows(context: AnomalyContext, plan: _Plan, branch: TiledBranch) -> np.ndarray:
-    """Return images that were not learnt from, for a surer threshold: as many as the time allows, or as it needs."""
-    groups, alarm = context.folds.groups, context.task.alarm
-    unused = np.flatnonzero(~np.isin(groups, groups[plan.rows]))
-    if len(unused) and context.budget:
-        count = int(_affordable_pixels(context) / math.prod(branch.tiling.usual_frame)) - context.images_to_score
-    else:
-        sets_threshold = context.task.is_defect(context.train.images) == bool(alarm.recall)
-        unused = unused[sets_threshold[unused]]
-        count = scores_needed(alarm.false_alarms or 1 - (alarm.recall or 0)) - int(sets_threshold[plan.rows].sum())
-    return np.sort(np.random.default_rng(context.settings.seed).permutation(unused)[: max(0, count)])

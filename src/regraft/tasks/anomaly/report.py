@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from regraft.core.errors import quoted
 from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
 from regraft.data.images.reader import Decoded, read_all
@@ -49,7 +50,9 @@ def anomaly_report(model: AnomalyModel, attempts: Sequence[Attempt], evaluation:
         Section("Classes", f"The {kind} images, by your labels.", table=Table([name.title() for name in header], rows)),
         _the_model(model, attempts),
     ]
-    return Report(_opening(scores, kind), sections)
+    weakness, next_step = _advice(model, scores)
+    certainty = " ".join(model.operating_point.summary())
+    return Report(_opening(scores, kind), sections, certainty=certainty, weakness=weakness, next_step=next_step)
 
 
 def _opening(scores: AnomalyScores, kind: str) -> str:
@@ -63,6 +66,26 @@ def _opening(scores: AnomalyScores, kind: str) -> str:
         counted_claim = f"flags {scores.false_alarms:.1%} of {normal}"
         claims.append(counted_claim if is_count else f"should flag about {scores.false_alarms:.0%} of normal images")
     return f"This model {', and '.join(claims)}."
+
+
+def _advice(model: AnomalyModel, scores: AnomalyScores) -> tuple[str, str]:
+    """Return a sentence on the most mistaken class, and one on what to do next."""
+    if not scores.defects:
+        return "", "Photograph a few defects, and see with regraft evaluate whether it finds them."
+    mistakes = {
+        name: own["flagged"] if name.casefold() == model.classes[0].casefold() else own["images"] - own["flagged"]
+        for name, own in scores.per_class.items()
+    }
+    worst = max(mistakes, key=lambda name: mistakes[name] / scores.per_class[name]["images"])
+    if not mistakes[worst]:
+        return "", "Try it on new parts with regraft predict, and see where it looks with --draw."
+    images = f"{mistakes[worst]:,} of {counted(scores.per_class[worst]['images'], 'image')} of {quoted(worst)}"
+    if worst.casefold() == model.classes[0].casefold():
+        return f"It flags {images}.", "If the false alarms below are too many, fit with a lower --false-alarms."
+    return (
+        f"It misses {images}.",
+        "Add defects like the missed ones below, or trade false alarms for them with --recall.",
+    )
 
 
 def _heat_maps(
