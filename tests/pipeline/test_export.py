@@ -210,6 +210,18 @@ def test_weights_too_large_for_one_file_go_beside_it(mixed_model, traced_once, t
     np.testing.assert_allclose(theirs, mixed_model.probabilities(image), atol=1e-3)
 
 
+def test_a_plain_file_takes_the_place_of_a_portable_one_and_its_description(
+    mixed_model, traced_once, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(to_onnx, "flexible_graph", to_onnx.portable_graph)
+    path, description = regraft.export(mixed_model, tmp_path / "m.onnx", portable=True), tmp_path / "m.onnx.json"
+    regraft.export(mixed_model, path, overwrite=True)
+    assert list(tmp_path.iterdir()) == [path]
+    description.write_text('{"format": 1, "mine": true}')
+    regraft.export(mixed_model, path, overwrite=True)
+    assert json.loads(description.read_text())["mine"]
+
+
 @pytest.mark.parametrize("name", ["m.tflite", "m.mlpackage", "m.pt", "m.engine"])
 def test_another_file_type_is_refused_and_a_slash_asks_for_a_folder(model_folder, tmp_path, name):
     with pytest.raises(RegraftError, match=r"ends in \.onnx.*Android and iOS"):

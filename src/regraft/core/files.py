@@ -146,18 +146,22 @@ def write_json(path: Path, content: object) -> None:
     write_bytes(path, _json_bytes(content))
 
 
-def write_with_description(path: Path, content: bytes, description_path: Path, description: Mapping[str, Any]) -> None:
+def write_with_description(
+    path: Path, content: bytes, description_path: Path, description: Mapping[str, Any] | None
+) -> None:
     """Write a file and the JSON that describes it, so that neither ever lies beside another version of the other.
 
     A failure leaves the old pair. No call renames two files at once, so a kill may leave one without a description.
+    With no `description`, the old one is deleted.
     """
     with writing_errors_named(path), staging_in(path.parent) as staging:
         written, described, old_description = staging / "file", staging / "description", staging / "old"
         written.write_bytes(content)
-        described.write_bytes(_json_bytes(description))
         _sync(written)  # here rather than between the renames, which should follow each other at once
-        _sync(described)
-        _copy_permissions(description_path, described)
+        if description is not None:
+            described.write_bytes(_json_bytes(description))
+            _sync(described)
+            _copy_permissions(description_path, described)
         try:
             if description_path.is_file():
                 with writing_errors_named(description_path):

@@ -49,7 +49,7 @@ def export(
         images, labels: Images to compare the file with the model on, best labelled and new to the model, in any form
             that `evaluate` or `predict` takes.
         image_column, label_column: A table's columns, where their names leave it unclear.
-        overwrite: Replace the ONNX file.
+        overwrite: Replace the ONNX file, and the description of a portable one.
 
     Returns:
         The path that was written.
@@ -77,10 +77,10 @@ def export(
         flag = "--int8" if int8 else "--labels"
         raise RegraftError(f"{flag} needs images to check the file on. Name some, best labelled, with --images.")
     require_extra("export")
-    from regraft.pipeline.exporting.to_onnx import description_path, write_onnx
+    from regraft.pipeline.exporting.to_onnx import description_path, is_described, write_onnx
 
     new_file(path, [".onnx"], overwrite)
-    if portable:
+    if portable or is_described(path):
         new_file(description_path(path), [".json"], overwrite)
     fitted = opened(model, "cpu")
     fitted.task_definition.entry.require(Ability.EXPORT)

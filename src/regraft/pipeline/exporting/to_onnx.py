@@ -12,7 +12,14 @@ import onnx
 from PIL import Image
 
 from regraft.core.errors import RegraftError, some
-from regraft.core.files import move_over, staging_in, write_bytes, write_with_description, writing_errors_named
+from regraft.core.files import (
+    move_over,
+    read_versioned,
+    staging_in,
+    write_bytes,
+    write_with_description,
+    writing_errors_named,
+)
 from regraft.core.progress import progress, say
 from regraft.core.text import counted, significant
 from regraft.data.folds import groups_of
@@ -38,6 +45,14 @@ _LEAST_IMAGES = 100  # that can show a loss of one point
 def description_path(path: Path) -> Path:
     """Return the file that describes a portable one."""
     return path.with_name(f"{path.name}.json")
+
+
+def is_described(path: Path) -> bool:
+    """Return whether a portable file's description lies beside `path`, and not just a user's file of that name."""
+    try:
+        return "outputs" in read_versioned(description_path(path), _DESCRIPTION_FORMAT)
+    except RegraftError:
+        return False
 
 
 def write_onnx(
@@ -94,7 +109,7 @@ def _publish(file: Path, path: Path, description: dict[str, Any] | None) -> None
     for weights in file.parent.glob(pattern):
         move_over(weights, path.with_name(weights.name))
         say(f"The weights are too large for one ONNX file. Keep {weights.name} beside it.")
-    if description:
+    if description or is_described(path):
         write_with_description(path, file.read_bytes(), description_path(path), description)
     else:
         write_bytes(path, file.read_bytes())
