@@ -1,10 +1,12 @@
 """Measure `regraft label`: what a simulated user gains over labelling at random, and how soon the page answers.
 
-The part `walk` is the tests' random walk, made longer. It and `user` are not timed.
+The part `names` counts the actions to ten labels a class, with and without the help of the classes' names.
+The part `walk` is the tests' random walk, made longer. Neither is timed, and nor is `user`.
 The parts `start` and `scale` are, so they need a quiet machine, and Chromium.
 """
 
 import io
+import itertools
 import shutil
 import signal
 import subprocess
@@ -28,6 +30,7 @@ from regraft.web.labelling.views import Views
 
 ACTIONS = 60
 CLASS_KEYS = 10
+LABELS_A_CLASS = 10
 HABITS = ("corrects", "unticks")
 SCALE_IMAGES, SCALE_LABELS = 20_000, 2000
 TIMED_ACTIONS = 12
@@ -43,15 +46,54 @@ class User:
     One who `corrects` points at each wrong image of an offer and presses its class's key. The other only unticks it.
     """
 
-    def __init__(self, page, truth: dict[str, str], corrects: bool) -> None:
+    def __init__(self, page, truth: dict[str, str], corrects: bool = True, is_small: bool = False) -> None:
         self.session, self.worker = page._session, page._worker
         self.truth = [truth[name] for name in self.session.folder.names]
         self.classes = self.session.snapshot.classes
         self.corrects = corrects
-        self.actions_left = ACTIONS
+        self.is_small = is_small
+        self.actions, self.most_actions = 0, ACTIONS
 
     def work(self) -> None:
-        """Label the first screen until every class has come up, and then take the offers in turn."""
+        self.start()
+        while any(self.screen("offers", name) for name in self.classes):
+            for name in self.classes:
+                self.take_offer(name)
+
+    def fill_every_class(self) -> int:
+        """Return the actions until each class has enough labels to learn from. Full classes' offers are passed over."""
+        self.most_actions, turn = 10_000, 0
+        if not self.offered():  # or else the page has gone to the offers by itself
+            self.start()
+        while short := self.short():
+            in_turn = sorted(self.offered(), key=lambda name: (self.classes.index(name) - turn) % len(self.classes))
+            if name := next((name for name in in_turn if name in short), None):
+                self.pay(name != in_turn[0])  # a click on its offers
+                self.take_offer(name)
+                turn = self.classes.index(name) + 1
+            else:
+                self.pay(1)  # the tab
+                if not (images := self.screen("start")):
+                    break  # the rest of a class is among the random images
+                for image in images:
+                    self.label_each([image])
+                    if self.truth[image] in short:
+                        break
+        return self.actions
+
+    def short(self) -> set[str]:
+        snapshot = self.session.snapshot
+        sizes = Counter(names[0] for image, names in snapshot.labels.items() if not snapshot.is_held_out[image])
+        there = Counter(
+            name for name, is_held_out in zip(self.truth, snapshot.is_held_out, strict=True) if not is_held_out
+        )
+        return {name for name in self.classes if sizes[name] < min(LABELS_A_CLASS, there[name])}
+
+    def offered(self) -> list[str]:
+        return [name for name in self.classes if self.screen("offers", name)]
+
+    def start(self) -> None:
+        """Label the first screen until every class has come up."""
         unseen = set(self.classes)
         for image in self.screen("start"):
             if not unseen:
@@ -61,9 +103,6 @@ class User:
             unseen.discard(self.truth[image])
         else:
             self.answer_checks()
-        while any(self.screen("offers", name) for name in self.classes):
-            for name in self.classes:
-                self.take_offer(name)
 
     def take_offer(self, name: str) -> None:
         offered = self.screen("offers", name)
@@ -92,12 +131,46 @@ class User:
 
     def screen(self, view: str, name: str = "") -> list[int]:
         self.worker.wait(for_all_images=True)
-        return [tile["id"] for tile in Views(self.session, self.worker).grid(view, name)["tiles"]]
+        return [tile["id"] for tile in Views(self.session, self.worker, self.is_small).grid(view, name)["tiles"]]
 
     def pay(self, actions: int) -> None:
-        if actions > self.actions_left:
+        if self.actions + actions > self.most_actions:
             raise OutOfActionsError
-        self.actions_left -= actions
+        self.actions += actions
+
+
+def copied(files: list, labels: list[str], folder: Path, seed: int, random: np.random.Generator) -> dict[str, str]:
+    """Return the class of each copy by its name. The page's random order follows from the names, so they are new."""
+    folder.mkdir()
+    truth = {}
+    for number, file, label in zip(random.permutation(len(files)), files, labels, strict=True):
+        truth[Path(shutil.copy(file, folder / f"{seed}-{number}{Path(file).suffix}")).name] = label
+    return truth
+
+
+def opened(folder: Path, table: Path, labels: list[str], words: bool):
+    with redirect_stdout(io.StringIO()):
+        return regraft.label(folder, table, classes=sorted(set(labels)), words=words, browser=False, wait=False)
+
+
+def names(data: Path, seeds: int) -> dict[str, object]:
+    """Return each arm's actions by task and seed. Offers by name are half a grid, so one arm has that alone."""
+    arms = {"without_words": (False, False), "half_grids": (False, True), "words": (True, False)}
+    actions = {task: {arm: [] for arm in arms} for task in TASKS}
+    for task, seed in itertools.product(TASKS, range(seeds)):
+        files, labels = revealed(data / "tasks" / task)
+        if len(files) < LABELS_A_CLASS * len(set(labels)):
+            files = sorted((data / "tasks" / task).glob("t*/*/*"))  # its training and test images are more
+            labels = [file.parent.name for file in files]
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "photos")
+            truth = copied(files, labels, folder, seed, np.random.default_rng(seed))
+            for arm, (words, is_small) in arms.items():
+                with opened(folder, Path(scratch, f"{arm}.csv"), labels, words) as page:
+                    actions[task][arm].append(User(page, truth, is_small=is_small).fill_every_class())
+                    assert not page._worker.failure and not (words and page._worker.words.failure)
+        print(task, actions[task], flush=True)
+    return actions
 
 
 def one_user(task: Path, scored_on: str, seed: int, scratch: Path) -> dict[str, float]:
@@ -106,25 +179,15 @@ def one_user(task: Path, scored_on: str, seed: int, scratch: Path) -> dict[str, 
     if scored_on == "test":
         more = sorted((task / "train").glob("*/*"))
         files, labels = files + list(map(str, more)), labels + [file.parent.name for file in more]
-    # The page's random order follows from the names, so each seed gives other ones.
-    random = np.random.default_rng(seed)
-    names = [
-        f"{seed}-{number}{Path(file).suffix}"
-        for number, file in zip(random.permutation(len(files)), files, strict=True)
-    ]
-    folder = scratch / "photos"
-    folder.mkdir()
-    for name, file in zip(names, files, strict=True):
-        shutil.copy(file, folder / name)
+    random, folder = np.random.default_rng(seed), scratch / "photos"
+    truth = copied(files, labels, folder, seed, random)
     picks = random.choice(len(files), ACTIONS, replace=False)
     at_random = regraft.fit([files[pick] for pick in picks], [labels[pick] for pick in picks])
     figures = {"random": regraft.evaluate(at_random, task / scored_on).accuracy}
     for habit in HABITS:
         table = scratch / f"{habit}.csv"
-        with redirect_stdout(io.StringIO()):
-            page = regraft.label(folder, table, classes=sorted(set(labels)), browser=False, wait=False)
-        with page, suppress(OutOfActionsError):
-            User(page, dict(zip(names, labels, strict=True)), corrects=habit == "corrects").work()
+        with opened(folder, table, labels, words=False) as page, suppress(OutOfActionsError):
+            User(page, truth, corrects=habit == "corrects").work()
         figures[habit] = regraft.evaluate(regraft.fit(folder, table), task / scored_on).accuracy
         figures[f"{habit}_labels"] = len(page._session.snapshot.labels)
     return figures
@@ -264,7 +327,9 @@ def serve_with_stand_in(scratch: Path) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("user", "walk", "start", "scale", "stand-in"), default=["user"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=("user", "names", "walk", "start", "scale", "stand-in"), default=["user"]
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=150, help="of each random walk")
     parser.add_argument("--scored-on", choices=("train", "test"), default="test", help="train is for development")
@@ -273,6 +338,8 @@ if __name__ == "__main__":
         serve_with_stand_in(given.data)
     if "user" in given.parts:
         record("labelling-user", user(given.data, given.scored_on, given.seeds))
+    if "names" in given.parts:
+        record("labelling-names", names(given.data, given.seeds))
     if "walk" in given.parts:
         record("labelling-walk", walk(given.seeds, given.steps))
     if "start" in given.parts:

@@ -2,13 +2,26 @@
 
 import os
 import shlex
+from functools import partial
 
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from helpers import CLASSES, write_classes
 from web.tabs import Tab, labels_in, save_outside, serve
 from web.walk import Walk
 
 import regraft
+from regraft.core.settings import FitSettings
+from regraft.data.sources import open_images
+from regraft.data.store import build_store
+from regraft.features.branch import Branch
+from regraft.features.extraction import FeatureExtractor
+from regraft.networks.encoders.encoder import POOLED
+from regraft.networks.encoders.opening import open_encoder
+from regraft.networks.runtime.inference import Inference
+from regraft.web.labelling import words
 
 MARKUP = "<img src=x onerror=alert(1)>"
 SEEDS = {f"{name}/{30 * place + step}.png": name for place, name in enumerate(CLASSES) for step in (0, 1)}
@@ -329,6 +342,64 @@ def test_a_phone_shows_whole_names_and_can_take_things_back(start, request):
     tab.click("#clear")
     tab.view("unlabelled")
     assert tab.names()[0] == skipped
+
+
+@pytest.fixture
+def captions(folder, model_folder, monkeypatch):
+    """Put the tiny encoder in SigLIP's place. A caption lies where the images of the class that ends it do."""
+    encoder = open_encoder(FitSettings(encoder=str(model_folder)))
+    extract = partial(FeatureExtractor(Inference.on("cpu")), [Branch(encoder, [POOLED])])
+    stores = {name: build_store(open_images(folder / name), encoder.spec.size) for name in CLASSES}
+    features = {name: F.normalize(torch.from_numpy(np.array(extract(store)[0]))) for name, store in stores.items()}
+    every = torch.cat(list(features.values()))
+    spread = every.T.cov() + every.var(dim=0).mean() * torch.eye(every.shape[1])
+    places = {name: torch.linalg.solve(spread, own.mean(dim=0) - every.mean(dim=0)) for name, own in features.items()}
+    monkeypatch.setattr(words, "SIGLIP", str(model_folder))
+    monkeypatch.setattr(words, "published_file", lambda name, file: "")
+    monkeypatch.setattr(words, "caption_embeddings", lambda texts: torch.stack([places[t.split()[-1]] for t in texts]))
+    return places
+
+
+def test_words_bring_likely_images_and_give_no_label(start, table, captions):
+    tab = start(words=True)
+    assert tab.served._worker.words is None  # nothing is downloaded before it is needed
+    tab.page.locator("#search").fill("3 stripes going down")
+    tab.press("Enter")
+    tab.served._worker.wait(for_all_images=True)
+    tab.look()
+    if tab.page.locator("#better").is_visible():
+        tab.click("#better")
+    assert set(map(truth, tab.names()[:12])) == {"down"}
+
+    tab.view("start")
+    tab.page.keyboard.type("checks\nacross\ndown\n")
+    tab.press("Escape")
+    offered = tab.names()
+    assert (tab.text("h1"), list(map(truth, offered))) == ("Are these all “checks”?", ["checks"] * 12)
+    assert "Guessed from the name" in tab.text("#heading") and not table.exists()
+    tab.press("Enter")
+    assert tab.labels() == dict.fromkeys(offered, "checks")
+    assert set(map(truth, tab.names())) == {"across"}
+
+
+def test_labels_overrule_names_that_mislead(start, captions):
+    captions["across"], captions["down"] = captions["down"], captions["across"]
+    tab = start(SEEDS, words=True)
+    tab.view("offers")
+    assert tab.text("h1") == "Are these all “across”?" and set(map(truth, tab.names()[:12])) == {"across"}
+
+
+def test_a_failed_download_leaves_the_rest_working(start, monkeypatch):
+    def offline(name, file):
+        raise regraft.RegraftError("No connection.")
+
+    monkeypatch.setattr(words, "published_file", offline)
+    tab = start(SEEDS, words=True)
+    tab.page.locator("#search").fill("stripes")
+    tab.press("Enter")
+    assert "could not be downloaded" in tab.text("#grid") and tab.page.locator("#reading").is_hidden()
+    tab.view("offers")
+    assert tab.names()
 
 
 def test_a_random_walk_leaves_the_table_equal_to_what_was_confirmed(browser, folder, table, model_folder):

@@ -19,6 +19,14 @@ def label(
     ] = None,
     model: Annotated[str | None, Option(metavar="FOLDER", help="A model whose answers you want to review.")] = None,
     every: options.Every = "1s",
+    words: Annotated[
+        bool | None,
+        Option(
+            "--words/--no-words",
+            help="Find images by the classes' names and by a search, with an 800 MB download. On unless you name an "
+            "--encoder.",
+        ),
+    ] = None,
     port: Annotated[int, Option(metavar="N", help="The port on this machine. 0 takes any free one.")] = 0,
     no_browser: Annotated[bool, Option("--no-browser", help="Only print the page's address.")] = False,
     **settings: Any,
@@ -33,6 +41,7 @@ def label(
         classes=classes,
         task=cast(Any, task),
         model=model,
+        words=words,
         every=cast(str, every),
         port=port,
         browser=not no_browser,

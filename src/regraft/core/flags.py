@@ -3,7 +3,7 @@
 import re
 import sys
 
-_SWITCHES = "estimate|int8|overwrite|portable|probabilities|random|resume|scratch|validate"
+_SWITCHES = "estimate|int8|overwrite|portable|probabilities|random|resume|scratch|validate|words"
 _WITH_VALUE = (
     "batch-size|channels|classes|count|cut|data|device|draw|drop|encoder|epochs|every|false-alarms|group-column|head|"
     "host|image-column|images|label-column|labels|latency|masks|max-images|model|neighbours|normal|objective|on|out|"

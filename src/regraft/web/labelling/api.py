@@ -47,6 +47,7 @@ class Api:
             view, name, passed = _text(order["view"]), _text(order["name"]), self._positions(order.get("passed", []))
 
         def fill() -> dict[str, Any]:
+            self._worker.search(name if view == "search" else "", _REFIT_SECONDS)
             self._worker.wait(_REFIT_SECONDS)
             grid = Views(self._session, self._worker, bool(order.get("isSmall"))).grid(view, name, passed)
             with suppress(RegraftError):  # looking needs no disk, and the next action will say what is wrong with it

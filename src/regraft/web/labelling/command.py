@@ -68,6 +68,7 @@ def label(
     task: Literal["classification", "multilabel"] | None = None,
     model: "ModelOrFolder | None" = None,
     every: str | float = SECONDS_BETWEEN_EXAMPLES,
+    words: bool | None = None,
     port: int = 0,
     browser: bool = True,
     wait: bool = True,
@@ -87,6 +88,8 @@ def label(
             of the model or of the table so far, and otherwise classification.
         model: A fitted model or its folder, whose answers are offered for review.
         every: The time between the frames that are taken of a clip, such as "0.5s".
+        words: Find images by the classes' names and by a search. This downloads SigLIP, 800 MB, when first needed.
+            By default it is on unless you name an `encoder`.
         port: The port on this machine. 0 takes any free one.
         browser: Open the page in the default browser.
         wait: Serve the page until Ctrl-C. If False, return at once, and serve it until the result is closed.
@@ -125,7 +128,8 @@ def label(
         if strangers:
             warn(f"{path.name} names images that are not in {folder.path}: {some(strangers)}. Their rows are kept.")
         server = resources.enter_context(closing(LocalServer(port)))
-        worker = resources.enter_context(closing(Worker(session, settings, fitted)))
+        has_words = encoder is None if words is None else words
+        worker = resources.enter_context(closing(Worker(session, settings, fitted, has_words)))
         resources.callback(server.close)  # the page must hear of the end at once, though the worker may take seconds
         fit_command = partial(_fit_command, images, out, table.is_tags)
         server.serve(Api(session, worker, fit_command).routes, Path(__file__).parent / "page")

@@ -23,6 +23,8 @@ _MOST_COMPARED = 1000  # images among which representatives are picked
 _MOST_REFERENCES = 500  # labelled images that others are compared with
 _ROWS_AT_ONCE = 2000
 _EVEN_LABELS = 30  # with this many labels of a class, the head counts as much for it as the model of --model
+_PSEUDO_LABELS = 4  # a class with fewer labels is filled up with the images that best fit its name
+_SHARE_OF_NAMES = 0.35  # in the scores, if the names have agreed with every label so far
 _TAG_THRESHOLD = 0.5
 _TAG_DOUBT_MARGIN = 0.35  # wide, as each of an image's many tags is a chance of a false alarm
 
@@ -89,6 +91,7 @@ class Predictions:
     certainty: np.ndarray  # (images,): the margin of the closest decision
     doubt: np.ndarray  # (images,): positive where the other labels point to another answer than an image's own
     is_suspect: np.ndarray  # (images,): its label is probably wrong
+    by_name: list[str]  # the classes that it knows mostly by their names
     accuracy: Accuracy | None
     no_figure: str  # why there is no accuracy
 
@@ -97,14 +100,27 @@ class Predictions:
 
 
 def refit(
-    snapshot: Snapshot, embeddings: Embeddings, groups: np.ndarray, is_tags: bool, answers: Answers | None = None
+    snapshot: Snapshot,
+    embeddings: Embeddings,
+    groups: np.ndarray,
+    is_tags: bool,
+    answers: Answers | None = None,
+    by_name: np.ndarray | None = None,
 ) -> Predictions | None:
-    """Return predictions from the labels so far, or None if there are too few. `groups` numbers the copies."""
+    """Return predictions from the labels so far, or None if there are too few.
+
+    `groups` numbers the copies. `by_name` holds the (images, classes) probabilities that the classes' names give.
+    """
     columns = {name: column for column, name in enumerate(snapshot.classes)}
     targets = np.zeros((len(groups), len(columns)), bool)
     for image, names in snapshot.labels.items():
         for name in names:
             targets[image, columns[name]] = True
+    is_rejected = np.zeros_like(targets)
+    for name, images in snapshot.rejected.items():
+        if name in columns:
+            is_rejected[images, columns[name]] = True
+    is_rejected[snapshot.is_labelled] = False
     is_usable = snapshot.is_labelled & embeddings.is_ready
     training = np.flatnonzero(is_usable & ~np.isin(groups, groups[snapshot.is_held_out & snapshot.is_labelled]))
     counts = targets[training].sum(axis=0)
@@ -118,7 +134,19 @@ def refit(
         # The model of --model has no say here, as it may have learnt the wrong labels.
         own = np.ix_(training, is_possible)
         doubt[training], is_suspect[training] = _doubts(scores[own], targets[own], is_tags)
-    elif answers is None or not columns:
+    guessed = np.zeros_like(targets)
+    if by_name is not None:
+        trust = _trust(by_name[training], targets[training])
+        is_free = embeddings.is_ready & ~snapshot.is_labelled & ~snapshot.is_skipped
+        is_free &= ~np.isin(groups, groups[snapshot.is_held_out])
+        guessed = _pseudo_labels(by_name * is_free[:, None], is_rejected, round(trust * _PSEUDO_LABELS) - counts)
+        is_possible |= guessed.any(axis=0)
+        has_head = is_possible.sum() >= 2
+        if has_head and guessed.any():
+            rows = np.union1d(training, np.flatnonzero(guessed.any(axis=1)))
+            scores = _ridge_scores(embeddings.vectors, targets | guessed, rows, groups, is_tags)
+        scores = np.where(doubt[:, None] > 0, scores, scores + trust * _SHARE_OF_NAMES * (by_name - scores))
+    if not has_head and (answers is None or not columns):
         return None
     if answers is not None:
         given = np.zeros_like(scores)
@@ -140,11 +168,6 @@ def refit(
         no_figure = f"Answer {counted(needed, 'more random image')} for a first figure."
     accuracy = None if no_figure else _accuracy(_margins(scores[checks], is_tags) > 0, targets[checks], groups[checks])
 
-    is_rejected = np.zeros_like(targets)
-    for name, images in snapshot.rejected.items():
-        if name in columns:
-            is_rejected[images, columns[name]] = True
-    is_rejected[snapshot.is_labelled] = False
     margins = _margins(np.where(is_rejected, -1, scores), is_tags)
     certainty = np.abs(margins).min(axis=1)
     certainty[is_rejected.any(axis=1)] = 0  # the model has been wrong about it once
@@ -156,9 +179,25 @@ def refit(
         certainty=certainty,
         doubt=doubt,
         is_suspect=is_suspect,
+        by_name=[name for name, column in columns.items() if guessed[:, column].any()],
         accuracy=accuracy,
         no_figure=no_figure,
     )
+
+
+def _trust(by_name: np.ndarray, targets: np.ndarray) -> float:
+    """Return how far above chance the names have foretold the labels, from 0 to 1. Without labels it is 1."""
+    is_read, chance = by_name.any(axis=1), 1 / by_name.shape[1]
+    right = by_name[is_read].argmax(axis=1) == targets[is_read].argmax(axis=1)
+    return max(0.0, ((right.sum() + 1) / (len(right) + 1) - chance) / (1 - chance))
+
+
+def _pseudo_labels(by_name: np.ndarray, is_rejected: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return (images, classes) marks on the `wanted` number of images that best fit each class's name."""
+    margins, guessed = np.where(is_rejected, 0, _margins(by_name, is_tags=False)), np.zeros_like(is_rejected)
+    for column in np.flatnonzero(wanted > 0):
+        guessed[np.argsort(-margins[:, column])[: wanted[column]], column] = True
+    return guessed & (margins > 0)
 
 
 def _ridge_scores(

@@ -12,7 +12,7 @@ from regraft.web.labelling.worker import Worker
 
 _FEW_CLIPS = "A figure needs 30 clips or photos, as the frames of one clip cannot score each other."
 GRID_SIZE = 24  # as many as fit on one screen, so that nobody accepts an image that they have not seen
-_SMALL_GRID_SIZE = 12  # for tags, which need room under each image, and in a small window
+_SMALL_GRID_SIZE = 12  # for tags, in a small window, and for offers that rest on little but a name
 _NONE = np.empty(0, np.int64)
 
 
@@ -26,6 +26,7 @@ class Views:
         self._snapshot = session.snapshot
         self._embeddings = worker.embeddings
         self._predictions = worker.predictions
+        self._found = worker.found
         self._grid_size = _SMALL_GRID_SIZE if session.is_tags or is_small else GRID_SIZE
         self._unreadable = dict(session.folder.unreadable)
 
@@ -38,18 +39,22 @@ class Views:
         self._is_open = self._is_waiting & ~self._is_hidden
 
     def grid(self, view: str, name: str = "", passed: Sequence[int] = ()) -> dict[str, Any]:
-        """Return one screen of a view. `name` is a class, or for `similar` an image's name.
+        """Return one screen of a view. `name` is a class, an image's name for `similar`, or a search's words.
 
         Each label reorders the view, so a later screen is known by the images that were `passed`, not by a position.
         """
         images = self.images(view, name)
         rest = images[~np.isin(images, passed)]
+        is_by_name = bool(view == "offers" and self._predictions and name in self._predictions.by_name)
+        size = _SMALL_GRID_SIZE if is_by_name else self._grid_size
         return {
-            "tiles": self.tiles(rest[: self._grid_size].tolist()),
+            "tiles": self.tiles(rest[:size].tolist()),
             "start": len(images) - len(rest),
-            "size": self._grid_size,
+            "size": size,
             "total": len(images),
             "informed": self._embeddings is not None,
+            "isByName": is_by_name,
+            "searched": len(self._found[1]),
         }
 
     def images(self, view: str, name: str = "") -> np.ndarray:
@@ -66,6 +71,9 @@ class Views:
                 return self._unlike()
             case "similar":
                 return self._similar(name)
+            case "search":
+                query, images = self._found
+                return images[self._is_open[images]] if query == name else _NONE
             case "check":
                 shuffled = self._folder.shuffled[::-1]
                 return shuffled[(self._is_waiting & snapshot.is_validation)[shuffled]]
@@ -106,7 +114,7 @@ class Views:
         if predictions:
             counts = predictions.chosen[self._is_open & predictions.is_known].sum(axis=0).tolist()
             offers = dict(zip(predictions.classes, counts, strict=True))
-        checks = len(self.images("check"))
+        checks, words = len(self.images("check")), self._worker.words
         return {
             "version": snapshot.version,
             "classes": [
@@ -131,6 +139,11 @@ class Views:
             "read": self._worker.images_read,
             "toRead": len(self._folder),
             "failure": self._worker.failure,
+            "hasWords": self._worker.has_words,
+            "wordsRead": (int(words.is_read.sum()) if words else 0) if self._worker.is_reading_words else None,
+            "wordsFailure": words.failure if words else "",
+            "search": self._found[0],
+            "searched": len(self._found[1]),
         }
 
     def _typical(self) -> np.ndarray:

@@ -5,6 +5,7 @@ This module imports torch only inside that thread: the first images are on scree
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -17,22 +18,30 @@ from PIL import Image
 from regraft.core.errors import RegraftError
 from regraft.core.progress import progress, warn
 from regraft.core.settings import FitSettings
-from regraft.web.labelling.session import Session
+from regraft.web.labelling.session import Session, Snapshot
 
 if TYPE_CHECKING:
     from regraft.data.store import PixelStore
     from regraft.tasks.fitted_model import FittedModel
     from regraft.web.labelling.head import Answers, Embeddings, Predictions
+    from regraft.web.labelling.words import Words
 
 _FIRST_IMAGES = 96  # whose features the first picks are made from
 _GROWTH = 1.25  # the embeddings are made anew once there are this many times the features,
 _LEAST_SECONDS = 3  # but not more often than this
+_ENOUGH_LABELS = 20  # of every class, from which their names are needed no more
+_MOST_NAMES = 200  # each takes a fifth of a second on one core
 
 
 class Worker:
     """Keeps `embeddings` and `predictions` up to date with a session. Each is None until there is enough to go on."""
 
-    def __init__(self, session: Session, settings: FitSettings, model: "FittedModel[Any, Any] | None" = None) -> None:
+    def __init__(
+        self, session: Session, settings: FitSettings, model: "FittedModel[Any, Any] | None", has_words: bool
+    ) -> None:
+        self.has_words = has_words
+        self.words: Words | None = None  # until they are first needed
+        self.found = "", np.empty(0, np.int64)  # the last search, and its images with the likeliest first
         self.embeddings: Embeddings | None = None
         self.predictions: Predictions | None = None
         self.groups = np.arange(len(session.folder))  # copies of one photo share a number, and so do a clip's frames
@@ -41,10 +50,12 @@ class Worker:
         self._session = session
         self._settings = settings
         self._model = model
+        self._query = ""
         self._answers: Answers | None = None
         self._features: list[np.ndarray] = []
         self._is_ready = np.zeros(len(session.folder), bool)
         self._thumbnails: list[tuple[np.ndarray, PixelStore]] = []  # some images' positions, and their small copies
+        self._order = self._reading_order()
         self._copies: Future[np.ndarray] | None = None
         self._is_complete = False
         self._fitted_version = 0
@@ -67,6 +78,20 @@ class Worker:
         with self._refitted:
             self._refitted.wait_for(is_done, seconds)
 
+    @property
+    def is_reading_words(self) -> bool:
+        is_needed = self.has_words and bool(self._query or self._names_to_read(self._session.snapshot))
+        return is_needed and not self.failure and not (self.words and self.words.is_finished)
+
+    def search(self, text: str, seconds: float) -> None:
+        """Search for some words from now on, or for none, and wait a little for the first result."""
+        self._query = text
+        if text:
+            self._session.changed.set()
+        if text and self.words and self.words.is_read.any():
+            with self._refitted:
+                self._refitted.wait_for(lambda: self.found[0] == text, seconds)
+
     def close(self) -> None:
         self._stopping.set()
         self._session.changed.set()
@@ -82,6 +107,8 @@ class Worker:
             self.failure = f"The model cannot help, but you can go on labelling by hand. {reason}"
             self.predictions = None
             warn(self.failure)
+        if self.words:
+            self.words.close()
         with self._refitted:
             self._refitted.notify_all()
 
@@ -101,25 +128,51 @@ class Worker:
                     self._search_for_copies(helper)
                     self._session.changed.set()
                     embedded, embedded_at = ready, time.monotonic()
+                self._read_words()
                 if self._session.changed.is_set():
                     self._refit()
         self._features, self._thumbnails = [], []
         while not self._stopping.is_set():
-            self._session.changed.wait()
-            self._refit()
+            if self._session.changed.wait(0 if self._read_words() else None):
+                self._refit()
+
+    def _names_to_read(self, snapshot: Snapshot) -> list[str]:
+        """Return the classes, for as long as their names may know more than the labels."""
+        if self._model or self._session.is_tags or not 2 <= len(snapshot.classes) <= _MOST_NAMES:
+            return []
+        sizes = Counter(name for labels in snapshot.labels.values() for name in labels)
+        return snapshot.classes if any(sizes[name] < _ENOUGH_LABELS for name in snapshot.classes) else []
+
+    def _read_words(self) -> bool:
+        """Let SigLIP look at a few more images if it is needed, and return whether it has."""
+        from regraft.web.labelling.words import Words
+
+        if not self.is_reading_words:
+            return False
+        session = self._session
+        self.words = self.words or Words(session.folder, self._order, self._settings.device, session.changed.set)
+        return self.words.step()
 
     def _refit(self) -> None:
         from regraft.web.labelling.head import refit
 
         self._session.changed.clear()
-        snapshot = self._session.snapshot
+        snapshot, is_reading_words = self._session.snapshot, self.is_reading_words
         if self._copies and self._copies.done():
             self.groups, self._copies = self._copies.result(), None
+        by_name, words = None, self.words
+        if words and words.is_read.any():
+            if names := self._names_to_read(snapshot):
+                by_name = words.probabilities(names)
+            if query := self._query:
+                order = np.argsort(-words.cosines([query])[:, 0])
+                self.found = query, order[words.is_read[order]]
         if self.embeddings is not None:
-            self.predictions = refit(snapshot, self.embeddings, self.groups, self._session.is_tags, self._answers)
+            is_tags = self._session.is_tags
+            self.predictions = refit(snapshot, self.embeddings, self.groups, is_tags, self._answers, by_name)
         with self._refitted:
             self._fitted_version = snapshot.version
-            self._is_complete = self.images_read == len(self._is_ready) and self._copies is None
+            self._is_complete = self.images_read == len(self._is_ready) and not (self._copies or is_reading_words)
             self._refitted.notify_all()
 
     def _extract(self) -> Generator[None, None, None]:
@@ -135,7 +188,7 @@ class Worker:
         encoder = open_encoder(self._settings)
         branch, extractor = Branch(encoder, encoder.stages), FeatureExtractor(inference, alone=True)
         self._features = [np.zeros((len(folder), *shape), np.float32) for shape in branch.shapes]
-        order = self._reading_order()
+        order = self._order
         chunk_size = inference.workers * inference.batch_size(branch.size)
         with progress("Looking at the images", len(folder)) as advance:
             for chunk in read_in_chunks(folder.images.subset(order), branch.size, folder.scale, chunk_size):

@@ -9,6 +9,7 @@ const MOST_EARLIER_SCREENS = 50;
 const earlierScreens = []; // for undo to go back to
 let afterChecks = null; // what goes on once the random images that were asked for are answered
 let latestOpening = 0;
+let hasSeenOffers = false;
 
 const ids = (tiles) => tiles.map((tile) => tile.id);
 const hasClassAsName = (view) => view === "offers" || view === "labelled";
@@ -50,8 +51,10 @@ export async function poll() {
   if (!server || page.isGone || page.unsaved) return;
   if (!before) return open(...server.place);
   if (page.isLoading) return;
+  const isUnused = screen.view === "start" && !screen.isTouched && !server.counts.labelled && !hasSeenOffers;
+  if (isUnused && nextOffer("") && !document.activeElement.matches("input")) return openNextOffer();
   const hasBetterPicks = screen.view === "start" && !screen.informed && server.hasFeatures && !screen.isTouched;
-  const hasNews = ["version", "read", "hasModel", "isFresh"].some((key) => before[key] !== server[key]);
+  const hasNews = ["version", "read", "hasModel", "isFresh", "search", "searched"].some((key) => before[key] !== server[key]);
   const hasLostItsClass = hasClassAsName(screen.view) && screen.name && !isClass(screen.name);
   if (hasBetterPicks || hasLostItsClass || (hasNews && !screen.tiles.length)) await refill();
 }
@@ -61,6 +64,7 @@ export const refill = () => open(page.screen.view, page.screen.name, page.screen
 export async function open(view, name = "", pages = []) {
   const opening = ++latestOpening;
   if (view !== "check") afterChecks = null;
+  hasSeenOffers ||= view === "offers";
   if (hasClassAsName(view) && !isClass(name)) {
     const fallback = view === "offers" ? nextOffer("") : "";
     const renamed = [page.server.renamed[name]].find(isClass);

@@ -260,6 +260,13 @@ $("#new-class").addEventListener("keydown", (event) => {
   draw();
 });
 
+$("#search").addEventListener("keydown", (event) => {
+  if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
+  if (event.key === "Enter" && typedIn(event.target)) actions.open("search", typedIn(event.target));
+  $("#grid").focus();
+  page.shownAt = performance.now();
+});
+
 $("#asking input").addEventListener("keydown", (event) => {
   if (event.isComposing || event.key !== "Enter") return;
   event.preventDefault();

@@ -70,10 +70,13 @@ function drawStatus() {
   write("#folder", server.folder);
   write("#command", server.command);
   $("#undo").disabled = !server.canUndo;
-  $("#reading").hidden = server.read === server.toRead || Boolean(server.failure);
-  if (server.read) $("#reading progress").value = server.read / server.toRead;
-  const looking = `Looking at image ${number(server.read)} of ${number(server.toRead)}`;
-  write("#reading span", server.read ? looking : "Loading the model. You can start.");
+  $("#search").hidden = !server.hasWords;
+  const read = Math.min(server.read, server.wordsRead ?? Infinity);
+  $("#reading").hidden = read === server.toRead || Boolean(server.failure);
+  if (read) $("#reading progress").value = read / server.toRead;
+  else $("#reading progress").removeAttribute("value");
+  const loading = `Loading the model${server.read ? " for words" : ""}. You can start.`;
+  write("#reading span", read ? `Looking at image ${number(read)} of ${number(server.toRead)}` : loading);
 }
 
 function drawClasses() {
@@ -122,7 +125,7 @@ function drawAccuracy() {
 }
 
 function drawHeading() {
-  const { view, name, start, total, tiles, informed } = page.screen;
+  const { view, name, start, total, tiles, informed, isByName, searched } = page.screen;
   const { classes, counts, hasFeatures, isTags } = page.server;
   const badges = { mistakes: counts.mistakes, skipped: counts.skipped, unreadable: counts.unreadable };
   fill($("nav"), [tabs(), view, badges], () =>
@@ -136,14 +139,16 @@ function drawHeading() {
     ),
   );
   const question = isTags ? `Likely to have the tag “${name}”` : `Are these all “${name}”?`;
-  write("h1", VIEWS[view].title ?? (tiles.length ? question : "Offers"));
+  write("h1", view === "search" ? `Most like “${name}”` : (VIEWS[view].title ?? (tiles.length ? question : "Offers")));
   let { hint } = VIEWS[view];
+  if (isByName) hint = `Guessed from the name, so look closely. ${hint}`;
   if (isTags && view === "offers") hint = "Accepting confirms every tag shown. Correct or untick an image first.";
   if (isTags && view === "start") hint = "Switch on each tag of an image, and confirm it. The model soon proposes tags itself.";
   if (!classes.length) hint = `Type the name of your first ${isTags ? "tag" : "class"}, and press Enter.`;
   else if (document.activeElement === $("#new-class")) hint = "Type a name and press Enter. When all are there, press Esc and label.";
   write("#heading p", hint);
-  $("#better").hidden = !(view === "start" && !informed && hasFeatures && !page.isLoading);
+  const hasBetter = view === "search" ? page.server.searched > searched : view === "start" && !informed && hasFeatures;
+  $("#better").hidden = !hasBetter || page.isLoading;
   $("#to-offers").hidden = view !== "start" || !$("#better").hidden || !classes.some((each) => each.offers);
 
   $("#filter").hidden = !["offers", "labelled"].includes(view) || !classes.length;
@@ -193,6 +198,10 @@ function emptyMessage() {
   const { hasModel, hasFeatures, isTags, failure, counts } = page.server;
   const { view } = page.screen;
   if (view === "start" && counts.check) return "Only random images are left. Answer them under Random.";
+  if (view === "search" && (page.server.search !== page.screen.name || page.server.wordsRead !== null)) {
+    if (!page.server.hasWords) return "To search, start again with --words.";
+    return failure || page.server.wordsFailure || "The model for words is loading. The images will appear here.";
+  }
   if (!VIEWS[view].needsModel || hasModel) return VIEWS[view].empty;
   if (failure) return "This view needs the model.";
   if (!hasFeatures) return "The model is still looking at the images. Meanwhile, label a few under Start here.";

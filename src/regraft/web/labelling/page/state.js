@@ -58,6 +58,11 @@ export const VIEWS = {
     hint: "They are left out. Repair or replace them, and start again.",
     empty: "Every file can be read.",
   },
+  search: {
+    tab: "Search",
+    hint: "The likeliest come first, and may all be wrong. Select several to label them at once.",
+    empty: "No unlabelled image is left to search.",
+  },
   similar: {
     tab: "Similar",
     title: "Similar images",
@@ -144,7 +149,7 @@ export function confirmable() {
 
 /** Return the views that have a tab now. */
 export function tabs() {
-  const isRare = (view) => ["skipped", "unreadable", "similar"].includes(view);
+  const isRare = (view) => ["skipped", "unreadable", "search", "similar"].includes(view);
   return Object.keys(VIEWS).filter((view) => !isRare(view) || page.server.counts[view] || view === page.screen.view);
 }
 
