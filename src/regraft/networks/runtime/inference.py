@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -52,19 +53,25 @@ class Inference:
         threads = torch.get_num_threads()
         workers = max(1, min(self.workers, len(batches))) if isinstance(batches, Sized) else self.workers
         threads_per_worker = max(1, threads // workers)
-        was_training = network.training
+        # `eval` and `train` would take milliseconds, which counts when a server runs one image at a time.
+        training = [module for module in network.modules() if module.training]
 
         def compute(batch: In) -> Out:
             if torch.get_num_threads() != threads_per_worker:
                 torch.set_num_threads(threads_per_worker)  # this also sets it for new threads, until it is restored
-            mixed = torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
-            with torch.no_grad(), mixed, fast_kernels(self.device, self.dtype):
+            is_mixed = self.dtype != torch.float32  # then only training has faster kernels
+            kernels = nullcontext() if is_mixed else fast_kernels(self.device, self.dtype)
+            mixed = torch.autocast(self.device.type, self.dtype if is_mixed else None, enabled=is_mixed)
+            with torch.inference_mode(False), torch.no_grad(), mixed, kernels:  # whatever the caller's thread has set
                 return work(batch)
 
         try:
-            place(network, self.device).eval()
+            place(network, self.device)
+            _set_training(training, False)
             # MPS is not safe for threads. Even one worker would run ahead while the caller uses the last result.
-            yield from map(compute, batches) if self.device.type == "mps" else map_ahead(compute, batches, workers)
+            # For one batch, a thread would only add the time that it takes to start.
+            in_turn = self.device.type == "mps" or (isinstance(batches, Sized) and len(batches) < 2)
+            yield from map(compute, batches) if in_turn else map_ahead(compute, batches, workers)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -73,10 +80,18 @@ class Inference:
             ) from None
         finally:
             torch.set_num_threads(threads)
-            network.train(was_training)
+            _set_training(training, True)
+
+
+def _set_training(modules: Iterable[nn.Module], mode: bool) -> None:
+    for module in modules:
+        module.training = mode
 
 
 def place(network: nn.Module, device: torch.device) -> nn.Module:
     """Move a network to a device, in the faster channels-last layout except on MPS, where that is unsafe."""
     layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+    tensors = chain(network.parameters(), network.buffers())
+    if all(each.device == device and (each.ndim != 4 or each.is_contiguous(memory_format=layout)) for each in tensors):
+        return network  # `to` is slow even where it changes nothing
     return network.to(device, memory_format=layout)  # type: ignore[call-overload]

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from regraft.core.processes import process_count
@@ -101,7 +101,8 @@ class Model(FittedModel[RowT, ScoresT]):
         def compute(rows: np.ndarray) -> dict[str, Tensor]:
             return network.from_features([stage.to(inference.device) for stage in tensors(features, rows)])
 
-        parts = list(inference.run(network, compute, inference.batches(np.arange(len(store)), network.size)))
+        top = nn.ModuleList(part for part in network.children() if part is not network.branches)
+        parts = list(inference.run(top, compute, inference.batches(np.arange(len(store)), network.size)))
         outputs = {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in parts[0]}
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise self.damaged()
