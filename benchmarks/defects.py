@@ -1,18 +1,20 @@
-"""The anomaly task: accuracy beside anomalib's PatchCore, thresholds over redrawn splits, and cost."""
+"""The anomaly task: accuracy beside anomalib's PatchCore, stated figures over redrawn splits, and cost."""
 
 import hashlib
 import resource
-import shutil
 import time
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 from common import arguments, command, empty_cache, pool, record, remembered
-from drawn_faults import SETS, write_set
+from drawn_faults import SETS, with_fault, write_set
 from PIL import Image
+from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
 import regraft
@@ -23,9 +25,21 @@ from regraft.features.tiled import TiledBranch
 from regraft.tasks.alarm import Alarm, operating_point
 from regraft.tasks.anomaly.entry import ANOMALY
 from regraft.tasks.entry import LabelledData
+from regraft.tasks.statistics.tolerance import threshold_with_share_below
 
 REAL = ("commutators", "bottles")
 ASKED = {"false_alarms": 0.05, "recall": 0.9}
+HIGH_RECALL = 0.95  # more than a dozen defects can show
+DEFECT_SCORES = {  # beside normal images that score as a standard normal distribution
+    "normal": stats.Normal(mu=5, sigma=2),
+    "wide": stats.Normal(mu=8, sigma=4),
+    "close": stats.Normal(mu=2.5, sigma=1),
+    "log-normal": 6 * stats.exp(stats.Normal(mu=0, sigma=0.7)),
+    "uniform": stats.Uniform(a=1, b=13),
+    "heavy tails": 6 + 1.5 * stats.make_distribution(stats.t)(df=3),
+    "some faint": stats.Mixture([stats.Normal(mu=2, sigma=1.2), stats.Normal(mu=8, sigma=2)], weights=[0.15, 0.85]),
+    "some unseen": stats.Mixture([stats.Normal(mu=0.5, sigma=1), stats.Normal(mu=8, sigma=2)], weights=[0.08, 0.92]),
+}
 
 
 def remembering_patches():
@@ -108,16 +122,63 @@ def promises(scores: np.ndarray, is_defect: np.ndarray, new_scores: np.ndarray, 
     return figures
 
 
+def high_recall(scores: np.ndarray, is_defect: np.ndarray, recall_at: Callable, false_alarms_at: Callable) -> dict:
+    """What the threshold for HIGH_RECALL does, and what it would if the defects' tail alone set it."""
+    known, defects = (scores, is_defect, np.arange(len(scores))), scores[is_defect]
+    point = operating_point(Alarm(normal="good", recall=HIGH_RECALL).threshold(*known), *known)
+    figures = {"high_stated_recall": point.recall, "high_bound_holds": recall_at(point.threshold) >= point.least_recall}
+    tail = threshold_with_share_below(defects, 1 - HIGH_RECALL, len(defects))
+    for name, threshold in (("high", point.threshold), ("tail_alone", tail)):
+        figures |= {f"{name}_recall": recall_at(threshold), f"{name}_false_alarms": false_alarms_at(threshold)}
+    return {name: float(value) for name, value in figures.items()}
+
+
+def tails() -> dict:
+    random, runs = np.random.default_rng(0), {}
+    for count in (10, 20, 100):
+        is_defect = np.arange(40 + count) >= 40
+        for shape, defects in DEFECT_SCORES.items():
+            draws = np.hstack([random.normal(size=(500, 40)), defects.sample((500, count), rng=random)])
+            tries = [high_recall(own, is_defect, defects.ccdf, stats.Normal().ccdf) for own in draws]
+            runs |= {shape: tries} if count == 10 else {}
+            runs.setdefault(f"all, from {count} defects", []).extend(tries)
+    return summarised(runs)
+
+
+def summarised(runs: dict[str, list[dict]]) -> dict:
+    return {
+        name: {key: {"mean": np.mean(values := [run[key] for run in own]), "sd": np.std(values)} for key in own[0]}
+        for name, own in runs.items()
+    }
+
+
+def tried(model: regraft.AnomalyModel, images: list, is_defect: np.ndarray) -> dict:
+    """What a model states, beside what new images give."""
+    scores, truth = (np.array([row[key] for row in model.out_of_fold]) for key in ("score", "truth"))
+    new = np.array([row.score for row in model.predict(images)])
+    figures = {"auroc": roc_auc_score(is_defect, new), "stated_auroc": model.validation.auroc}
+    figures["stated_less_true"] = figures["stated_auroc"] - figures["auroc"]
+    return figures | promises(scores, truth == "defect", new, is_defect) | from_ten_defects(new, is_defect)
+
+
+def from_ten_defects(scores: np.ndarray, is_defect: np.ndarray) -> dict:
+    """Draw ten defects and half of the good images to set the threshold for HIGH_RECALL, and try it on the others."""
+    random, runs = np.random.default_rng(0), []
+    for _ in range(200):
+        good, bad = (random.permutation(scores[is_defect == kind]) for kind in (False, True))
+        known = np.append(good[::2], bad[:10])
+        shares = (lambda threshold, rest=rest: np.mean(rest > threshold) for rest in (bad[10:], good[1::2]))
+        runs.append(high_recall(known, np.arange(len(known)) >= len(known) - 10, *shares))
+    return {key: np.mean([run[key] for run in runs]) for key in runs[0]}
+
+
 def redrawn(files: np.ndarray, is_defect: np.ndarray, seed: int) -> dict:
     """Fit on 30 good images and 12 defects at a low resolution, and try the thresholds on 70 others."""
     random = np.random.default_rng(seed)
     good, bad = (random.permutation(np.flatnonzero(is_defect == kind)) for kind in (False, True))
     train, new = np.append(good[:30], bad[:12]), np.append(good[30:70], bad[12:42])
     model = regraft.fit(files[train].tolist(), np.where(is_defect[train], "defect", "good"), task="anomaly", size=224)
-    scores, truth = (np.array([row[key] for row in model.out_of_fold]) for key in ("score", "truth"))
-    new_scores = np.array([row.score for row in model.predict(files[new].tolist())])
-    figures = {"auroc": roc_auc_score(is_defect[new], new_scores), "stated_auroc": model.validation.auroc}
-    return figures | promises(scores, truth == "defect", new_scores, is_defect[new])
+    return tried(model, files[new].tolist(), is_defect[new])
 
 
 def redrawn_classifier(files: np.ndarray, labels: np.ndarray, seed: int) -> dict:
@@ -142,19 +203,64 @@ def thresholds(data: Path, work: Path, draws: int) -> dict:
                 remembered(work / f"{name}-{seed}.json", partial(redrawn, *images, seed)) for seed in range(draws)
             ]
     runs["all"] = [run for own in runs.values() for run in own]
-    runs["classifiers"] = [
+    return summarised(runs)
+
+
+def classifiers(data: Path, work: Path, draws: int) -> dict:
+    runs = [
         remembered(work / f"{task}-{seed}.json", partial(redrawn_classifier, *pool(data / "tasks" / task), seed))
         for task in ("aerial", "flowers", "steel", "textures")
         for seed in range(draws)
     ]
-    return {
-        name: {key: {"mean": np.mean(values := [run[key] for run in own]), "sd": np.std(values)} for key in own[0]}
-        for name, own in runs.items()
-    }
+    return summarised({"classifiers": runs})
+
+
+def students(data: Path, work: Path, draws: int) -> dict:
+    """On crops of roads. The ten cracked ones come from two or three photos, and no group says so."""
+    crops, is_defect, photos = [], [], []
+    for file in sorted((data / "masks" / "cracks").glob("*/images/*")):
+        image, mask = np.array(Image.open(file)), np.array(Image.open(file.parents[1] / "masks" / f"{file.stem}.png"))
+        for top, left in product((0, 160), (0, 160, 320)):
+            window = np.s_[top : top + 160, left : left + 160]
+            if not 0 < (cracked := (mask[window] == 1).sum()) < 100:
+                crops.append(image[window]), is_defect.append(cracked > 0), photos.append(str(file))
+    crops, is_defect, photos = map(np.array, (crops, is_defect, photos))
+
+    def student(seed: int) -> dict:
+        random = np.random.default_rng(seed)
+        order = np.concatenate([np.flatnonzero(photos == photo) for photo in random.permutation(np.unique(photos))])
+        train = np.append(order[~is_defect[order]][:20], order[is_defect[order]][:10])
+        others = random.permutation(np.flatnonzero(~np.isin(photos, photos[train])))
+        new = np.append(others[~is_defect[others]][:50], others[is_defect[others]][:50])
+        labelled = crops[train], np.where(is_defect[train], "defect", "good")
+        teacher = regraft.fit(*labelled, task="anomaly", size=224)
+        return tried(regraft.distill(teacher, *labelled), list(crops[new]), is_defect[new])
+
+    runs = [remembered(work / f"student-{seed}.json", partial(student, seed)) for seed in range(draws)]
+    return summarised({"students": runs})
+
+
+def many(data: Path) -> dict:
+    """Fit on 2,000 aerial scenes, of which 40 have a fault, and on 280 of them. A small encoder keeps it quick."""
+    random, root = np.random.default_rng(0), data / "pool" / "aerial"
+
+    def drawn(pattern: str, defects: int) -> tuple[list, np.ndarray]:
+        images = [Image.open(file).convert("RGB") for file in random.permutation(sorted(root.glob(pattern)))]
+        faulty = [with_fault(image, "scratch", random)[0] for image in images[:defects]]
+        return faulty + images[defects:], np.arange(len(images)) < defects
+
+    (images, is_defect), new = drawn("unlabelled/*", 40), drawn("test/*/*", 100)
+    labels, settings = np.where(is_defect, "defect", "good"), {"encoder": "resnet18.a1_in1k", "size": 160}
+    figures = {}
+    for count in (280, len(images)):
+        model = regraft.fit(images[:count], labels[:count], task="anomaly", **settings)
+        figures[count] = tried(model, *new) | {"normal_images": model.operating_point.normal_images}
+        figures[count]["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return figures
 
 
 def cost(data: Path) -> dict:
-    """From an empty cache. The 2,000 good images are aerial scenes, enlarged to the usual resolution."""
+    """From an empty cache."""
     root = data / "defects" / REAL[0]
     with empty_cache() as folder:
         figures = {"fit_seconds": command("fit", root / "train", "--task", "anomaly", "--out", folder / "model")[1]}
@@ -165,14 +271,12 @@ def cost(data: Path) -> dict:
             model.predict(str(file))
             seconds.append(time.perf_counter() - started)
         figures["seconds_an_image"] = float(np.median(seconds))
-        many = shutil.copytree(data / "pool" / "aerial" / "unlabelled", folder / "good")
-        figures["fit_2000_seconds"] = command("fit", many, "--size", 448, "--out", folder / "many")[1]
-    return figures | {"peak_gigabytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6}
+    return figures
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("part", choices=["accuracy", "thresholds", "cost"])
+    parser.add_argument("part", choices=["accuracy", "thresholds", "classifiers", "students", "tails", "many", "cost"])
     parser.add_argument("--work", type=Path, default=Path("work"), help="where finished runs are kept, to resume")
     parser.add_argument("--draws", type=int, default=5)
     flags = parser.parse_args()
@@ -180,6 +284,10 @@ if __name__ == "__main__":
     parts = {
         "accuracy": partial(accuracy, flags.data, flags.work),
         "thresholds": partial(thresholds, flags.data, flags.work, flags.draws),
+        "classifiers": partial(classifiers, flags.data, flags.work, flags.draws),
+        "students": partial(students, flags.data, flags.work, flags.draws),
+        "tails": tails,
+        "many": partial(many, flags.data),
         "cost": partial(cost, flags.data),
     }
     record(f"defects-{flags.part}", parts[flags.part]())

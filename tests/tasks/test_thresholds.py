@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import TINY, TINY_FLAGS, measured_set, striped_set
 from PIL import Image
-from scipy.stats import binomtest, norm
+from scipy.stats import binomtest, lognorm, norm, uniform
 from typer.testing import CliRunner
 
 import regraft
@@ -44,6 +44,23 @@ def test_ten_defects_cannot_show_95_percent():
     assert point.most_false_alarms == pytest.approx(binomtest(flagged, 30, alternative="less").proportion_ci(0.9).high)
     assert "10 defects cannot show a recall of 95%: that takes 45" in alarm.shortfalls(point)[0]
     assert alarm.shortfalls(point_of(alarm, np.arange(30.0), np.arange(45.0))) == []
+
+
+def test_a_margin_below_scattered_defects_does_not_reject_most_good_parts():
+    alarm, normal = Alarm(normal="", recall=0.95), norm.ppf(np.arange(1, 100) / 100)
+    point = point_of(alarm, normal, norm.ppf(0.89) + 1.2 * np.arange(10))
+    assert (point.false_alarms_without_margin, point.false_alarms) == pytest.approx((0.11, 0.2), abs=0.001)
+    assert all(words in alarm.shortfalls(point)[0] for words in ("about 20% of normal", "reject 11%", "9 more defects"))
+
+
+@pytest.mark.parametrize("defects", [norm(5, 2), lognorm(0.7, scale=6), uniform(1, 12)])
+def test_with_that_margin_ten_defects_give_about_the_recall_that_was_asked(defects):
+    random, alarm = np.random.default_rng(0), Alarm(normal="", recall=0.95)
+    points = [point_of(alarm, random.normal(size=40), own) for own in defects.rvs((400, 10), random)]
+    thresholds = np.array([point.threshold for point in points])
+    assert defects.sf(thresholds).mean() == pytest.approx(0.95, abs=0.015)
+    assert np.mean(defects.sf(thresholds) >= points[0].least_recall) >= 0.9
+    assert norm.sf(thresholds).mean() < 0.23
 
 
 def test_a_classifier_trades_false_alarms_for_recall(tmp_path):

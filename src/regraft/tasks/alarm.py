@@ -1,5 +1,6 @@
 """The threshold between the normal class and all others, and what the held-out images can promise of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -29,7 +30,7 @@ class OperatingPoint:
 
     `recall` is the share of the defects that it catches on average, and `false_alarms` the share of the normal images
     that it flags. `least_recall` and `most_false_alarms` each hold with 90% confidence. Without defects to measure it
-    on, the recall is None.
+    on, the recall is None. `false_alarms_without_margin` are those of a threshold that just catches all these defects.
     """
 
     threshold: float
@@ -39,6 +40,7 @@ class OperatingPoint:
     most_false_alarms: float
     defects: int
     normal_images: int
+    false_alarms_without_margin: float | None = None
 
     def summary(self) -> list[str]:
         """Return the promise as sentences."""
@@ -79,12 +81,20 @@ class Alarm:
 
     def threshold(self, scores: np.ndarray, is_defect: np.ndarray, groups: np.ndarray) -> float:
         """Return the threshold that gives what was asked, from scores of images that their model did not learn from."""
-        is_used = is_defect if self.recall else ~is_defect
-        count, margin = effective_count(groups[is_used]), _MARGIN * (float(np.ptp(scores)) or 1.0)
-        if self.recall:
-            return threshold_with_share_below(scores[is_used], 1 - self.recall, count) - margin
-        assert self.false_alarms is not None
-        return margin - threshold_with_share_below(-scores[is_used], self.false_alarms, count)
+        margin = _MARGIN * (float(np.ptp(scores)) or 1.0)
+        normal, normal_count = -scores[~is_defect], effective_count(groups[~is_defect])
+        if not self.recall:
+            assert self.false_alarms is not None
+            return margin - threshold_with_share_below(normal, self.false_alarms, normal_count)
+        defects, count, misses = scores[is_defect], effective_count(groups[is_defect]), 1 - self.recall
+        threshold, lowest = threshold_with_share_below(defects, misses, count), float(defects.min())
+        if threshold < lowest:
+            # The defects' tail is a guess, which ends deep among the normal scores if the defects lie far apart. So
+            # the false alarms may grow only by the factor by which the misses must shrink.
+            growth = expected_share_below(defects, lowest, count) / misses
+            false_alarms = growth * expected_share_below(normal, -lowest, normal_count)
+            threshold = min(lowest, max(threshold, -threshold_with_share_below(normal, false_alarms, normal_count)))
+        return threshold - margin
 
     def lacks_held_out_images(self) -> RegraftError:
         return RegraftError(
@@ -95,9 +105,17 @@ class Alarm:
     def shortfalls(self, point: OperatingPoint) -> list[str]:
         """Return a sentence if the held-out images are too few to show what was asked."""
         if self.recall and point.defects < (needed := scores_needed(1 - self.recall)):
-            return [
+            text = (
                 f"{counted(point.defects, 'defect')} cannot show a recall of {100 * self.recall:g}%: that takes "
-                f"{needed:,}, at {CONFIDENCE:.0%} confidence. Count on the lower bound, or add defects."
+                f"{needed:,}, at {CONFIDENCE:.0%} confidence. "
+                f"The threshold rejects about {point.false_alarms:.0%} of normal images"
+            )
+            if (more := math.ceil(round(self.recall / (1 - self.recall), 6)) - point.defects) <= 0:
+                return [f"{text}. Count on the lower bound, or add {needed - point.defects:,} more defects."]
+            return [
+                f"{text}, as it leaves a margin below all the defects. Just catching them would reject "
+                f"{point.false_alarms_without_margin:.0%}. With {more:,} more defects it needs no margin, and further "
+                "ones usually lower the cost."
             ]
         if self.false_alarms and self.false_alarms * (point.normal_images + 1) < 1:
             return [
@@ -111,10 +129,11 @@ class Alarm:
 def operating_point(threshold: float, scores: np.ndarray, is_defect: np.ndarray, groups: np.ndarray) -> OperatingPoint:
     """Return what a threshold will do, going by held-out scores. The images of one group count as one."""
     normal = (-scores[~is_defect], -threshold, effective_count(groups[~is_defect]))
-    recall = least_recall = None
+    recall = least_recall = without_margin = None
     if is_defect.any():
         defects = (scores[is_defect], threshold, effective_count(groups[is_defect]))
         recall, least_recall = 1 - expected_share_below(*defects), 1 - most_share_below(*defects)
+        without_margin = expected_share_below(normal[0], -scores[is_defect].min(), normal[2])
     return OperatingPoint(
         threshold=threshold,
         recall=recall,
@@ -123,6 +142,7 @@ def operating_point(threshold: float, scores: np.ndarray, is_defect: np.ndarray,
         most_false_alarms=most_share_below(*normal),
         defects=len(np.unique(groups[is_defect])),
         normal_images=len(np.unique(groups[~is_defect])),
+        false_alarms_without_margin=without_margin,
     )
 
 
