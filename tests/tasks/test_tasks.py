@@ -64,7 +64,7 @@ EXAMPLES = {
     ),
     "segmentation": Example(
         lambda folder, seed: write_painted(folder, 4, seed),
-        TINY | {"epochs": 1, "batch_size": 80, "cached_views": 4},
+        TINY | {"epochs": 1, "cached_views": 4, "folds": 2},
         ["mean_iou", "share_error"],
     ),
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, assert_same_weights, write_classes, write_scenes
+from helpers import TINY, assert_same_weights, write_classes, write_painted, write_scenes
 from killer import exit_code, forks, started
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -102,11 +102,13 @@ def test_two_nodes_give_the_results_of_one_process(photos, tmp_path):
 
 
 @forks
-def test_a_timed_search_a_detector_and_a_study_run_in_two_processes(photos, tmp_path):
+def test_a_timed_search_a_detector_a_segmenter_and_a_study_run_in_two_processes(photos, tmp_path):
     scenes, timed = write_scenes(tmp_path / "scenes", 5), TINY | ON_CPU | {"time": "1h"}
     search = timed | {"unlabelled": write_classes(tmp_path / "more", 7, seed=3)}
     detector = timed | {"size": 64, "epochs": 3, "batch_size": 4, "pyramid_width": 16, "regions": 8, "test": scenes}
+    painted = write_painted(tmp_path / "painted", 5)
     calls = [
+        ("fit", painted, timed | {"epochs": 1, "cached_views": 5, "folds": 2, "out": tmp_path / "masks"}),
         ("fit", photos, search | {"out": tmp_path / "two"}),
         ("fit", scenes, detector | {"out": tmp_path / "found"}),
         ("study", "stages", {"scale": "smoke", "out": tmp_path / "studies", "device": "cpu"}),
@@ -116,6 +118,7 @@ def test_a_timed_search_a_detector_and_a_study_run_in_two_processes(photos, tmp_
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=2e-3)
     alone, shared = regraft.evaluate(tmp_path / "found", scenes), regraft.load(tmp_path / "found").test
     assert (shared.images, shared.box_ap50) == (5, pytest.approx(alone.box_ap50))
+    assert regraft.load(tmp_path / "masks").validation.images == 5
     assert (tmp_path / "studies" / "stages-smoke" / "table.md").read_text().count("| pooled | 1 |") == 2
 
 

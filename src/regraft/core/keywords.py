@@ -62,6 +62,7 @@ class FitKeywords(TrainingKeywords, total=False):
     training_proposals: int | None
     regions: int | None
     freeze_batch_norm: bool | None
+    folds: int | None
 
 
 class DistillKeywords(TrainingKeywords, total=False):

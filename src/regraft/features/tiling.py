@@ -88,7 +88,7 @@ class Tiling:
         `encode` turns (tiles, 3, side, side) into (tiles, channels, tile, tile).
         """
         side, stride = self.tile * self.stride, self.stride
-        down, across = (_spans(int(length) // stride, self.tile) for length in frames.shape[2:])
+        down, across = (spans(int(length) // stride, self.tile) for length in frames.shape[2:])
         tiles = [
             frames.narrow(2, top * stride, side).narrow(3, left * stride, side)
             for (top, _), (left, _) in product(down, across)
@@ -112,7 +112,7 @@ def _starts(length: int, tile: int) -> list[int]:
     return [round(step * (length - tile) / max(1, steps)) for step in range(steps + 1)]
 
 
-def _spans(length: int, tile: int) -> list[tuple[int, slice]]:
+def spans(length: int, tile: int) -> list[tuple[int, slice]]:
     """Return each tile's start, and the part of it that is kept."""
     starts = _starts(length, tile)
     cuts = [0, *((first + tile + second) // 2 for first, second in pairwise(starts)), length]

@@ -90,9 +90,11 @@ def _filled(scene: Scene, numbers: Mapping[str, int]) -> np.ndarray:
 
 def _summarised(stored: _Stored, name: str, size: tuple[int, int], read: Callable[[], np.ndarray]) -> Mask:
     codes = np.ascontiguousarray(stored.codes)
-    centre = codes[1:-1, 1:-1]
+    # JPEG's noise leaves no area exactly flat.
+    coarse = np.where(codes < 0, codes, code_of(colour_of(codes) & 0xE0 | 0x10)) if stored.is_lossy else codes
+    centre = coarse[1:-1, 1:-1]
     is_flat = np.ones(centre.shape, bool)
-    for corner in (codes[:-2, :-2], codes[:-2, 2:], codes[2:, :-2], codes[2:, 2:]):
+    for corner in (coarse[:-2, :-2], coarse[:-2, 2:], coarse[2:, :-2], coarse[2:, 2:]):
         is_flat &= centre == corner
     pixels, colours = _counted(codes), code_of(np.array(stored.palette, int).reshape(-1, 3)).tolist()
     return Mask(

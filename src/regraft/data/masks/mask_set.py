@@ -16,6 +16,7 @@ from regraft.data.masks.meanings import meanings_of
 from regraft.data.sources import describe
 
 NO_LABEL = 255  # in place of a pixel's class
+MOSTLY_LABELLED = 0.5  # of an image's pixels. A mask with fewer counts as strokes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,10 @@ class MaskSet:
         for own, mask in zip(shares, self.masks, strict=True):
             np.add.at(own, [self.places[code] for code in mask.pixels], list(mask.pixels.values()))
         return (shares / shares.sum(axis=1, keepdims=True))[:, : len(self.classes)]
+
+    @property
+    def are_strokes(self) -> bool:
+        return bool(self.shares.sum(axis=1).mean() < MOSTLY_LABELLED)
 
     def labels(self, row: int, size: tuple[int, int] | None = None) -> np.ndarray:
         """Return each pixel's class as (height, width) bytes, at that width and height or else at the photo's."""

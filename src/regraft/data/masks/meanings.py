@@ -60,6 +60,8 @@ def _names(masks: Sequence[Mask], codes: set[int], legend: Legend | None, known:
         return {0: background} | dict.fromkeys((1,) if is_beside_one and 1 in codes else (1, *_WHITE), foreground)
     if legend:
         return dict(sorted(legend.by_number.items()))
+    if known and codes.difference(_WHITE) <= stated.keys() and not "".join(known).isdecimal():
+        return stated  # places among a model's classes, as `predict` writes them
     return _matching({code: str(code) for code in sorted(codes.difference(_WHITE))}, masks, known)
 
 
@@ -111,10 +113,11 @@ def _are_blended(masks: Sequence[Mask], pixels: Counter[int], legend: Legend | N
 def _two_levels(masks: Sequence[Mask], pixels: Counter[int], legend: Legend | None) -> dict[int, int]:
     """Return the nearer of two levels for each code: black or white, or one of the legend's colours."""
     codes = np.array([code for code, _ in pixels.most_common()], int)
-    colours = colour_of(codes) / (257 if 255 < codes.max(initial=0) < COLOUR else 1)
-    areas = {code for m in masks for code, count in m.flat_pixels.items() if count > _LEAST_LEVEL * m.pixels.total()}
+    depth = 257 if 255 < codes.max(initial=0) < COLOUR else 1
+    colours, areas = colour_of(codes) / depth, _total([mask.flat_pixels for mask in masks])
+    large = {code for m in masks for code, count in m.flat_pixels.items() if count > _LEAST_LEVEL * m.pixels.total()}
     levels = list(colours[:1])
-    for colour in colours[np.isin(codes, list(areas))]:
+    for colour in colour_of(np.array([code for code, _ in areas.most_common() if code in large], int)) / depth:
         if np.abs(levels - colour).max(axis=1).min() > _LEVEL_WIDTH:
             levels.append(colour)
     if len(levels) == 1:  # hairlines have no flat area

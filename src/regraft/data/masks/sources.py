@@ -78,7 +78,10 @@ def open_masks(data: Any, labels: Any, columns: Columns) -> dict[str, MaskSet]:
         found = {"train": (*_opened(images, list(labels)), None)}
     splits: dict[str, MaskSet] = {}
     for name in filter(found.__contains__, SPLITS):
-        splits[name] = MaskSet.of(*found[name], known=splits["train"].classes if "train" in splits else ())
+        (images, masks, legend), train = found[name], splits.get("train")
+        splits[name] = MaskSet.of(
+            images, masks, legend or (train.legend if train else None), train.classes if train else ()
+        )
     return splits
 
 

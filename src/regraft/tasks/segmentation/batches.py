@@ -8,7 +8,7 @@ from torch import Tensor
 
 from regraft.core import cache
 from regraft.data.masks.mask_set import NO_LABEL, MaskSet
-from regraft.features.tile_views import MIRRORED, Placement, TileViews
+from regraft.features.tile_views import MIRRORED, Placement, TileViews, turned
 from regraft.features.tiling import Tiling
 from regraft.networks.augment.views import pinned, sent
 from regraft.tasks.segmentation.scores import pixels_of_classes
@@ -60,6 +60,7 @@ class CropBatches:
     ) -> None:
         self.views, self.masks, self.seed, self.device = views, masks, settings.seed, device
         self.labels = np.zeros(max(_CROPS_A_VIEW * len(masks), settings.batch_size), np.int64)  # the loop counts them
+        self.turns = 8 if settings.augment == "flip" else 1
         self.tile = views.patches.shape[1]
         self.stride = masks.shape[1] // self.tile
         patch_of = np.arange(self.tile**2).reshape(self.tile, -1).repeat(self.stride, 0).repeat(self.stride, 1)
@@ -85,7 +86,10 @@ class CropBatches:
         place = chances.searchsorted((1 - random.random()) * chances[-1])
         view, *patch = np.unravel_index(place, views.patches.shape[:3])
         top, left = (patch - random.integers(side, size=2)).clip(0, self.tile - side)
+        turn = int(
+            random.integers(self.turns)
+        )  # a head reads each patch by itself, so they may be turned as pixels are
         return [
-            array[view, top * unit : (top + side) * unit, left * unit : (left + side) * unit]
+            turned(array[view, top * unit : (top + side) * unit, left * unit : (left + side) * unit], turn)
             for array, unit in ((views.patches, 1), (views.pixels, self.stride), (self.masks, self.stride))
         ]

@@ -15,7 +15,7 @@ from regraft.data.objects.sources import holds_objects
 from regraft.tasks.entry import Ability, Decode, LabelledData, Split, TaskEntry
 from regraft.tasks.segmentation.settings import SegmentSettings
 
-_EPOCHS_WITH_TIME = 150  # the clock then decides
+_EPOCHS_WITH_TIME = 24  # unless the clock ends it sooner
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 1. Choose the resolution from how thin the classes are (`_size`).
 2. Encode some augmented tiles, once (`batches.py`).
 3. Train five heads on crops of them, side by side. Each never sees one fold of the images, and is scored on it.
-4. The model is the mean of the heads.
+4. Shift each head's logits by what the other folds show (`held_out.py`). The model is the mean of the heads.
 """
 
 import math
@@ -30,24 +30,25 @@ from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.fitted_model import THUMBNAIL_SIDE
 from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData
 from regraft.tasks.segmentation.batches import CropBatches, placed_views
+from regraft.tasks.segmentation.held_out import tuned_and_scored
+from regraft.tasks.segmentation.large_images import TrainingSides
 from regraft.tasks.segmentation.loss import SegmentationLoss
 from regraft.tasks.segmentation.model import Segmenter
 from regraft.tasks.segmentation.network import SegmentationNetwork
 from regraft.tasks.segmentation.report import segmenter_report
-from regraft.tasks.segmentation.scores import pixels_of_classes, score
+from regraft.tasks.segmentation.scores import pixels_of_classes
 from regraft.tasks.segmentation.settings import SegmentSettings
 from regraft.tasks.segmentation.task import Segmentation
-from regraft.tasks.task import Evaluation
 
-_HEADS = 5
 _STAGES, _COARSEST_PATCH = 4, 32
 _USUAL_SIZE = 448
 _MOST_ZOOM = 3
-_MOST_SIZE, _MOST_SIZE_WITH_TIME = 1120, 2240
+_MOST_SIZE = 1120
+_AMPLE_SECONDS, _AMPLE_ZOOM, _AMPLE_THICKNESS = 300, 1.4, 14.0  # with that much time, thin classes get a larger size
 _LEAST_THICKNESS = 3.0  # pixels of the frame, for the thinnest class
 _MEASURED_MASKS = 20
 _VIEWS_AN_IMAGE, _LEAST_VIEWS, _MOST_VIEWS, _MOST_VIEWS_WITH_TIME = 4, 40, 160, 600
-_VIEWS_SHARE = 0.3  # of a time limit
+_VIEWS_SHARE = 0.4  # of a time limit
 _HELD_OUT_PIXELS = 100 * _USUAL_SIZE**2  # that are scored, unless that leaves fewer than `_MEASURED_MASKS` images
 _CANDIDATES = 16  # unlabelled images, among which the next to label is chosen
 _MOST_FIRST_SIZE = 224  # at which the encoder is opened to be measured. It is opened again for the tiles.
@@ -80,20 +81,27 @@ class SegmenterLearner(Learner[MaskSet]):
         placements, masks = placed_views(train.labelled, rows, model.network.branch.tiling, settings)
         views = encoded_views(train.store, placements, model.network.branch, job.inference)
 
-        folds = data.folds.merged(_HEADS)
+        folds = data.folds.merged(settings.folds)
         # With fewer, a head would miss too much of what there is to learn from.
-        holds_out = settings.holdout and len(folds) == _HEADS and all(np.setdiff1d(rows, fold).size for fold in folds)
-        allowed = [~np.isin(rows, fold) for fold in (folds if holds_out else [[]] * _HEADS)]
+        holds_out = settings.holdout and len(folds) == settings.folds
+        holds_out = holds_out and all(np.setdiff1d(rows, fold).size for fold in folds)
+        allowed = [~np.isin(rows, fold) for fold in (folds if holds_out else [[]] * settings.folds)]
         for head, is_allowed in zip(model.network.heads, allowed, strict=True):
             head.mean[:, 0, 0], head.scale[:, 0, 0] = views.standardising(is_allowed)
         batches = CropBatches(views, masks, allowed, len(model.classes), settings, job.fabric.device)
         frames = data.images_to_score + len(scored) + len(data.unlabelled or ()) + 4
         tiles = 2 * frames * area / masks[0].size  # as tiles overlap, and the heads take time too
         budget = job.budget and job.budget.less(REPORT_SECONDS + MARGIN * tiles * seconds_a_tile)
-        history = job.loop(SegmentationLoss(model.network.heads), batches, settings, budget).train()
+        loss = SegmentationLoss(model.network.heads, train.labelled.are_strokes)
+        history = job.loop(loss, batches, settings, budget).train()
         model.network.eval()
 
-        held_out = _held_out(model, data, [np.intersect1d(fold, scored) for fold in folds]) if holds_out else None
+        held_out = None
+        if holds_out:
+            heads = sum(head * np.isin(scored, fold) for head, fold in enumerate(folds))
+            held_out = tuned_and_scored(
+                model, train.labelled.subset(scored), np.array(heads), data.folds.groups[scored]
+            )
         report = partial(segmenter_report, model, data, len(np.unique(rows)), history, held_out)
         return Fitted(model=model, held_out=held_out, report=report)
 
@@ -104,8 +112,9 @@ class SegmenterLearner(Learner[MaskSet]):
         encoder = resized_encoder(self.encoder, settings, tiling.tile * tiling.stride)
         with seeded(settings.seed, 1):
             branch = TiledBranch(Branch(encoder, self.stages, "map"), tiling)
-            network = SegmentationNetwork(branch, len(self.task.classes), _HEADS)
-        return Segmenter(self.task, network, scale=store.scale, inference=self.job.inference)
+            network = SegmentationNetwork(branch, len(self.task.classes), settings.folds)
+        sides = TrainingSides.of([mask.size for mask in data.train.labelled.masks])
+        return Segmenter(self.task, network, sides, scale=store.scale, inference=self.job.inference)
 
     def _seconds_a_tile(self, model: Segmenter, data: TrainingData[MaskSet]) -> float:
         """Return the encoder's pace if there is a time limit. Without one, nothing depends on the machine."""
@@ -118,7 +127,7 @@ class SegmenterLearner(Learner[MaskSet]):
         count = int(np.clip(_VIEWS_AN_IMAGE * len(train), _LEAST_VIEWS, _MOST_VIEWS))
         if budget:
             affordable = _VIEWS_SHARE * broadcast(budget.left) / seconds_a_tile
-            count = int(np.clip(affordable, _HEADS, min(4 * count, _MOST_VIEWS_WITH_TIME)))
+            count = int(np.clip(affordable, settings.folds, min(4 * count, _MOST_VIEWS_WITH_TIME)))
         count = settings.cached_views or count
         has_class = train.shares > 0
         weights = (has_class / has_class.sum(axis=0).clip(min=1)).sum(axis=1)
@@ -140,18 +149,12 @@ def _size(train: MaskSet, settings: SegmentSettings) -> int:
             is_edge = (first != second) & (first != NO_LABEL) & (second != NO_LABEL)  # that of a stroke says nothing
             outlines += np.bincount(np.append(first[is_edge], second[is_edge]), minlength=NO_LABEL) / sides[-1]
     original, present = float(np.median(sides)), areas > 0
-    needed = min(original, _LEAST_THICKNESS * (outlines[present] / (2 * areas[present])).max())
-    most = _MOST_SIZE_WITH_TIME if settings.time else _MOST_SIZE
-    if needed > 1.25 * most:
-        size = min(4096, round(needed))
-        warn(f"A class is so thin that it may be lost at {most} px. For more detail, give --size {size}.")
-    return round(np.clip(needed, min(_USUAL_SIZE, _MOST_ZOOM * original), most))
-
-
-def _held_out(model: Segmenter, data: TrainingData[MaskSet], folds: list[np.ndarray]) -> Evaluation[MaskSet]:
-    """Return the evaluation of each fold by the head that has not seen it."""
-    train, rows = data.train.labelled, np.concatenate(folds)
-    counts = np.concatenate([model.counts(train.subset(fold), [head]) for head, fold in enumerate(folds) if len(fold)])
-    scores = score(train.subset(rows), counts, data.folds.groups[rows], len(model.classes), cross_validated=True)
-    heads = np.repeat(np.arange(len(folds)), list(map(len, folds)))
-    return Evaluation(train.subset(rows), {"counts": counts, "head": heads}, scores)
+    thinness = (outlines[present] / (2 * areas[present])).max()  # the side of the frame, in that class's thickness
+    needed = min(original, _LEAST_THICKNESS * thinness)
+    size = np.clip(needed, min(_USUAL_SIZE, _MOST_ZOOM * original), _MOST_SIZE)
+    if (settings.time or 0) >= _AMPLE_SECONDS:
+        size = np.clip(min(_AMPLE_ZOOM * original, _AMPLE_THICKNESS * thinness), size, _AMPLE_ZOOM * size)
+    if needed > 1.25 * size:
+        better = min(4096, round(needed))
+        warn(f"A class is so thin that it may be lost at {size:.0f} px. For more detail, give --size {better}.")
+    return round(size)

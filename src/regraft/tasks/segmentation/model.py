@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from regraft.core.processes import gather_objects, process_count, rank
-from regraft.core.progress import progress
+from regraft.core.progress import progress, say_once
 from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
+from regraft.data.images.items import Item
+from regraft.data.images.reader import Decoded, UnreadableError
 from regraft.data.masks.mask_set import MaskSet
 from regraft.features.tiled import TiledBranch
 from regraft.networks.runtime.inference import Inference
@@ -21,6 +23,7 @@ from regraft.tasks.drawing import Drawing
 from regraft.tasks.entry import Split
 from regraft.tasks.fitted_model import FittedModel, readable_outputs
 from regraft.tasks.segmentation.drawing import drawn
+from regraft.tasks.segmentation.large_images import TrainingSides, mask_of_wider_scene
 from regraft.tasks.segmentation.network import SegmentationNetwork
 from regraft.tasks.segmentation.scores import SegmentationScores, counts_of, score
 from regraft.tasks.segmentation.task import MaskPrediction, Segmentation, mask_from
@@ -41,15 +44,23 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
     export_tolerance = 5e-3  # of the worst among all cells
 
     def __init__(
-        self, task: Segmentation, network: SegmentationNetwork, *, scale: DepthScale, inference: Inference
+        self,
+        task: Segmentation,
+        network: SegmentationNetwork,
+        sides: TrainingSides,
+        *,
+        scale: DepthScale,
+        inference: Inference,
     ) -> None:
+        self.training_sides = sides
         cut = network.branch.branch.stages[-1]
         super().__init__(task, network, head="pixels", cut=cut, scale=scale, inference=inference)
 
     def run(self, images: ImageSet, draw: bool = False, heads: Sequence[int] | None = None) -> Iterator[Outputs | str]:
         network = self.network
         work = partial(network.in_strips, heads=heads or range(len(network.heads)))
-        for result in network.branch.each_frame(images, self.scale, self.inference, network, work):
+        results = network.branch.each_frame(images, self.scale, self.inference, network, work)
+        for item, result in zip(images.items, results, strict=True):
             if isinstance(result, str):
                 yield result
                 continue
@@ -57,30 +68,38 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
             if not batch.isfinite().all():
                 raise self.damaged()
             probabilities = batch[0].cpu().numpy()
-            outputs: Outputs = {"probabilities": probabilities, "size": image.size, "doubt": float(doubts[0])}
-            if draw:
-                outputs["drawing"] = Drawing(drawn(image, mask_from(probabilities, image.size), self.classes))
-            yield outputs
+            try:
+                mask = self._mask(item, image, probabilities)
+            except UnreadableError as error:
+                yield str(error)
+                continue
+            outputs: Outputs = {"probabilities": probabilities, "mask": mask, "doubt": float(doubts[0])}
+            yield outputs | ({"drawing": Drawing(drawn(image, mask, self.classes))} if draw else {})
+
+    def _mask(self, item: Item, image: Decoded, probabilities: np.ndarray) -> np.ndarray:
+        if (sides := self.training_sides).is_far_larger(image.size):
+            mask = mask_of_wider_scene(item.content(), image, self.network, sides, self.scale, self.inference)
+            if mask is not None:
+                say_once("Images that show a wider scene than the training images are read in tiles, at their scale.")
+                return mask
+        return mask_from(probabilities, image.size)
 
     def evaluation(self, split: Split[MaskSet]) -> Evaluation[MaskSet]:
-        counts = self.counts(split.labelled)
-        scores = score(split.labelled, counts, groups_of(split.store), len(self.classes))
-        return Evaluation(split.labelled, {"counts": counts}, scores)
-
-    def counts(self, labelled: MaskSet, heads: Sequence[int] | None = None) -> np.ndarray:
-        """Return the `counts_of` each image, without keeping any mask. The processes of a run share the work."""
-        rows, own = np.arange(rank(), len(labelled), process_count()), {}
+        """No mask is kept, only its counts. The processes of a run share the work."""
+        labelled, own = split.labelled, []
+        rows = np.arange(rank(), len(labelled), process_count())
         with progress("Predicting", len(rows)) as advance:
-            for row, mask in zip(rows, self.masks(labelled.images.subset(rows), heads), strict=True):
-                own[row] = counts_of(labelled.labels(row), mask, len(labelled.classes))
+            for row, mask in zip(rows, self.masks(labelled.images.subset(rows)), strict=True):
+                own.append(counts_of(labelled.labels(row), mask, len(labelled.classes)))
                 advance(1)
         parts = gather_objects(own)
-        return np.stack([parts[row % len(parts)][row] for row in range(len(labelled))])
+        counts = np.stack([parts[row % len(parts)][row // len(parts)] for row in range(len(labelled))])
+        scores = score(labelled, counts, groups_of(split.store), len(self.classes))
+        return Evaluation(labelled, {"counts": counts}, scores)
 
     def masks(self, images: ImageSet, heads: Sequence[int] | None = None) -> Iterator[np.ndarray]:
         for item, result in zip(images.items, self.run(images, heads=heads), strict=True):
-            outputs = readable_outputs(item.name, result)
-            yield mask_from(outputs["probabilities"], outputs["size"])
+            yield readable_outputs(item.name, result)["mask"]
 
     @property
     def frame(self) -> tuple[int, int]:
@@ -97,10 +116,9 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
         return {"width": self.frame[0], "height": self.frame[1]}
 
     def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        network = self.network
-        return network.branch.to_json() | {
-            "head": {"name": self.head, "count": len(network.heads)}
-        }, network.state_dict()
+        head = {"name": self.head, "count": len(self.network.heads)}
+        config = self.network.branch.to_json() | {"head": head, "training_sides": self.training_sides._asdict()}
+        return config, self.network.state_dict()
 
     @classmethod
     def from_contents(
@@ -115,4 +133,7 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
             raise ValueError(f"there cannot be {heads} heads")
         network = SegmentationNetwork(TiledBranch.from_json(config), len(task.classes), heads)
         network.load_state_dict(weights)
-        return cls(task, network, scale=scale, inference=inference)
+        sides = TrainingSides(**config["training_sides"])
+        if not 1 <= sides.median <= sides.largest:
+            raise ValueError(f"there can be no {sides}")
+        return cls(task, network, sides, scale=scale, inference=inference)

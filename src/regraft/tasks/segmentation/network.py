@@ -27,11 +27,13 @@ class PixelHead(nn.Module):
 
     mean: Tensor  # of each channel of the patches
     scale: Tensor
+    offsets: Tensor  # of each class's logit, which are set after training
 
     def __init__(self, channels: int, classes: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("scale", torch.ones(channels, 1, 1))
+        self.register_buffer("offsets", torch.zeros(classes, 1, 1))
         self.dropout = nn.Dropout2d(_DROPOUT)
         self.linear = nn.Conv2d(channels, classes, 1)
         nn.init.zeros_(self.linear.weight)
@@ -54,7 +56,7 @@ class PixelHead(nn.Module):
         """Return the logits, as (images, classes, rows, columns) of cells."""
         fine = self.of_pixels(4 * (pixels - 0.45))
         enlarged = F.interpolate(coarse, fine.shape[2:], mode="bilinear")
-        return self.of_both(fine + enlarged[:, :_WIDTH]) + enlarged[:, _WIDTH:]
+        return (self.of_both(fine + enlarged[:, :_WIDTH]) + enlarged[:, _WIDTH:]).float() + self.offsets
 
 
 class SegmentationNetwork(nn.Module):
@@ -69,13 +71,13 @@ class SegmentationNetwork(nn.Module):
         probabilities = self._each(self._coarse(frames), frames, range(len(self.heads))).mean(dim=0)
         return {"probabilities": probabilities}
 
-    def in_strips(self, frames: Tensor, heads: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def in_strips(self, frames: Tensor, heads: Sequence[int], pixels: int = _PIXELS_A_STRIP) -> tuple[Tensor, Tensor]:
         """Return the probabilities by some of the heads, and the share of each frame on which those disagree.
 
         The strips overlap by more than the heads see, so the result is that of `forward`, in bounded memory.
         """
         coarse, stride = self._coarse(frames), self.branch.tiling.stride
-        margin, step = math.ceil(_REACH / stride) + 1, max(1, _PIXELS_A_STRIP // frames.shape[3] // stride)
+        margin, step = math.ceil(_REACH / stride) + 1, max(1, pixels // frames.shape[3] // stride)
         strips, disputed = [], []
         for start in range(0, coarse.shape[2], step):
             low, high = max(0, start - margin), start + step + margin
@@ -84,6 +86,12 @@ class SegmentationNetwork(nn.Module):
             strips.append(each.mean(dim=0))
             disputed.append((each - strips[-1]).abs().sum(dim=2).mean(dim=0) / 2)
         return torch.cat(strips, dim=2), torch.cat(disputed, dim=1).mean(dim=(1, 2))
+
+    def strangeness(self, tile: Tensor) -> Tensor:
+        """Return how far a tile's patches are from those of training: the Fréchet distance, channel by channel."""
+        mean, scale = (self.heads[0].get_buffer(name) for name in ("mean", "scale"))
+        spreads, means = torch.std_mean((self.branch.of_tiles(tile) - mean) * scale, dim=(2, 3), correction=0)
+        return (means.square() + (spreads - 1).square()).mean()
 
     def _coarse(self, frames: Tensor) -> Tensor:
         def encode(tiles: Tensor) -> Tensor:
@@ -94,4 +102,4 @@ class SegmentationNetwork(nn.Module):
 
     def _each(self, coarse: Tensor, frames: Tensor, heads: Sequence[int]) -> Tensor:
         parts = coarse.chunk(len(self.heads), dim=1)
-        return torch.stack([self.heads[n](parts[n], frames).float().softmax(dim=1) for n in heads])
+        return torch.stack([self.heads[n](parts[n], frames) for n in heads]).softmax(dim=2)

@@ -1,11 +1,13 @@
 """The report of `fit`, for a segmenter."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 
+from regraft.core.errors import quoted
 from regraft.core.text import counted, percent
 from regraft.data.images.reader import Decoded, read_all
 from regraft.data.masks.mask_set import MaskSet
@@ -16,8 +18,8 @@ from regraft.report.page import Report, Section, Table
 from regraft.tasks.learner import TrainingData
 from regraft.tasks.segmentation.drawing import class_colour, is_background, overlaid
 from regraft.tasks.segmentation.model import Segmenter
-from regraft.tasks.segmentation.scores import iou, points
-from regraft.tasks.task import Evaluation
+from regraft.tasks.segmentation.scores import SegmentationScores, iou, points
+from regraft.tasks.task import Evaluation, images_of
 from regraft.train.loop import History
 
 _PICTURE_SIDE = 640
@@ -33,12 +35,9 @@ def segmenter_report(
     evaluation: Evaluation[MaskSet] | None,
 ) -> Report:
     kind, scores, sections = "test" if model.test else "held-out", model.test or model.validation, []
-    answer = "The accuracy of this model is unknown, as no image was held out."
+    lead = Report("The accuracy of this model is unknown, as no image was held out.", [])
     if evaluation and scores:
-        images = counted(scores.images, f"{kind} image")
-        answer = f"This model's masks have a mean IoU of {scores.mean_iou:.1%}, on {images}."
-        if scores.share_error is not None:
-            answer += f" A class's share of an image is off by {points(scores.share_error)} on average."
+        lead = _lead(scores, kind)
         reading = (
             "A class's IoU is the pixels that both the truth and the model give it, over those that either does: 100% "
             "is perfect. The error of its share is how far its percentage of an image is off, on average."
@@ -47,10 +46,31 @@ def segmenter_report(
         table = Table([name[0].upper() + name[1:] for name in header], rows)
         sections += [] if scores.lacking() else [Section("Classes", reading, table=table)]
         sections.append(_beside_truth(model, evaluation, kind))
-    sections += _to_label_next(model, data.unlabelled, held_out)
+    next_step, suggested = _to_label_next(model, data.unlabelled, held_out)
     reading = "The loss measures the mistakes during training, and should fall. The model is that of the last step."
-    sections.append(Section("Training", reading, curves([("", None, history)])))
-    return Report(answer, [*sections, _the_model(model, images_learnt)])
+    training = Section("Training", reading, curves([("", None, history)]))
+    sections += [*suggested, training, _the_model(model, images_learnt)]
+    return replace(lead, sections=sections, next_step=next_step)
+
+
+def _lead(scores: SegmentationScores, kind: str) -> Report:
+    if scores.are_of_strokes:
+        return Report("Strokes cannot show how good this model's masks are. Look at the pictures below.", [])
+    answer = f"This model's masks overlap the true ones by {scores.mean_iou:.0%}, on average over the classes (IoU)."
+    if scores.share_error is not None:
+        answer += f" A class's share of an image is typically off by {points(scores.share_error)}."
+    if not (scores.is_all_stated and scores.interval):
+        return Report(answer, [])  # the pipeline then says how many more images a figure needs
+    certainty = (
+        f"It was measured on {counted(scores.images, f'{kind} image')} that the model had not learnt from. "
+        "On others like them, expect {:.0%} to {:.0%}.".format(*scores.interval)
+    )
+    stated = {
+        name: own for name, own in scores.per_class.items() if not scores.lacking({images_of(name): own["images"]})
+    }
+    worst = min(stated, key=lambda name: stated[name]["iou"], default=None)
+    weakness = f"It does worst on {quoted(worst)}, with an overlap of {stated[worst]['iou']:.0%}." if worst else ""
+    return Report(answer, [], certainty=certainty, weakness=weakness)
 
 
 def _image_ious(evaluation: Evaluation[MaskSet]) -> np.ndarray:
@@ -86,25 +106,25 @@ def _beside_truth(model: Segmenter, evaluation: Evaluation[MaskSet], kind: str) 
 
 def _to_label_next(
     model: Segmenter, unlabelled: PixelStore | None, held_out: Evaluation[MaskSet] | None
-) -> list[Section]:
+) -> tuple[str, list[Section]]:
+    """Return the next step in a sentence, and the section that shows it."""
     if unlabelled:
         results: list[Any] = [each["doubt"] if isinstance(each, dict) else 0 for each in model.run(unlabelled.images)]
         images, rows = unlabelled.images, np.argsort(results)[::-1]
         captions = {row: [f"Disputed: {percent(results[row])}"] for row in rows[:_SUGGESTED]}
-        reading = (
-            f"Label {Path(images.items[rows[0]].name).name} next. Of {counted(len(images), 'unlabelled image')} that "
-            "were tried, the model's heads disagree most about these."
-        )
+        step = f"Label {Path(images.items[rows[0]].name).name} next, and fit again."
+        reading = f"Of {counted(len(images), 'unlabelled image')} that were tried, the model is least sure of these."
     elif held_out:
         images, ious = held_out.labelled.images, _image_ious(held_out)
         captions = {row: [f"Mean IoU {percent(ious[row])}"] for row in np.argsort(ious)[:_SUGGESTED]}
+        step = f"Label an image like {Path(images.items[ious.argmin()].name).name} next, and fit again."
         reading = (
-            f"Label an image like {Path(images.items[ious.argmin()].name).name} next. These training images went worst "
-            "when they were held out, so check their masks too. Given --unlabelled images, this names some of those."
+            "These training images went worst when they were held out, so check their masks too. "
+            "Given --unlabelled images, this names some of those."
         )
     else:
-        return []
-    return [Section("What to label next", reading, pictures=originals(images, captions, model.scale))]
+        return "Look at some answers with regraft predict --draw. Label the images that go worst, and fit again.", []
+    return step, [Section("What to label next", reading, pictures=originals(images, captions, model.scale))]
 
 
 def _the_model(model: Segmenter, images_learnt: int) -> Section:

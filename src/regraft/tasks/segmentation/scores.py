@@ -9,11 +9,9 @@ import scipy
 from PIL import Image
 
 from regraft.core.text import counted, percent
-from regraft.data.masks.mask_set import NO_LABEL, MaskSet
+from regraft.data.masks.mask_set import MOSTLY_LABELLED, NO_LABEL, MaskSet
 from regraft.tasks.statistics.intervals import mean_interval, widened_for_cross_validation
 from regraft.tasks.task import Figure, TaskScores, images_needed, images_of, parts_of_mean, with_interval
-
-_MOSTLY_LABELLED = 0.5  # of an image's pixels. With fewer, its true shares are unknown.
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,21 @@ class SegmentationScores(TaskScores):
     def __str__(self) -> str:
         return self.figures()[0][1]
 
+    @property
+    def are_of_strokes(self) -> bool:
+        return self.labelled_share < MOSTLY_LABELLED
+
     def all_figures(self) -> list[Figure]:
         images, parts = counted(self.images, "image"), parts_of_mean(self.per_class)
-        figures = [Figure("mean IoU", with_interval(percent, self.mean_iou, self.interval, images), parts)]
+        name = "mean IoU on the strokes alone" if self.are_of_strokes else "mean IoU"
+        figures = [Figure(name, with_interval(percent, self.mean_iou, self.interval, images), parts)]
         if self.share_error is not None:
             text = with_interval(points, self.share_error, self.share_error_interval, "mean over the classes")
             figures.append(Figure("error of a class's share of an image", text))
         return figures
 
     def all_caveats(self) -> list[str]:
-        if self.labelled_share >= _MOSTLY_LABELLED:
+        if not self.are_of_strokes:
             return []
         return [
             f"Only the {self.labelled_share:.1%} of the pixels that are labelled were scored. Strokes avoid the edges, "
@@ -106,7 +109,7 @@ def score(
     present, total = np.flatnonzero(counts[:, 1].any(axis=0)), counts.sum(axis=0)
     by_group = np.stack([counts[groups == group].sum(axis=0) for group in np.unique(groups)])
     ious, without_each = iou(total), iou(total - by_group)  # a class that one group holds alone falls to 0 without it
-    is_whole = labelled.shares.sum(axis=1) >= _MOSTLY_LABELLED
+    is_whole = labelled.shares.sum(axis=1) >= MOSTLY_LABELLED
     _, true, predicted = np.moveaxis(counts[is_whole] / counts[is_whole, 1:2].sum(axis=2, keepdims=True), 1, 0)
     errors, mean_iou, per_class = np.abs(predicted - true), float(ious[present].mean()), {}
     for place in present:

@@ -59,7 +59,7 @@ class Segmentation(Task[MaskSet]):
         return score(labelled, np.stack(counts), groups, len(self.classes))
 
     def row(self, file: str, outputs: Outputs) -> MaskPrediction:
-        mask = mask_from(outputs["probabilities"], outputs["size"])
+        mask = outputs["mask"]
         areas = pixels_of_classes(mask, len(self.classes)) / mask.size
         return MaskPrediction(file, dict(zip(self.classes, areas.round(8).tolist(), strict=True)), mask)
 
