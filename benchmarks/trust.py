@@ -20,8 +20,9 @@ import regraft
 from regraft.core.settings import EncoderSettings
 from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.encoders.opening import open_encoder
-from regraft.tasks.whole_image import fitting as fit_whole_images
-from regraft.tasks.whole_image.report import gathering as fit_report
+from regraft.report.page import Report
+from regraft.tasks.whole_image import learner
+from regraft.tasks.whole_image.report import gathering
 
 RUNS = Path("runs/trust")
 SEEDS = range(3)
@@ -152,12 +153,12 @@ def summary(runs):
 def without_repeated_work():
     """The encoder is opened and hashed once, and no page is drawn: none of these changes a figure."""
     stack, encoder = ExitStack(), open_encoder(EncoderSettings())
-    stack.enter_context(mock.patch.object(fit_whole_images, "open_encoder", lambda *_: encoder))
+    stack.enter_context(mock.patch.object(learner, "open_encoder", lambda *_: encoder))
     stack.enter_context(mock.patch.object(Encoder, "fingerprint", cache(Encoder.fingerprint)))
-    for name in ("write_fit_page", "learning_curve"):
-        stack.enter_context(mock.patch.object(fit_report, name))
-    stack.enter_context(mock.patch.object(fit_report, "saliency_of_store", lambda *_: (None, None)))
-    stack.enter_context(mock.patch.object(regraft.Model, "_write"))
+    stack.enter_context(mock.patch.object(gathering, "fit_page", lambda _: Report("", [])))
+    stack.enter_context(mock.patch.object(gathering, "learning_curve"))
+    stack.enter_context(mock.patch.object(gathering, "saliency_of_store", lambda *_: (None, None)))
+    stack.enter_context(mock.patch.object(regraft.Model, "write"))
     return stack
 
 

@@ -1,5 +1,6 @@
 """The manual's examples run, and its lists are complete."""
 
+import ast
 import re
 import shlex
 from dataclasses import fields
@@ -100,3 +101,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[target.name], re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_whatever_the_benchmarks_import_from_regraft_exists():
+    """They need real data and hours, so nothing else notices when a name that they use has moved."""
+    nodes = [node for path in ROOT.glob("benchmarks/*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("regraft")]
+    assert imports
+    for node in imports:
+        exec(ast.unparse(node), {})

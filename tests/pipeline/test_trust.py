@@ -112,7 +112,7 @@ def test_novelty_is_a_gaussian_processes_variance_also_with_a_group_left_out():
 
 def test_a_setting_without_effect_is_named(tmp_path, caplog):
     regraft.fit(*striped_set(2), epochs=3, drop_path=0.2, **TINY)
-    assert "no use for drop_path, epochs" in caplog.text
+    assert "no use for drop_path, epochs. Leave" in caplog.text  # the encoder and the size do count
     regraft.pretrain(*striped_set(2), out=tmp_path, epochs=1, queue_size=8, **TINY, **SMALL_PROJECTOR)
     assert "no use for queue_size" in caplog.text
 

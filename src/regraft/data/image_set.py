@@ -1,5 +1,6 @@
 """A list of images with their labels, before any of them is decoded."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -201,7 +202,7 @@ class ImageSet:
     def warn_of_skipped(self) -> None:
         """Warn of what was skipped, with a count and the first few names."""
         if self.skipped:
-            examples = some(f"{file} ({reason})" for file, reason in self.skipped)
+            examples = some(f"{file.removeprefix(self.origin + os.sep)} ({reason})" for file, reason in self.skipped)
             warn(f"Skipped {len(self.skipped):,} in {self.origin}: {examples}.")
 
 
