@@ -150,12 +150,11 @@ class DepthScale:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DepthScale":
         """Return the scale that `dataclasses.asdict` stored."""
-        version = int(stored.get("version", 1))
-        seen = stored.get("seen", {})
+        seen = stored["seen"]
         return cls(
             integers=_stored_range(stored["integers"]),
             floats=_stored_range(stored["floats"]),
-            version=version,
+            version=int(stored["version"]),
             seen=None if seen is None else {kind: Seen(*map(float, own)) for kind, own in dict(seen).items()},
         )
 
