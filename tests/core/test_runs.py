@@ -235,13 +235,13 @@ def test_one_changed_bit_in_the_weights_is_refused(model):
     content[-1000] ^= 1
     (model / "model.safetensors").write_bytes(content)
     for use in (regraft.load, opened):
-        with pytest.raises(RegraftError, match=r"damaged.*checksum.*Copy the whole folder again"):
+        with pytest.raises(RegraftError, match=r"damaged.*checksum.*Copy .*model again"):
             use(model)
 
 
 def test_a_model_without_a_checksum_opens_unless_its_weights_are_not_numbers(model):
     config = json.loads((model / "config.json").read_text())
-    del config["weights_sha256"]
+    del config["tensors_sha256"]
     (model / "config.json").write_text(json.dumps(config))
     regraft.load(model)
     weights = {name: tensor.clone() for name, tensor in weights_of(model).items()}

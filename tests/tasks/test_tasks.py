@@ -236,7 +236,7 @@ USES = {
         regraft.predict(model, images, sort_into=folder) and len(list(folder.rglob("*.png"))) >= model.test.images
     ),
     Ability.PROBABILITIES: lambda model, images, folder: (
-        f"p_{model.classes[0]}" in regraft.predict(model, images, probabilities=True)[0]
+        regraft.predict(model, images, probabilities=True)[0].keys() > {f"p_{model.classes[0]}"}
     ),
     Ability.SUGGEST: lambda model, images, folder: len(regraft.suggest(images, count=3, model=model)) == 3,
     Ability.EXPORT: lambda model, images, folder: (

@@ -74,14 +74,15 @@ def read_weights(path: Path, prefix: str = "") -> dict[str, Tensor]:
     # Read rather than mapped, because Windows cannot replace a file while it is mapped.
     content, config = (path if path.is_file() else current_file(path, WEIGHTS)).read_bytes(), read_config(path)
     stored = dict(sorted(load(content).items()))
+    damage = "its checksum differs"
     if "tensors_sha256" in config:
         is_intact = checksum_of(stored.values()) == config["tensors_sha256"]
     elif "weights_sha256" in config:  # of the whole file, which a file cannot hold of itself
         is_intact = hashlib.sha256(content).hexdigest() == config["weights_sha256"]
     else:
-        is_intact = not any(tensor.isnan().any() for tensor in stored.values())
+        is_intact, damage = not any(each.isnan().any() for each in stored.values()), "some weights are not numbers"
     if not is_intact:
-        raise SafetensorError("its values have changed")
+        raise SafetensorError(damage)
     return {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
 
 
