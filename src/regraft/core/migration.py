@@ -27,4 +27,6 @@ def migrated_model(config: dict[str, Any]) -> dict[str, Any]:
     if config["format"] < 4 and "preprocessing" in config:
         depth = {"version": 1, "seen": {}} | config["preprocessing"]["depth"]
         config["preprocessing"] = config["preprocessing"] | {"depth": depth}
+    if config["format"] < 4 and "tiling" in config:
+        config["tiling"] = config["tiling"] | {"keeps_area": 1}
     return config | {"format": MODEL_FORMAT}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ class Tiling:
     tile: int
     rows: int
     columns: int
+    # Whether other shapes are squeezed to the usual area. A stored memory of patches may have been learnt so.
+    keeps_area: int = field(default=0, repr=False, kw_only=True)
 
     @classmethod
     def planned(cls, size: int, aspect: float, stride: int) -> Self:
@@ -59,7 +61,7 @@ class Tiling:
     @property
     def usual_aspects(self) -> tuple[float, float]:
         """The least and the most width over height that get the usual frame, whose sides are whole patches."""
-        rounding = 1 + 1.5 / min(self.rows, self.columns)
+        rounding = math.exp(1 / self.tile + 0.05) if self.keeps_area else 1 + 1.5 / min(self.rows, self.columns)
         return self.columns / self.rows / rounding, self.columns / self.rows * rounding
 
     @property
@@ -79,7 +81,8 @@ class Tiling:
             return self.usual_frame
         elongation = max(aspect, 1 / aspect)
         short = max(self.tile, round(math.sqrt(self.rows * self.columns / elongation)))
-        sides = round(short * elongation) * self.stride, short * self.stride
+        long = max(short, self.rows * self.columns / short) if self.keeps_area else short * elongation
+        sides = round(long) * self.stride, short * self.stride
         return sides if aspect >= 1 else sides[::-1]
 
     def mapped(self, encode: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:

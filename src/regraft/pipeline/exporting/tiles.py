@@ -21,7 +21,7 @@ class GraphTiling(Tiling):
         aspect = (_number(width) / _number(height)).float().double()
         elongation = aspect.maximum(1 / aspect)
         short = (_number(self.rows * self.columns) / elongation).sqrt().round().maximum(_number(self.tile))
-        long = (short * elongation).round()
+        long = (short.maximum(self.rows * self.columns / short) if self.keeps_area else short * elongation).round()
         least, most = (torch.tensor(each, dtype=torch.float64) for each in self.usual_aspects)
         is_usual, is_wide = (least <= aspect) & (aspect <= most), aspect >= 1
         columns = torch.where(is_usual, self.columns, torch.where(is_wide, long.long(), short.long()))
