@@ -10,8 +10,10 @@ import pytest
 from helpers import (
     measured_set,
     require_default_encoder,
+    striped_set,
     tagged_set,
     write_classes,
+    write_clip,
     write_labelled,
     write_parts,
     write_scenes,
@@ -51,6 +53,7 @@ def blocks(page, language):
         "exporting.md",
         "distilling.md",
         "updating.md",
+        "serving.md",
         "studies.md",
     ],
 )
@@ -65,6 +68,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     write_scenes(tmp_path / "scenes" / "train", 2), write_scenes(tmp_path / "scenes" / "test", 1, seed=1)
     write_labelled(tmp_path / "tagged", *tagged_set(4)), write_labelled(tmp_path / "measured", *measured_set(4))
     write_parts(tmp_path / "parts" / "train", 3, 1), write_parts(tmp_path / "parts" / "test", 1, 1, seed=1)
+    if page == "serving.md":
+        write_clip(tmp_path / "walk.mp4", striped_set(1)[0])
     commands = [
         shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")
     ]

@@ -228,18 +228,29 @@ def test_a_table_names_frames_in_their_paths_or_by_a_time_and_may_label_a_whole_
             (images,) = open_splits(data, write_rows(tmp_path / "labels.csv", rows)).values()
             assert [item.name for item in images.items] == [f"{clip}#t=0", f"{clip}#t=1"]
             assert (images.class_names(), images.unused, images.skipped) == (["x", "x"], (), ())
+    for time in ("", "0:01", "nan", "-1"):
+        table = write_rows(tmp_path / "labels.csv", [*tables[1], ("a.mp4", time, "y")])
+        with pytest.raises(RegraftError, match=f"The time on .* 4 of .* is '{time}'"):
+            open_splits(clip, table)
+    (images,) = open_splits(clip, write_rows(tmp_path / "labels.csv", [*tables[1], ("a.mp4", "", "")])).values()
+    assert (len(images), len(images.skipped)) == (2, 1)
 
 
 def test_the_frames_of_a_clip_never_score_each_other(tmp_path, caplog):
-    rows = [("file", "label", "split")]
+    rows = [("file", "label", "split", "scene")]
     for kind, name in enumerate(CLASSES):
         for seed in range(2):
             clip = clip_of_class(tmp_path / "clips" / name / f"{seed}.mp4", kind, seed=seed)
-            rows += [(f"{clip}#t={time}", name, "test" if time == 2 else "train") for time in range(3)]
-    model = regraft.fit(tmp_path / "clips", labels=write_rows(tmp_path / "labels.csv", rows), **TINY)
+            rows += [
+                (f"{clip}#t={time}", name, "test" if time == 2 else "train", f"{clip} {time}") for time in range(3)
+            ]
+    table = write_rows(tmp_path / "labels.csv", rows)
+    model = regraft.fit(tmp_path / "clips", labels=table, group_column="scene", **TINY)
     assert model.test is None and "Left out 6 of the 6 test images" in caplog.text
     assert (model.validation.images, model.validation.images_needed["image"]) == (12, 10 - 6)
 
     model = regraft.fit(tmp_path / "clips", unlabelled=tmp_path / "clips", **TINY)
     assert (model.classes, model.validation.images, model.validation.images_needed["image"]) == (CLASSES, 18, 10 - 6)
     assert "is of a labelled clip, so there is nothing more" in caplog.text
+    with pytest.raises(RegraftError, match=r"3 images without a label.*--labels"):
+        regraft.fit(clip, **TINY)

@@ -83,7 +83,7 @@ def stated_groups(store: PixelStore) -> list[str]:
 
 
 def joint_groups(*stores: PixelStore, identical_only: bool = False) -> list[np.ndarray]:
-    """Return a number for each image of each store, which copies of one photo and images of one stated group share.
+    """Return a number for each image of each store, which is shared within a set of copies, a group or a clip.
 
     With `identical_only`, images that merely look alike are not taken for copies.
     """
@@ -91,10 +91,11 @@ def joint_groups(*stores: PixelStore, identical_only: bool = False) -> list[np.n
         groups = np.unique(np.concatenate([store.digests for store in stores]), axis=0, return_inverse=True)[1].ravel()
     else:
         groups = duplicate_groups(*stores)
-    first_of_group: dict[str, int] = {}
-    names = (name for store in stores for name in stated_groups(store))
-    firsts = [first_of_group.setdefault(name, row) if name else row for row, name in enumerate(names)]
-    groups = linked(groups, np.arange(len(groups)), np.array(firsts))
+    items = [item for store in stores for item in store.images.items]
+    for names in ([item.group for item in items], map(clip_of, items)):
+        first_of_group: dict[str, int] = {}
+        firsts = [first_of_group.setdefault(name, row) if name else row for row, name in enumerate(names)]
+        groups = linked(groups, np.arange(len(groups)), np.array(firsts))
     return np.split(groups, np.cumsum([len(store) for store in stores[:-1]], dtype=int))
 
 

@@ -16,8 +16,10 @@ import numpy as np
 from regraft.core.extras import require_extra
 from regraft.data.images.files import UnreadableError, starts_like_an_image
 
-CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts")
-CLIP_SUFFIXES += (".wmv", ".flv")
+CLIP_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv"),
+)
 SECONDS_BETWEEN_EXAMPLES = 1.0  # frames that are closer are too alike to be worth a label each
 
 # FFmpeg is handed an open file, and may open nothing itself. Nor may it take the file for a playlist.

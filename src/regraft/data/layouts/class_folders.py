@@ -28,10 +28,12 @@ _FILES_TO_JUDGE_BY = 200
 
 
 def read_one_image(request: Request) -> Splits | None:
-    """Return a file that is no table as one unlabelled image."""
+    """Return a file that is no table as one unlabelled image, or a clip as its frames."""
     path = request.path
     if path.is_dir():
         return None
+    if is_clip(str(path)):
+        return {"train": replace(as_frames(ImageSet.of(path, [ClipItem(str(path))], [None])), layout="one clip")}
     if not is_image(str(path)):
         raise RegraftError(f"{path} is not an image, a table or a Parquet file. If it is an archive, unpack it.")
     return {"train": replace(ImageSet.of(path, [FileItem(str(path))], [None]), layout="one image")}

@@ -1,8 +1,10 @@
 """A table that gives each image its label, and either names the image's file or holds the image itself."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from regraft.core.text import canonical
 from regraft.data.folders import walk
 from regraft.data.frames import as_frames
 from regraft.data.image_set import ImageSet, Skipped, Splits, divided
-from regraft.data.images.clips import CLIP_SUFFIXES, clip_and_time, is_clip
+from regraft.data.images.clips import CLIP_SUFFIXES, clip_and_time, frame_path, is_clip
 from regraft.data.images.items import ClipItem, FileItem
 from regraft.data.images.reader import is_image
 from regraft.data.layouts.request import Request
@@ -98,8 +100,8 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
         image, name = image_column(table, columns), os.path.basename(table.origin)
         own = read_labelling(table, image, columns) if labelled else without_labels(table)
         layouts[table.kind, own.columns_used].append(name)
-        names = _image_names(table, image)
-        has_times = names != table.texts(image)
+        names = _image_names(table, image, own.labels)
+        has_times = names != list(table.texts(image))
         unused += [each for each in own.unused if not (has_times and each.casefold() == "column 'time'")]
         are_cells |= own.are_cells
         for n, written in enumerate(names):
@@ -148,15 +150,26 @@ def read_tables(tables: Sequence[Table], folder: Path | None, columns: Columns, 
     return {split: as_frames(own) for split, own in splits.items()} if labelled else splits
 
 
-def _image_names(table: Table, image: int) -> list[str]:
+def _image_names(table: Table, image: int, labels: Sequence[str]) -> list[str]:
     """Return each row's image. A clip beside a `time`, as `predict` writes them, is the frame at that time."""
-    names, columns = table.texts(image), columns_called(table.header, "time")
-    if not columns:
-        return names
-    return [
-        f"{name}#t={time.replace(',', '.')}" if time and name.lower().endswith(CLIP_SUFFIXES) else name
-        for name, time in zip(names, table.texts(columns[0]), strict=True)
-    ]
+    names, columns = list(table.texts(image)), columns_called(table.header, "time")
+    times = table.texts(columns[0]) if columns else []
+    for row, text in enumerate(times if any(times) else ()):
+        if not names[row].lower().endswith(CLIP_SUFFIXES):
+            continue
+        seconds = math.nan
+        with suppress(ValueError):
+            seconds = float(text.replace(",", "."))
+        if 0 <= seconds < 1e9:
+            names[row] = frame_path(names[row], abs(seconds))
+        elif text or labels[row]:
+            raise RegraftError(
+                f"The time on {table.place(row)} of {table.origin} is {quoted(text)}. Write the seconds from the start "
+                "of the clip, such as 12.5. If the rows label whole clips, rename that column."
+            )
+        else:  # the row with the error of a cut clip
+            names[row] = ""
+    return names
 
 
 def _splits_by_folder(root: Path, images: Sequence[str]) -> dict[str, tuple[str, str]]:
