@@ -130,6 +130,10 @@ def redrawn_split(task: Path, labels: np.ndarray, random: np.random.Generator) -
 
 
 def accuracy(files, labels, train, scored, **settings):
+    return fitted_and_scored(files, labels, train, scored, **settings).validation.accuracy
+
+
+def fitted_and_scored(files, labels, train, scored, **settings):
     """The scored images go in as a validation split, which steers nothing and whose features are cached."""
     with tempfile.TemporaryDirectory() as folder:
         for split, rows in (("train", train), ("val", scored)):
@@ -137,4 +141,4 @@ def accuracy(files, labels, train, scored, **settings):
                 link = Path(folder, split, labels[row], f"{row}{Path(files[row]).suffix}")
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(Path(files[row]).resolve())
-        return regraft.fit(folder, **settings).validation.accuracy
+        return regraft.fit(folder, **settings)

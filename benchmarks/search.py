@@ -1,58 +1,82 @@
-"""`fit` with and without the search, on splits redrawn from each task's train/ and unlabelled/. No test image is read.
+"""What the search gains, and whether the accuracy that it states holds. No test image is read.
 
-The search gets all the time that it wants, but only the steps that it takes first: SigLIP, dropping a branch,
-the classes' names and self-training. It resumes from runs/search.
+Splits are redrawn from the first images of each class in a task's train/ and unlabelled/. The search gets all the time
+that it wants, but only for its first steps, whose features are extracted once. It resumes from runs/search.
 """
 
 from functools import cache, partial
 from unittest import mock
 
 import numpy as np
-from baselines import plain_probe
-from common import TASKS, accuracy, arguments, over_seeds, pool, record, redrawn_split
+from common import TASKS, arguments, fitted_and_scored, over_seeds, pool, record, redrawn_split
 
 from regraft.core.allocator import keep_freed_memory
+from regraft.data.folds import rank_within_runs
 from regraft.features.extraction import FeatureExtractor
+from regraft.networks.encoders.encoder import Encoder
+from regraft.tasks.whole_image import learner
 from regraft.tasks.whole_image.search import loop
 from regraft.tasks.whole_image.search.proposals import TIMED, encoders, names, pruning, self_training
 
-SEEDS = range(3)
-FIRST_STEPS = [*TIMED[:2], pruning.propose, names.propose, self_training.propose]
+FIRST_STEPS = [*TIMED[:4], pruning.propose, self_training.propose]  # up to DINOv2-B
 
 
-def measure(task, seed):
+def measure(task, images, has_unlabelled, seed):
     files, labels = pool(task)
-    train, unlabelled, scored = redrawn_split(task, labels, np.random.default_rng(seed))
-    half = np.concatenate([(own := train[labels[train] == name])[: -(-len(own) // 2)] for name in np.unique(labels)])
-    more = {"time": "1h", "unlabelled": files[unlabelled].tolist()}
+    by_class = np.argsort(labels, kind="stable")
+    first = by_class[np.argsort(rank_within_runs(labels[by_class]), kind="stable")[:images]]
+    split = redrawn_split(task, labels[first], np.random.default_rng(seed))
+    train, unlabelled, scored = (first[rows] for rows in split)
+    more = {"unlabelled": files[unlabelled].tolist()} if has_unlabelled else {}
+    scored, plain = scored if has_unlabelled else np.append(unlabelled, scored), []
+    with mock.patch.object(loop, "TIMED", [*FIRST_STEPS, lambda _, best: plain.append(best.value)]):
+        model = fitted_and_scored(files, labels, train, scored, time="1h", **more)
     return {
-        "probe": plain_probe(*([list(files[rows]), list(labels[rows])] for rows in (train, scored))),
-        "no flags": accuracy(files, labels, train, scored),
-        "search": accuracy(files, labels, train, scored, **more),
-        "half the labels": accuracy(files, labels, half, scored, **more),
+        "accuracy": model.validation.accuracy,
+        "stated": model.held_out.scores.accuracy,
+        "interval": model.held_out.scores.interval,
+        "not nested": plain[0],
+        "networks": [encoder.spec.origin for encoder in model.encoders],
+        "megabytes": sum(tensor.nbytes for tensor in model.contents()[1].values()) / 1e6,
     }
 
 
-def timed_once(seconds_per_image):
-    """Each encoder's pace is measured in the first fit, and not again in every later one."""
-    paces = {}
+def once(function, key):
+    """The function's result is kept from the first fit for all later ones."""
+    known = {}
 
-    def pace(extractor, branch, store):
-        if (name := branch.encoder.spec.origin) not in paces:
-            paces[name] = seconds_per_image(extractor, branch, store)
-        return paces[name]
+    def remembering(*values):
+        if key(*values) not in known:
+            known[key(*values)] = function(*values)
+        return known[key(*values)]
 
-    return pace
+    return remembering
 
 
 if __name__ == "__main__":
-    data, figures = arguments(__doc__).parse_args().data, {}
+    parser = arguments(__doc__)
+    parser.add_argument("--images", type=int, default=200, help="of each task")
+    parser.add_argument("--splits", type=int, default=10, help="half as many again have unlabelled images")
+    options = parser.parse_args()
     keep_freed_memory()
+    pace = once(FeatureExtractor.seconds_per_image, lambda _, branch, store: branch.encoder)
     with (
-        mock.patch.object(loop, "TIMED", FIRST_STEPS),
+        mock.patch.object(learner, "open_encoder", once(learner.open_encoder, lambda *_: None)),
         mock.patch.object(encoders, "open_encoder", cache(encoders.open_encoder)),
-        mock.patch.object(FeatureExtractor, "seconds_per_image", timed_once(FeatureExtractor.seconds_per_image)),
+        mock.patch.object(names, "caption_embeddings", once(names.caption_embeddings, tuple)),
+        mock.patch.object(Encoder, "round_to_float16", cache(Encoder.round_to_float16)),
+        mock.patch.object(Encoder, "fingerprint", cache(Encoder.fingerprint)),
+        mock.patch.object(FeatureExtractor, "seconds_per_image", pace),
     ):
-        for name in TASKS:
-            figures[name] = over_seeds(partial(measure, data / "tasks" / name), SEEDS, f"runs/search/{name}")
+        figures = {
+            arm: {
+                name: over_seeds(
+                    partial(measure, options.data / "tasks" / name, options.images, arm == "unlabelled"),
+                    range(splits),
+                    f"runs/search/{name} {arm}",
+                )
+                for name in TASKS
+            }
+            for arm, splits in (("labels alone", options.splits), ("unlabelled", options.splits // 2))
+        }
     record("search", figures)

@@ -136,6 +136,8 @@ class FeatureExtractor:
                     yield np.array([row]), found
                 else:
                     missing.append(row)
+            if not missing:
+                return
             if may_write:
                 cache.require_space(4 * len(missing) * sum(map(math.prod, branch.shapes)), "The cached features")
             for batch, computed in self._computed(branch, viewer, np.array(missing, np.int64), view, key):

@@ -28,6 +28,7 @@ from regraft.networks.encoders.lora import lora
 from regraft.networks.encoders.published import SIGLIP, published_file
 from regraft.networks.encoders.text_tower import caption_embeddings
 from regraft.networks.heads import PlainHead
+from regraft.tasks.whole_image import learner
 from regraft.tasks.whole_image.classification import Classification
 from regraft.tasks.whole_image.learners.ridge import NamePrior, candidate_of
 from regraft.tasks.whole_image.pseudo_labels import balanced_pseudo_labels
@@ -73,8 +74,8 @@ def test_unclear_lengths_of_time(text):
 
 def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path, monkeypatch):
     def another(context, best):
-        other = EncoderSettings(encoder="resnet10-narrow", scratch=True, size=16, seed=5)
-        return Proposal("another", 0, encoders.adding(context, best, other))
+        other = Branch(opened("resnet10-narrow", scratch=True, size=16, seed=5), context.branch.stages)
+        return Proposal("another", 0, lambda each: names.with_branches(context, each, [*each.branches, other]))
 
     chosen = [
         pooling.propose_cells,
@@ -119,6 +120,37 @@ def test_the_stated_accuracy_owes_nothing_to_what_the_search_chose(tmp_path, mon
     assert model.validation.loss > 1  # nor is it sure of itself: guessing gives log 3
 
 
+@pytest.mark.parametrize(("size", "is_kept"), [(32, True), (8, False)])
+def test_a_network_stays_only_if_it_sees_more(tmp_path, monkeypatch, size, is_kept):
+    """At 8 px the stripes are blurred, so such a network has nothing to add to the other."""
+
+    def another(context, best):
+        other = EncoderSettings(encoder="resnet10-slim", scratch=True, size=size)
+        return Proposal("another", 0, encoders.adding(context, best, other))
+
+    monkeypatch.setattr(loop, "TIMED", [another])
+    regraft.fit(*striped_set(8), out=tmp_path, time="1h", **TINY | {"size": 40 - size})
+    (branch,) = config_of(tmp_path)["branches"]
+    assert branch["encoder"]["size"] == 32
+    assert (branch["encoder"]["architecture"] == "resnet10-slim") == is_kept
+    assert "more time is unlikely to help" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("seconds", "size"), [(2000, 64), (300, 32)])
+def test_a_network_is_tried_on_smaller_images_where_time_is_short(photos, tmp_path, monkeypatch, seconds, size):
+    """The default network's weights are also stored in 16 bits, and the loaded model is the one that was scored."""
+    monkeypatch.setattr(FeatureExtractor, "seconds_per_image", lambda *_: 1.0)
+    for module in (learner, encoders):
+        monkeypatch.setattr(
+            module, "open_encoder", lambda own, *_: opened("resnet10-slim", scratch=True, size=own.size or 32)
+        )
+    monkeypatch.setattr(loop, "TIMED", [partial(encoders.propose, "other", sizes=(64, 32), cost=2, width=1)])
+    model = regraft.fit(photos, out=tmp_path, time=seconds)
+    assert re.search(rf"The network other at {size} px</td><[^>]*>kept", (tmp_path / "report.html").read_text())
+    assert weights_of(tmp_path)["branches.0.encoder.net.conv1.weight"].dtype == torch.float16
+    torch.testing.assert_close(regraft.load(tmp_path).network.state_dict(), model.network.state_dict(), rtol=0, atol=0)
+
+
 def test_cells_are_kept_where_position_matters_and_a_mirror_that_changes_the_label_is_not(tmp_path):
     random = np.random.default_rng(0)
     images = random.integers(0, 120, (40, 64, 64), np.uint8)
@@ -157,6 +189,13 @@ def test_ctrl_c_a_failure_and_a_lack_of_time_all_leave_the_best_so_far(
     assert "no time: it needs about 7200 s" in (tmp_path / "stopped" / "report.html").read_text()
     assert "goes on without RegraftError. Offline." in caplog.text
     assert "best so far" in caplog.text
+
+
+def test_a_search_that_lacks_time_says_how_much_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "TIMED", [lambda context, best: Proposal("a long step", 7200, lambda each: each)])
+    regraft.fit(*striped_set(3), out=tmp_path, time="1h", cut="pixels", size=8)
+    minutes = re.search(r"--time (\d+)m, the search could also try a long step", (tmp_path / "report.html").read_text())
+    assert 120 < int(minutes[1]) < 140
 
 
 def test_more_labels_than_the_time_allows_are_sampled(monkeypatch, caplog):
@@ -238,7 +277,8 @@ def test_names_are_a_prior_only_where_held_out_images_show_that_they_help(tmp_pa
     captions = torch.linalg.solve(features.T.cov() + 0.1 * features.var(dim=0).mean() * torch.eye(256), centres.T).T
     monkeypatch.setattr(names, "caption_embeddings", lambda texts: captions.roll(0 if names_help else 1, dims=0))
     monkeypatch.setattr(names, "SIGLIP", str(pretrained))
-    monkeypatch.setattr(loop, "TIMED", [names.propose, self_training.propose])
+    again = forced(partial(pooling.propose_view, "plain"))  # a later change of the branches keeps the names
+    monkeypatch.setattr(loop, "TIMED", [names.propose, again, self_training.propose])
     train, test = noisy_patterns(5, 1), noisy_patterns(60, 2)
     arguments = {"encoder": pretrained, "unlabelled": noisy_patterns(20, 3)[0]}
     plain, searched = regraft.fit(*train, **arguments), regraft.fit(*train, time="1h", **arguments)

@@ -175,6 +175,12 @@ class Encoder(nn.Module):
                 nn.Module.train(module, False)
         return self
 
+    def round_to_float16(self) -> None:
+        """Round every matrix of weights to values that 16 bits hold exactly, so that it is stored at half the size."""
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                parameter.data.copy_(parameter.data.half())
+
     def fingerprint(self) -> str:
         """Return a hash that is equal for encoders that compute the same features."""
         spec = self.spec

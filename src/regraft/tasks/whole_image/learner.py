@@ -74,6 +74,8 @@ class WholeImageLearner(Learner[ImageSet]):
             extractor=FeatureExtractor(self.job.inference, remember=True),
             images_to_score=data.images_to_score,
         )
+        if context.budget and self.of_head.is_closed_form:
+            context.compacted(self.encoder)
         context = _within_budget(context)
         # What the search may want costs nothing in the same pass.
         context.features(

@@ -180,7 +180,7 @@ class Model(FittedModel[RowT, ScoresT]):
             "head": {"name": self.head, **network.ood_detector.to_json()},
             "preprocessing": {"size": network.size},
         }
-        return config, {_stored_name(name): tensor for name, tensor in network.state_dict().items()}
+        return config, {_stored_name(name): _compact(name, tensor) for name, tensor in network.state_dict().items()}
 
     @classmethod
     def from_contents(
@@ -210,6 +210,12 @@ def head_on(branches: Sequence[Branch], name: str, outputs: int, drop_path: floa
     """Return a new head of that name that reads every stage of the branches. `drop_path` acts only in training."""
     shapes = [shape for branch in branches for shape in branch.shapes]
     return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches), drop_path))
+
+
+def _compact(name: str, tensor: Tensor) -> Tensor:
+    """Return an encoder's matrix in 16 bits if that loses nothing."""
+    is_matrix = name.startswith("branches.") and tensor.ndim > 1
+    return half if is_matrix and torch.equal((half := tensor.half()).float(), tensor) else tensor
 
 
 def _stored_name(name: str) -> str:

@@ -85,6 +85,15 @@ class FitContext(Job[FitSettings]):
     def seconds_per_image(self, *branches: Branch) -> float:
         return sum(self.extractor.seconds_per_image(branch, self.train) for branch in branches)
 
+    def compacted(self, encoder: Encoder) -> Encoder:
+        """Return an encoder for the search, with 16-bit weights unless the user has named it.
+
+        They are rounded before any feature is read, so the stored model is exactly the one that was validated.
+        """
+        if "encoder" not in self.pinned:
+            encoder.round_to_float16()
+        return encoder
+
     def seconds_left(self) -> float:
         """Return the rest of the time limit by the first process's clock, so that all processes plan alike."""
         assert self.budget is not None
@@ -126,5 +135,6 @@ class FitResult:
     branch_weights: Sequence[float] = (1.0,)
     history: History = field(default_factory=list)
     attempts: Sequence[Attempt] = ()
+    outlook: str = ""  # a sentence on whether a longer search would help
     was_interrupted: bool = False
     kept: Kept | None = None

@@ -57,6 +57,11 @@ class NamePrior(NamedTuple):
     def __call__(self, features: Features) -> Tensor:
         return self.head(tensors([features[self.place]]))
 
+    @property
+    def directions(self) -> Tensor:
+        """Its weights on the stage's channels as they are before standardising, as (classes, channels)."""
+        return self.head.classifier.weight / self.head.get_buffer("standardise.0.spread")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Candidate:
@@ -73,6 +78,12 @@ class Candidate:
     @property
     def error(self) -> float:
         return self.probe.ridge.error_of(self.out_of_fold)
+
+    @property
+    def image_errors(self) -> Tensor:
+        """The weighted squared error of each held-out image."""
+        probe = self.probe
+        return (probe.weights * (probe.targets - self.out_of_fold).square().sum(dim=1))[probe.folds.validated]
 
     @property
     def value(self) -> float | None:
@@ -232,6 +243,6 @@ def _kept(context: FitContext, candidate: Candidate, optimism: Tensor | None) ->
     if arrays["is_adapted"].any():  # the features alone cannot give these scores again
         arrays["out_of_fold"] = candidate.out_of_fold.numpy()
     if prior := candidate.name_prior:
-        arrays["name_prior"] = (prior.head.classifier.weight / prior.head.get_buffer("standardise.0.spread")).numpy()
+        arrays["name_prior"] = prior.directions.numpy()
         arrays["name_prior_stage"] = np.array(prior.place)
     return Kept(stores, arrays)

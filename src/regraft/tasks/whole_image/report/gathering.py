@@ -56,6 +56,7 @@ def gathered_report(
         evaluation=evaluation,
         stage_scores=result.stage_scores,
         attempts=result.attempts,
+        outlook=result.outlook,
         history=result.history,
         doubts=doubts,
         learning_curve=learning_curve(context, result),

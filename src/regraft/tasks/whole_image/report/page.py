@@ -117,7 +117,8 @@ def _attempts(results: FitResults) -> list[Section]:
     ]
     reading = (
         "Each row changes the best model so far. A change is kept if it brings the answers for held-out images closer "
-        "to the truth. That is a finer measure than the figure shown, so the two can disagree."
+        "to the truth. That is a finer measure than the figure shown, so the two can disagree. These figures "
+        f"flatter a little, as the choices were made on them; those above do not. {results.outlook}"
     )
     table = Table(("Tried", "Outcome", "Seconds", f"Held-out {task.metric_name}"), rows, 2)
     return [Section("What was tried", reading, table=table)]

@@ -59,6 +59,7 @@ class FitResults:
     evaluation: Evaluation[Any] | None  # on the test images if there are any, and else on the held-out ones
     stage_scores: dict[str, CVScore]
     attempts: Sequence[Attempt]
+    outlook: str
     history: History
     doubts: Sequence[Doubt]
     learning_curve: Sequence[CurvePoint]

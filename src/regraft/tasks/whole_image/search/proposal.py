@@ -31,6 +31,13 @@ class Proposal(NamedTuple):
     is_nested: bool = True
 
 
+class OutOfTimeError(Exception):
+    """A proposal needs more time than is left."""
+
+    def __init__(self, seconds: float, spare: float) -> None:
+        self.seconds, self.lacking = seconds, seconds - spare
+
+
 Propose = Callable[[FitContext, Candidate], Proposal | None]  # None where the change does not apply
 
 
@@ -43,6 +50,11 @@ def is_clearly_higher(errors: Tensor, baseline: Tensor, standard_errors: float) 
     """Return whether the same images' errors have risen, on average, by more than so many standard errors."""
     rise = errors - baseline
     return lowest([float(-standard_errors * rise.std() / len(rise) ** 0.5), float(-rise.mean())]) == 1
+
+
+def is_worth_its_size(larger: Candidate, smaller: Candidate) -> bool:
+    """Return whether more networks lower the error by more than its noise, which is one standard error."""
+    return is_clearly_higher(smaller.image_errors, larger.image_errors, standard_errors=1)
 
 
 def has_room_to_gain(context: FitContext, best: Candidate) -> bool:
@@ -58,6 +70,11 @@ def spare_seconds(context: FitContext, best: Candidate) -> float:
     """Return the time that is left once finishing with this candidate is allowed for."""
     pace = context.seconds_per_image(*best.branches)
     return context.seconds_left() - finishing_seconds(context, pace, width_of(best))
+
+
+def require_time(context: FitContext, best: Candidate, seconds: float) -> None:
+    if context.budget and seconds > (spare := spare_seconds(context, best)):
+        raise OutOfTimeError(seconds, spare)
 
 
 def adding_seconds(

@@ -18,17 +18,17 @@ from regraft.tasks.whole_image.search.proposals import (
 QUICK: Sequence[Propose] = [self_training.propose]
 TIMED: Sequence[Propose] = [
     pooling.propose_cells,
-    partial(encoders.propose, SIGLIP, size=224, cost=2.9, width=3840),
-    partial(encoders.propose, "facebook/dinov2-base", size=224, cost=3.2, width=3840),
-    partial(encoders.propose, "resnet50.a1_in1k", size=160, cost=0.35, width=3904),
-    partial(encoders.propose_large, "facebook/dinov2-large", size=224, cost=11, width=5120),
+    partial(encoders.propose, SIGLIP, sizes=(224, 160), cost=2.9, width=3840),
+    names.propose,  # before any rival network, which must beat SigLIP with the names
+    partial(encoders.propose, "facebook/dinov2-base", sizes=(224, 154), cost=3.2, width=3840),
+    partial(encoders.propose, "resnet50.a1_in1k", sizes=(160,), cost=0.7, width=3904),
+    partial(encoders.propose_large, "facebook/dinov2-large", sizes=(224,), cost=11, width=5120),
     partial(pooling.propose_view, "turned"),
     partial(pooling.propose_view, "zoomed"),
     partial(pooling.propose_view, "mirrored"),
     encoders.propose_larger,
     pruning.propose,
-    # From here on the branches are settled. The prior belongs to one of them, and the rest must beat the result.
-    names.propose,
+    # From here on the branches are settled, and the rest must beat the result.
     other_heads.propose_patches,
     other_heads.propose_fine_tuning,
     # These two come last. What they add has seen every label, so nothing can be cross-validated on top of it.

@@ -128,4 +128,4 @@ def adapted_branch(context: FitContext, best: Candidate, rows: np.ndarray, plan:
         head = torch.nn.Sequential(projector, torch.nn.Linear(projector.out_features, task.output_count))
         objective = Supervised(encoder, head, torch.ones(len(store.images.classes)), loss=task.loss(store.images))
         Loop(objective, views, settings, context.fabric, budget=budget).train()
-    return Branch(encoder, encoder.stages, is_adapted=True)
+    return Branch(context.compacted(encoder), encoder.stages, is_adapted=True)

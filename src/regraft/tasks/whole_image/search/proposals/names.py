@@ -1,6 +1,7 @@
 """The classes' names as a prior, through the text tower of an encoder that has learnt from captions."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from regraft.core.text import printable
+from regraft.features.branch import Branch
 from regraft.features.extraction import tensors
 from regraft.networks.encoders.encoder import POOLED
 from regraft.networks.encoders.published import SIGLIP
@@ -15,7 +17,7 @@ from regraft.networks.encoders.text_tower import caption_embeddings
 from regraft.networks.heads import standardising_head
 from regraft.tasks.learner import OPERATIONS_A_SECOND
 from regraft.tasks.whole_image.learners.context import FitContext, lowest
-from regraft.tasks.whole_image.learners.ridge import Candidate, NamePrior
+from regraft.tasks.whole_image.learners.ridge import Candidate, NamePrior, candidate_of
 from regraft.tasks.whole_image.search.proposal import Proposal
 
 _STRENGTHS = (0.05, 0.1, 0.15, 0.2)  # the spread of the prior's scores, beside targets of 0 and 1
@@ -30,6 +32,12 @@ def propose(context: FitContext, best: Candidate) -> Proposal | None:
     captions = cache(lambda: caption_embeddings([f"a photo of {name}" for name in names]))
     seconds = _OPENING_SECONDS + len(names) * _OPERATIONS_A_NAME / OPERATIONS_A_SECOND
     return Proposal("reading the classes' names", seconds, lambda each: _with_names(context, each, captions()))
+
+
+def with_branches(context: FitContext, candidate: Candidate, branches: Sequence[Branch]) -> Candidate:
+    """Return the candidate on other branches. It goes on reading the names if it did, and if SigLIP is among them."""
+    plain, prior = candidate_of(context, replace(candidate.probe, offsets=None), branches), candidate.name_prior
+    return (prior and _with_names(context, plain, prior.directions)) or plain
 
 
 def _place_of_siglip(candidate: Candidate) -> int | None:

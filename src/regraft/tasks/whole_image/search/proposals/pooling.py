@@ -1,8 +1,9 @@
 """Other ways of pooling the same encoder's features: by region, or over more views of each image."""
 
 from regraft.tasks.whole_image.learners.context import FitContext
-from regraft.tasks.whole_image.learners.ridge import Candidate, candidate_of
+from regraft.tasks.whole_image.learners.ridge import Candidate
 from regraft.tasks.whole_image.search.proposal import Proposal, adding_seconds, reserved_seconds
+from regraft.tasks.whole_image.search.proposals.names import with_branches
 
 _LEAST_GAIN_OF_A_VIEW = 0.02  # it is high because a view makes every prediction slower
 
@@ -14,7 +15,7 @@ def propose_cells(context: FitContext, best: Candidate) -> Proposal | None:
         return None
     seconds = adding_seconds(context, best, 0, branch.shapes)
     return Proposal(
-        "noting where in the picture things are", seconds, lambda each: candidate_of(context, each.probe, [branch])
+        "noting where in the picture things are", seconds, lambda each: with_branches(context, each, [branch])
     )
 
 
@@ -29,6 +30,6 @@ def propose_view(view: str, context: FitContext, best: Candidate) -> Proposal:
             each.changed(views=[*each.views, view]) if each.encoder is leader.encoder else each
             for each in candidate.branches
         ]
-        return candidate_of(context, candidate.probe, branches)
+        return with_branches(context, candidate, branches)
 
     return Proposal(f"a second look at each image, {view}", seconds, run, _LEAST_GAIN_OF_A_VIEW)
