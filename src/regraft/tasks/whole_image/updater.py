@@ -28,9 +28,11 @@ from regraft.tasks.entry import first_rows_of
 from regraft.tasks.learner import Attempt, Fitted, TrainingData, Updater
 from regraft.tasks.whole_image.learner import QUICK_UNLABELLED
 from regraft.tasks.whole_image.learners.context import MOST_IMAGES_FOR_CELLS, FitContext, with_best_encoding
+from regraft.tasks.whole_image.learners.probe import Probe
 from regraft.tasks.whole_image.learners.ridge import Candidate, NamePrior, candidate_of, finish
 from regraft.tasks.whole_image.report.gathering import gathered_report
 from regraft.tasks.whole_image.search.proposals import self_training
+from regraft.tasks.whole_image.task import CVScore
 
 
 class _KeptFeatures(FeatureExtractor):
@@ -64,6 +66,10 @@ class _UpdateContext(FitContext):
     def branch(self) -> Branch:
         """The run has the features of no other stages than the model's."""
         return self.first.changed(stages=[stage for stage in self.first.stages if stage == base_stage(stage)])
+
+    def stage_scores(self, probe: Probe) -> dict[str, CVScore]:
+        """The first report has compared the stages, and an update chooses none."""
+        return {}
 
 
 class WholeImageUpdater(Updater):

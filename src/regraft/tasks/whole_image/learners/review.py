@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.features.extraction import tensors
 from regraft.features.ridge import USUAL_PENALTY
+from regraft.networks.heads import standardising_head
 from regraft.tasks.whole_image.learners.context import FitContext, FitResult
 from regraft.tasks.whole_image.learners.probe import Probe
 
 _STIFF_PENALTY = 1.0  # so that one wrong label does not drag its neighbours along
+_MOST_IMAGES_TO_INVERT = 2500
 _DRAWS = 8
 _CURVE_POINTS = 6
 _SMALLEST_SHARE = 0.05
@@ -36,7 +39,12 @@ def doubtful_labels(context: FitContext, result: FitResult) -> list[Doubt]:
     rows = np.flatnonzero(probe.folds.validated)
     if not len(rows):
         return []
-    scores = probe.fit_head(result.frozen_features, penalties=[_STIFF_PENALTY])[1].out_of_fold
+    if len(images) <= _MOST_IMAGES_TO_INVERT:  # for one penalty, that is several times quicker than a decomposition
+        stages = tensors(result.frozen_features)
+        embeddings = standardising_head(stages, 1).embed(stages)
+        scores = probe.ridge.fit_kernel(embeddings @ embeddings.T, _STIFF_PENALTY)[0]
+    else:
+        scores = probe.fit_head(result.frozen_features, penalties=[_STIFF_PENALTY])[1].out_of_fold
     targets = probe.targets
     if len(rows) < len(scores):
         scores, targets = scores[rows], targets[rows]
