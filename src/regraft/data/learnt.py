@@ -24,7 +24,7 @@ from regraft.data.store import PixelStore
 
 _FORMAT = 1
 _OWNER_ONLY = 0o600
-_NOTES, _NOTES_AN_IMAGE = 1_000_000, 100  # bytes
+_NOTES, _NOTES_AN_IMAGE = 100_000, 100  # bytes
 _PARTS = ("features", "answers")
 
 

@@ -208,7 +208,7 @@ def _with_scores(
 
 def _with_changes(own: Callable[[Evaluation[Any] | None], Report], changes: Changes, evaluation: Any) -> Report:
     report, (header, rows) = own(evaluation), changes.table()
-    reading = " ".join(changes.summary()) + " Old images are shown blurred, as the run keeps no more of them."
+    reading = " ".join([*changes.summary(), "Pictures of old images are blurred or left out below."])
     if rows:
         reading += " The table scores the same old images, held out, before → after."
     table = Table([name.capitalize() for name in header], rows[:_LISTED_CLASSES]) if rows else None

@@ -35,7 +35,8 @@ class Bags:
     def __init__(self, images: Iterable[Tensor], counts: Sequence[int], stage_widths: Sequence[int]) -> None:
         self.counts = np.array(counts)
         self._starts = np.concatenate([[0], self.counts.cumsum()])
-        self._values = torch.from_numpy(cache.scratch_array((self.counts.sum(), sum(stage_widths)), np.float16))
+        self.values = cache.scratch_array((self.counts.sum(), sum(stage_widths)), np.float16)  # not scaled
+        self._values = torch.from_numpy(self.values)
         for start, patches in zip(self._starts[:-1], images, strict=True):
             self._values[start : start + len(patches)] = patches
         variances = self._values[:: len(self._values) // 5000 + 1].float().var(dim=0, correction=0)
@@ -71,6 +72,13 @@ class Sample(NamedTuple):
         owners = np.repeat(rows, [len(patches) for patches in images])
         weights = torch.cat([self.weights, torch.ones(len(owners))])
         return Sample(torch.cat([self.patches, *images]), np.append(self.owners, owners), weights)
+
+    def subset(self, places: np.ndarray) -> "Sample":
+        return Sample(self.patches[torch.tensor(places)], self.owners[places], self.weights[torch.tensor(places)])
+
+    def joined(self, other: "Sample") -> "Sample":
+        patches, weights = torch.cat([self.patches, other.patches]), torch.cat([self.weights, other.weights])
+        return Sample(patches, np.append(self.owners, other.owners), weights)
 
     def coreset(self, seed: int, size: int = MEMORY_SIZE) -> "Sample":
         """Return a memory that covers these patches, rare ones too.

@@ -107,7 +107,7 @@ class AnomalyDistillation(Distillation[PatchTargets]):
             memory_size=_MEMORY_SIZE,
             was_shown=np.isin(groups, groups[self._shown_rows(data)]),
         )
-        model, held_out, _ = fit_anomaly_model(context)
+        model, held_out, *_ = fit_anomaly_model(context)
         labels = counted(len(data.train), "label")
         return Student(
             model=model, held_out=held_out, history=history, encoder_learnt=targets.counts, head_learnt=labels

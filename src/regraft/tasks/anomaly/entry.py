@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from regraft.core.errors import RegraftError, look_up, some
-from regraft.core.progress import warn
+from regraft.core.progress import say, warn
 from regraft.core.settings import FitSettings
 from regraft.data.copies.duplicates import joint_groups
 from regraft.data.folds import groups_of
 from regraft.data.image_set import ImageSet
+from regraft.data.store import PixelStore
 from regraft.tasks.alarm import normal_class
-from regraft.tasks.anomaly.labels import DEFECT, AnomalyLabels
-from regraft.tasks.entry import Ability, OneLabelEntry, Split, first_rows_of
+from regraft.tasks.anomaly.labels import DEFECT, AnomalyLabels, with_normal_class
+from regraft.tasks.entry import MOST_COPIES, Ability, OneLabelEntry, Split, first_rows_of, identical_rows
 
-_HEADS = ("patches", "memory", "whole")
+HEADS = ("patches", "memory", "whole")
 LEAST_DEFECTS = 3  # for a head that learns from them
-_MOST_COPIES = 4
 
 
 def is_defect(images: ImageSet, normal: str) -> np.ndarray:
@@ -29,7 +29,7 @@ def is_defect(images: ImageSet, normal: str) -> np.ndarray:
 class AnomalyEntry(OneLabelEntry):
     def settings(self, pinned: Mapping[str, Any]) -> FitSettings:
         if "head" in pinned:
-            look_up("head for anomalies called", pinned["head"], dict.fromkeys(_HEADS))
+            look_up("head for anomalies called", pinned["head"], dict.fromkeys(HEADS))
         return super().settings(pinned)
 
     def for_training(self, train: ImageSet, settings: FitSettings) -> ImageSet:
@@ -84,10 +84,21 @@ class AnomalyEntry(OneLabelEntry):
             return certain
         return np.where(certain < 0, first_rows_of(2 * groups + defects, 2 * scored_groups + scored_defects), certain)
 
+    def for_updating(self, new: ImageSet, known: Sequence[str], normal: str | None) -> ImageSet:
+        assert normal is not None
+        images = self.labels.for_scoring(with_normal_class(new, known, normal), [normal]).with_classes(known)
+        if kinds := [name for name in images.classes if name not in known]:
+            say(f"Only '{normal}' is normal, so these count as defects: {some(kinds)}.")
+        return images
+
+    def successors(self, old: PixelStore, new: PixelStore) -> np.ndarray:
+        """A defect may look just like a normal image, so only an identical image is a correction."""
+        return identical_rows(new, old)
+
 
 def _are_all_alike(normal_groups: np.ndarray) -> bool:
     """On a tightly controlled line, all good parts can look like copies of one photo."""
-    return np.bincount(normal_groups, minlength=1).max() > max(_MOST_COPIES, len(normal_groups) / 2)
+    return np.bincount(normal_groups, minlength=1).max() > max(MOST_COPIES, len(normal_groups) / 2)
 
 
 ANOMALY = AnomalyEntry(
@@ -96,10 +107,13 @@ ANOMALY = AnomalyEntry(
     labels_needed="normal images, and any defects, as class folders or a label table",
     labels=AnomalyLabels(),
     needs_every_class=False,
-    abilities=frozenset({Ability.DISTILL, Ability.EXPORT, Ability.DRAW, Ability.SORT, Ability.THRESHOLD}),
+    abilities=frozenset(
+        {Ability.DISTILL, Ability.UPDATE, Ability.EXPORT, Ability.DRAW, Ability.SORT, Ability.THRESHOLD}
+    ),
     task="anomaly.task:Anomaly",
     model="anomaly.model:AnomalyModel",
     learner="anomaly.learner:AnomalyLearner",
+    updater="anomaly.updater:AnomalyUpdater",
     distillation="anomaly.distillation:AnomalyDistillation",
 )
 ENTRIES = (ANOMALY,)

@@ -51,6 +51,20 @@ class AnomalyLabels(LabelReader):
         return images.label_counts()
 
 
+def with_normal_class(images: ImageSet, known: Sequence[str], normal: str) -> ImageSet:
+    """Return new images without any label as normal ones, unless they could be meant as defects."""
+    if images.classes or images.unclear or not len(images):
+        return images
+    name = _folder_name(images).casefold()
+    could_be_defects = len(known) > 1 or name in _ANOMALY_NAMES or name.startswith(DEFECT)
+    if could_be_defects and name not in (normal.casefold(), *NORMAL_NAMES):
+        raise RegraftError(
+            f"It is unclear whether the images in {images.origin} are normal. Put them in a subfolder called "
+            f"'{normal}' if so, and defects in one of any other name."
+        )
+    return replace(images, labels=np.zeros(len(images), np.int64), classes=(normal,))
+
+
 def _using_masks(images: ImageSet) -> ImageSet:
     """Return the set with its masks no longer counted as skipped, and name those that match no image."""
     masks = [skip for skip in images.skipped if skip.reason in (MASK_FOLDER, MASK_FILE)]

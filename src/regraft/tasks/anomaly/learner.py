@@ -3,7 +3,7 @@
 1. Choose the resolution, and a first batch of as many images as there is room for the patches of (`_plan`).
 2. Fit the heads to that batch, and keep the best by its out-of-fold scores (`_candidates`, `heads.py`).
 3. Score all other images as they stream by, and merge the normal ones into the memory (`_streamed`).
-4. Set the threshold on scores from heads that have neither learnt from the image nor been chosen on it (`_finished`).
+4. Set the threshold on scores from heads that have neither learnt from the image nor been chosen on it (`_concluded`).
 """
 
 import math
@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from regraft.core.budget import Budget
@@ -36,13 +37,14 @@ from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.alarm import operating_point
 from regraft.tasks.anomaly.entry import LEAST_DEFECTS
 from regraft.tasks.anomaly.heads import Scorer, best_of, fit_scorers, nested_choices
+from regraft.tasks.anomaly.kept_patches import KeptPatches, patches_to_keep
 from regraft.tasks.anomaly.model import AnomalyModel
 from regraft.tasks.anomaly.network import AnomalyNetwork
 from regraft.tasks.anomaly.report import anomaly_report
 from regraft.tasks.anomaly.task import Anomaly
 from regraft.tasks.fitted_model import THUMBNAIL_SIDE
-from regraft.tasks.learner import OPERATIONS_A_SECOND, REPORT_SECONDS, Attempt, Fitted, Job, Learner, TrainingData
-from regraft.tasks.patch_bags import MEMORY_SIZE, SAMPLED_PATCHES, Bags
+from regraft.tasks.learner import OPERATIONS_A_SECOND, REPORT_SECONDS, Attempt, Fitted, Job, Kept, Learner, TrainingData
+from regraft.tasks.patch_bags import MEMORY_SIZE, SAMPLED_PATCHES, Bags, Sample
 from regraft.tasks.statistics.ranking import auroc
 from regraft.tasks.task import Evaluation
 
@@ -73,12 +75,14 @@ class AnomalyContext(Job[FitSettings]):
     images_to_score: int
     memory_size: int = MEMORY_SIZE
     was_shown: np.ndarray | None = None  # for an encoder that has been trained, whether it saw each image
+    kept: KeptPatches | None = None  # in an update, of the old images
 
 
 class AnomalyResult(NamedTuple):
     model: AnomalyModel
     out_of_fold: Evaluation[ImageSet]
     attempts: list[Attempt]
+    kept: Kept
 
 
 class _Plan(NamedTuple):
@@ -89,9 +93,10 @@ class _Plan(NamedTuple):
 class _Candidate(NamedTuple):
     scorer: Scorer
     branch: TiledBranch
+    bags: Bags
 
 
-class _HeldOut(NamedTuple):
+class HeldOut(NamedTuple):
     """A training image, as a head scores it that knows nothing of it."""
 
     row: int
@@ -117,41 +122,69 @@ class AnomalyLearner(Learner[ImageSet]):
             encoder=self.encoder,
             images_to_score=data.images_to_score,
         )
-        model, held_out, attempts = fit_anomaly_model(context)
-        return Fitted(model=model, held_out=held_out, report=partial(anomaly_report, model, attempts))
+        model, held_out, attempts, kept = fit_anomaly_model(context)
+        return Fitted(model=model, held_out=held_out, report=partial(anomaly_report, model, attempts), kept=kept)
 
 
 def fit_anomaly_model(context: AnomalyContext) -> AnomalyResult:
     original = typical_side(context.train.images)
     plan = _plan(context, original)
-    is_defect = context.task.is_defect(context.train.images)[plan.rows]
-    candidates = _candidates(context, plan)
+    candidates = _candidates(context, _branch_at(context, plan.size), plan.rows)
     finer = _Plan(min(original, _ZOOM * plan.size, _MOST_SIZE), plan.rows)
     if _is_worth_trying(context, finer, plan, candidates):
-        candidates += _candidates(context, finer)
-    rivals = np.stack([scorer.scores for scorer, _ in candidates])
-    best = candidates[best_of(rivals, is_defect)]
-    shrinking = original / math.sqrt(math.prod(best.branch.tiling.usual_frame))
+        candidates += _candidates(context, _branch_at(context, finer.size), plan.rows)
+    result = _concluded(context, plan.rows, candidates)
+    tiling = result.model.network.branch.tiling
+    shrinking = original / math.sqrt(math.prod(tiling.usual_frame))
     if shrinking > 1.25 * _ZOOM and not context.settings.size:
         cure = "Give a longer --time, or none" if original < _ZOOM * _MOST_SIZE else "Cut the images into pieces"
         warn(
             f"The images are read {shrinking:.1f} times smaller than they are, so a defect of under "
-            f"{shrinking * best.branch.tiling.stride / 3:.0f} px may be missed. {cure}."
+            f"{shrinking * tiling.stride / 3:.0f} px may be missed. {cure}."
         )
+    return result
+
+
+def refit_anomaly_model(context: AnomalyContext, branch: TiledBranch) -> AnomalyResult:
+    """Fit the heads again on a model's own branch. New images get as much of the first batch as old ones."""
+    assert context.kept is not None
+    at_hand = np.flatnonzero(context.kept.is_at_hand)
+    strata = (context.folds.strata + 2 * np.isin(np.arange(len(context.train)), list(context.kept.bags)))[at_hand]
+    room = _batch_size(math.prod(branch.tiling.usual_frame))
+    rows = at_hand[sample_by_class(strata, room, context.settings.seed, least_a_class=1)]
+    return _concluded(context, rows, _candidates(context, branch, rows))
+
+
+def _concluded(context: AnomalyContext, rows: np.ndarray, candidates: list[_Candidate]) -> AnomalyResult:
+    """Choose among the candidates of the first batch, add the other images, and set the threshold."""
+    is_defect = context.task.is_defect(context.train.images)[rows]
+    rivals = np.stack([each.scorer.scores for each in candidates])
+    best = candidates[best_of(rivals, is_defect)]
     attempts = [
         Attempt(
             "{}, at {}×{} px".format(_DESCRIPTIONS[scorer.name], *branch.tiling.usual_frame),
             "kept" if scorer is best.scorer else "not clearly better",
             score=auroc(scorer.scores, is_defect),
         )
-        for scorer, branch in candidates
+        for scorer, branch, _ in candidates
     ]
-    held_out = []
-    for place, choice in enumerate(nested_choices(rivals, is_defect, context.folds.subset(plan.rows))):
-        chosen = candidates[choice]
-        held_out.append(_held_out(context, chosen, plan.rows[place], chosen.scorer.patch_scores[place]))
-    held_out += _streamed(context, plan, best)
-    return AnomalyResult(*_finished(context, best, held_out), attempts)
+    held_out, optimism = [], context.kept.optimism if context.kept else np.zeros(len(context.train))
+    for place, choice in enumerate(nested_choices(rivals, is_defect, context.folds.subset(rows))):
+        chosen, row = candidates[choice], rows[place]
+        held_out.append(_held_out(context, chosen, row, chosen.scorer.patch_scores[place] - optimism[row]))
+        if chosen.branch is not best.branch:  # an update cannot make that choice again, so it needs the difference
+            optimism[row] = best.scorer.scores[place] - chosen.scorer.scores[place]
+    more, memory = _streamed(context, rows, best)
+    head = best.scorer.head
+    unscaled = memory._replace(patches=memory.patches / head.scales)
+    kept = Kept([context.train], patches_to_keep(best.bags, rows, context.folds.strata, unscaled, optimism))
+    model, evaluation = thresholded_model(context, AnomalyNetwork(best.branch, head), best.scorer.name, held_out + more)
+    return AnomalyResult(model, evaluation, attempts, kept)
+
+
+def _batch_size(pixels: int) -> int:
+    """Return how many frames of that area there is room for the patches of."""
+    return min(_FIRST_BATCH, max(_IMAGES_BEFORE_DETAIL, _FIRST_BATCH * _USUAL_SIZE**2 // pixels))
 
 
 def _plan(context: AnomalyContext, original: int) -> _Plan:
@@ -164,7 +197,7 @@ def _plan(context: AnomalyContext, original: int) -> _Plan:
         count = int(pixels / size**2) - scored
         if count < min(len(context.train), _LEAST_IMAGES):
             warn("--time is too short for one pass over the fewest images that will do, so this run takes longer.")
-    count = min(count, _FIRST_BATCH, max(_IMAGES_BEFORE_DETAIL, _FIRST_BATCH * _USUAL_SIZE**2 // size**2))
+    count = min(count, _batch_size(size**2))
     strata = context.folds.strata if context.was_shown is None else context.folds.strata + 2 * context.was_shown
     return _Plan(size, sample_by_class(strata, max(count, _LEAST_IMAGES), context.settings.seed, least_a_class=1))
 
@@ -185,27 +218,30 @@ def _is_worth_trying(context: AnomalyContext, finer: _Plan, plan: _Plan, candida
     if not context.budget or context.settings.size or finer.size < 1.25 * plan.size or len(candidates) < 2:
         return False
     is_defect = context.task.is_defect(context.train.images)[plan.rows]
-    if any((auroc(scorer.scores, is_defect) or 0) >= _ROOM_TO_GAIN for scorer, _ in candidates):
+    if any((auroc(each.scorer.scores, is_defect) or 0) >= _ROOM_TO_GAIN for each in candidates):
         return False
     pixels = (len(context.train) + context.images_to_score) * finer.size**2
     return pixels <= _affordable_pixels(context, context.budget)
 
 
-def _candidates(context: AnomalyContext, plan: _Plan) -> list[_Candidate]:
-    settings, train, folds = context.settings, context.train.subset(plan.rows), context.folds.subset(plan.rows)
+def _branch_at(context: AnomalyContext, size: int) -> TiledBranch:
+    stages = patch_stages(context.encoder, context.settings.cut)
+    tiling = Tiling.planned(size, float(np.median(context.train.aspects)), patch_side(context.encoder, stages[0]))
+    return TiledBranch(Branch(_at_size(context, tiling.tile * tiling.stride), stages, "map"), tiling)
+
+
+def _candidates(context: AnomalyContext, branch: TiledBranch, rows: np.ndarray) -> list[_Candidate]:
+    settings, train, folds = context.settings, context.train.subset(rows), context.folds.subset(rows)
     is_defect = context.task.is_defect(train.images)
     heads = ["patches", "memory"] if len(np.unique(folds.groups[is_defect])) >= LEAST_DEFECTS else ["memory"]
-    stages = patch_stages(context.encoder, settings.cut)
-    tiling = Tiling.planned(plan.size, float(np.median(context.train.aspects)), patch_side(context.encoder, stages[0]))
-    encoder = _at_size(context, tiling.tile * tiling.stride)
-    branch = TiledBranch(Branch(encoder, stages, "map"), tiling)
-    say("Reading {} at {}×{} px.".format(counted(len(train), "image"), *tiling.usual_frame))
+    verb = "Comparing {}, old and new," if context.kept else "Reading {}"
+    say("{} at {}×{} px.".format(verb.format(counted(len(train), "image")), *branch.tiling.usual_frame))
     with progress("Extracting patches", len(train)) as advance:
         counts = [math.prod(branch.grid(aspect)) for aspect in train.aspects]
-        bags = Bags(_patches(context, branch, plan.rows, advance), counts, branch.widths)
+        bags = Bags(_patches(context, branch, rows, advance), counts, branch.widths)
     heads = [context.pinned["head"]] if context.pinned.get("head") else heads
     scorers = fit_scorers(bags, is_defect, folds, heads, settings.seed, context.memory_size)
-    return [_Candidate(scorer, branch) for scorer in scorers]
+    return [_Candidate(scorer, branch, bags) for scorer in scorers]
 
 
 def _at_size(context: AnomalyContext, size: int) -> Encoder:
@@ -219,38 +255,51 @@ def _at_size(context: AnomalyContext, size: int) -> Encoder:
 def _patches(
     context: AnomalyContext, branch: TiledBranch, rows: np.ndarray, advance: Callable[[int], object]
 ) -> Iterator[Tensor]:
-    images = context.train.images.subset(rows)
+    kept = context.kept.bags if context.kept else {}
+    images = context.train.images.subset(rows[~np.isin(rows, list(kept))])
     results = branch.each_frame(images, context.train.scale, context.inference, branch, branch)
-    for result, item in zip(results, images.items, strict=True):
-        if isinstance(result, str):
-            raise RegraftError(f"{item.name} cannot be read ({result}). Restore or remove it.")
+    for row in rows.tolist():
+        if row in kept:
+            patches = torch.tensor(kept[row])
+        elif isinstance(result := next(results), str):
+            name = context.train.images.items[row].name
+            raise RegraftError(f"{name} cannot be read ({result}). Restore or remove it.")
+        else:
+            patches = result[1][0]
         advance(1)
-        yield result[1][0].float().cpu()
+        yield patches.float().cpu()
 
 
-def _held_out(context: AnomalyContext, candidate: _Candidate, row: int, patch_scores: Tensor) -> _HeldOut:
+def _held_out(context: AnomalyContext, candidate: _Candidate, row: int, patch_scores: Tensor) -> HeldOut:
     grid = candidate.branch.grid(context.train.aspects[row])
-    return _HeldOut(row, float(candidate.scorer.head.pooled(patch_scores)), patch_scores.reshape(grid).numpy())
+    return HeldOut(row, float(candidate.scorer.head.pooled(patch_scores)), patch_scores.reshape(grid).numpy())
 
 
-def _streamed(context: AnomalyContext, plan: _Plan, best: _Candidate) -> list[_HeldOut]:
+def _streamed(context: AnomalyContext, first: np.ndarray, best: _Candidate) -> tuple[list[HeldOut], Sample]:
     """Merge the normal images that the first batch lacks into the head's memory, a few at a time.
 
     Each image is first scored by the memory so far, less its own group. Return those scores, except in the groups
-    that the head was fitted to.
+    that the head was fitted to, and the memory.
     """
-    (scorer, branch), train, groups, seed = best, context.train, context.folds.groups, context.settings.seed
-    is_defect, is_new = context.task.is_defect(train.images), ~np.isin(groups, groups[plan.rows])
-    head, memory = scorer.head, scorer.memory._replace(owners=plan.rows[scorer.memory.owners])
+    (scorer, branch, _), train, groups, seed = best, context.train, context.folds.groups, context.settings.seed
+    is_defect, is_new = context.task.is_defect(train.images), ~np.isin(groups, groups[first])
+    head, memory = scorer.head, scorer.memory._replace(owners=first[scorer.memory.owners])
     is_remembered = ~is_defect & (has_memory := not head.pools_all)
-    rows = np.random.default_rng(seed).permutation(np.setdiff1d(np.flatnonzero(is_new | is_remembered), plan.rows))
+    is_streamed = is_new | is_remembered
+    if kept := context.kept:
+        is_streamed &= kept.is_at_hand
+        if has_memory and (is_normal := is_remembered[kept.memory.owners]).any():
+            old = kept.memory.subset(is_normal)
+            memory = memory.joined(old._replace(patches=old.patches * head.scales)).coreset(seed, context.memory_size)
+            head.memory = memory.patches
+    rows = np.random.default_rng(seed).permutation(np.setdiff1d(np.flatnonzero(is_streamed), first))
     if len(rows) and context.budget:
         affordable = _affordable_pixels(context, context.budget) / math.prod(branch.tiling.usual_frame)
         if len(rows) > (count := max(0, int(affordable) - context.images_to_score)):
-            rows, used = rows[:count], len(plan.rows) + count
+            rows, used = rows[:count], len(first) + count
             warn(f"--time allows only {used:,} of the {len(train):,} images. Give a longer one, or none, to use all.")
     if not len(rows):
-        return []
+        return [], memory
 
     say(f"Reading {counted(len(rows), 'further image')}.")
     held_out, step = [], max(1, SAMPLED_PATCHES // (branch.tiling.rows * branch.tiling.columns))
@@ -266,12 +315,15 @@ def _streamed(context: AnomalyContext, plan: _Plan, best: _Candidate) -> list[_H
                 memory = memory.coreset(seed + number, context.memory_size)
             if has_memory:
                 head.memory = memory.patches
-    return held_out
+    return held_out, memory
 
 
-def _finished(context: AnomalyContext, best: _Candidate, held_out: list[_HeldOut]) -> tuple[AnomalyModel, Evaluation]:
-    task, train, network = context.task, context.train, AnomalyNetwork(best.branch, best.scorer.head)
-    model = AnomalyModel(task, network, head=best.scorer.name, scale=train.scale, inference=context.inference)
+def thresholded_model(
+    context: AnomalyContext, network: AnomalyNetwork, head: str, held_out: list[HeldOut]
+) -> tuple[AnomalyModel, Evaluation]:
+    """Return the model with its threshold set, and its outputs and metrics on the held-out images."""
+    task, train = context.task, context.train
+    model = AnomalyModel(task, network, head=head, scale=train.scale, inference=context.inference)
     if context.was_shown is not None:  # those would look more normal to it than new ones
         held_out = [each for each in held_out if not context.was_shown[each.row]]
     held_out = sorted(held_out, key=lambda each: each.row)

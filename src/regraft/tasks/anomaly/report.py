@@ -10,6 +10,7 @@ from PIL import Image
 from regraft.core.errors import quoted
 from regraft.core.text import counted, percent
 from regraft.data.image_set import ImageSet
+from regraft.data.images.items import are_learnt
 from regraft.data.images.reader import Decoded, read_all
 from regraft.report.figures import picture
 from regraft.report.measures import network_name
@@ -81,7 +82,10 @@ def _advice(model: AnomalyModel, scores: AnomalyScores) -> tuple[str, str]:
         return "", "Try it on new parts with regraft predict, and see where it looks with --draw."
     images = f"{mistakes[worst]:,} of {counted(scores.per_class[worst]['images'], 'image')} of {quoted(worst)}"
     if worst.casefold() == model.classes[0].casefold():
-        return f"It flags {images}.", "If the false alarms below are too many, fit with a lower --false-alarms."
+        return (
+            f"It flags {images}.",
+            "If the false alarms below are too many, update with a lower --false-alarms.",
+        )
     return (
         f"It misses {images}.",
         "Add defects like the missed ones below, or trade false alarms for them with --recall.",
@@ -91,7 +95,8 @@ def _advice(model: AnomalyModel, scores: AnomalyScores) -> tuple[str, str]:
 def _heat_maps(
     model: AnomalyModel, evaluation: Evaluation[ImageSet], title: str, order: np.ndarray, among: np.ndarray, advice: str
 ) -> list[Section]:
-    rows, outputs = order[among[order]][:_SHOWN_PICTURES], evaluation.outputs
+    is_shown = among & ~are_learnt(evaluation.labelled.items)  # a stand-in is too blurred to show a fault
+    rows, outputs = order[is_shown[order]][:_SHOWN_PICTURES], evaluation.outputs
     items = evaluation.labelled.subset(rows).items
     pictures = []
     for row, item, image in zip(rows, items, read_all(items, _PICTURE_SIDE, model.scale, True), strict=True):

@@ -141,6 +141,7 @@ class Anomaly(Task[ImageSet]):
         recall, recall_interval = _share(is_flagged, is_defect, groups)
         false_alarms, false_alarms_interval = _share(is_flagged, ~is_defect, groups)
         defects = np.flatnonzero(is_defect)
+        maps = [outputs["map"][row] for row in defects] if "map" in outputs else []  # a run keeps none
         by_label = {name: is_flagged[labelled.labels == label] for label, name in enumerate(labelled.classes)}
         return AnomalyScores(
             images=len(labelled),
@@ -156,7 +157,7 @@ class Anomaly(Task[ImageSet]):
                 name: {"images": len(own), "flagged": int(own.sum())} for name, own in by_label.items() if len(own)
             },
             skipped=tuple(skip._asdict() for skip in labelled.skipped),
-            **localisation(labelled.subset(defects), [outputs["map"][row] for row in defects])._asdict(),
+            **(localisation(labelled.subset(defects), maps)._asdict() if maps else {}),
         )
 
     def held_out_metrics(
