@@ -20,8 +20,8 @@ from regraft.core.settings import DEFAULT_STUDENT
 from regraft.networks.encoders import published
 from regraft.networks.pooling import pooled_shape
 from regraft.research.diagnosis.channels import exciting_images
-from regraft.tasks.detection.design import DetectorDesign, pyramid_stages
-from regraft.tasks.detection.network import build_detector
+from regraft.tasks.detection.rcnn.design import DetectorDesign, pyramid_stages
+from regraft.tasks.detection.rcnn.network import build_detector
 
 RESNET = ("stem", "layer1", "layer2", "layer3", "layer4", "pooled")
 BLOCKS = ("block3", "block6", "block9", "block12", "pooled")

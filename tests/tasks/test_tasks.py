@@ -59,8 +59,9 @@ EXAMPLES = {
     "anomaly": Example(lambda folder, seed: write_parts(folder, 6, 3, seed), TINY, ["auroc", "recall", "false_alarms"]),
     "detection": Example(
         lambda folder, seed: write_scenes(folder, 4, seed),
-        TINY | {"size": 96, "epochs": 1, "pyramid_width": 8, "regions": 8, "proposals": 10},
-        ["box_ap", "mask_ap"],
+        TINY
+        | {"head": "light", "size": 64, "epochs": 1, "lr": 0.02, "batch_size": 4, "cached_views": 4, "most_objects": 6},
+        ["box_ap", "box_ap50", "count_error", "mask_ap"],
     ),
     "segmentation": Example(
         lambda folder, seed: write_painted(folder, 4, seed),

@@ -159,7 +159,7 @@ def test_an_encoder_on_mps_sees_no_channels_last_images():
 
 def test_roi_pooling_leaves_mps_and_keeps_its_gradients():
     pytest.importorskip("torchvision")
-    from regraft.tasks.detection.network import _RoIPooling
+    from regraft.tasks.detection.rcnn.network import _RoIPooling
 
     pooling = _RoIPooling(["layer1"], [4], cells=2)
     maps, boxes = torch.randn(1, 3, 8, 8, requires_grad=True), torch.tensor([[2.0, 2, 20, 30]])

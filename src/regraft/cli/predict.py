@@ -12,7 +12,8 @@ def predict(
     model: options.ModelFolder,
     images: Annotated[list[str], Argument(metavar="IMAGES...", help="Image files, clips, folders or Parquet.")],
     out: Annotated[
-        str | None, Option(metavar="FILE", help="In place of stdout: .csv or .jsonl; .json for a detector.")
+        str | None,
+        Option(metavar="FILE", help="In place of stdout: .csv or .jsonl. A detector: .json, or .csv for counts."),
     ] = None,
     every: options.Every = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Add p_NAME for each class or tag.")] = False,

@@ -53,6 +53,7 @@ class FitKeywords(TrainingKeywords, total=False):
     normal: str | int | None
     recall: float | None
     false_alarms: float | None
+    most_objects: int | None
     short_side: int | None
     training_short_sides: Sequence[int] | None
     pyramid_width: int | None

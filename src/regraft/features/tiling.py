@@ -28,6 +28,8 @@ class Tiling:
     columns: int
     # Whether other shapes are squeezed to the usual area. A stored memory of patches may have been learnt so.
     keeps_area: int = field(default=0, repr=False, kw_only=True)
+    # The percentage by which an image may be stretched to get the usual frame.
+    stretch: int = field(default=0, repr=False, kw_only=True)
 
     @classmethod
     def planned(cls, size: int, aspect: float, stride: int) -> Self:
@@ -62,6 +64,7 @@ class Tiling:
     def usual_aspects(self) -> tuple[float, float]:
         """The least and the most width over height that get the usual frame, whose sides are whole patches."""
         rounding = math.exp(1 / self.tile + 0.05) if self.keeps_area else 1 + 1.5 / min(self.rows, self.columns)
+        rounding = max(rounding, 1 + self.stretch / 100)
         return self.columns / self.rows / rounding, self.columns / self.rows * rounding
 
     @property

@@ -55,7 +55,7 @@ def export(
         The path that was written.
 
     Raises:
-        RegraftError: `out` exists, the model is a detector, the ONNX file would not answer as `predict` does, or it
+        RegraftError: `out` exists, the model is an R-CNN, the ONNX file would not answer as `predict` does, or it
             loses more than one point on `images`.
 
     >>> import regraft

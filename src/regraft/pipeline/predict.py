@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TextIO, TypedDict, Unpack, overload
 
@@ -16,7 +15,6 @@ from regraft.pipeline.sorting import Sorter
 from regraft.tasks.drawn_clips import DRAWN_CLIP
 from regraft.tasks.entry import Ability
 from regraft.tasks.fitted_model import FittedModel, RowT
-from regraft.tasks.timed_rows import with_times
 
 if TYPE_CHECKING:
     from regraft.tasks import types
@@ -70,7 +68,8 @@ def predict(
     Args:
         model: A model, or its folder or file.
         images: Files, folders, Parquet, clips of video, or images in memory.
-        out: A file to write the rows to as well: .csv or .jsonl, or .json for a detector.
+        out: A file to write the rows to as well: .csv or .jsonl. For a detector, .json for its objects, or .csv for
+            a row of counts for each image, which are then the rows that come back.
         every: The time between the frames of a clip that are used, such as "0.5s". By default all are.
         probabilities: Give each row as a dictionary, with `p_NAME` for the probability of each class or tag.
         draw: A new folder, for each image with its heat map, boxes or mask. An anomaly model adds STEM.npy.
@@ -147,15 +146,14 @@ class PredictionStream:
         sorter = None if sort_into is None else Sorter(sort_into, images, task)
         if sorter:
             images = sorter.images
-        if probabilities:
-            images = open_images(images)
-            rows = with_times(starmap(task.record, fitted.each_image(images, folder)), images)
-        else:
-            rows = fitted.rows(images, folder)
+        is_by_record = probabilities or Path(out or "").suffix.lower() in task.entry.record_formats
+        rows: Iterator[Any] = fitted.records(images, folder) if is_by_record else fitted.rows(images, folder)
         if masks is not None:
             rows = self._saving_masks(rows, _empty_folder(masks, "--masks"))
         self.rows = sorter.copying(rows) if sorter else rows
-        self._path = None if out is None else new_file(out, self._task.entry.row_formats, overwrite)
+        self._path = (
+            None if out is None else new_file(out, task.entry.row_formats + task.entry.record_formats, overwrite)
+        )
 
     def _saving_masks(self, rows: Iterator[Any], folder: Path) -> Iterator[Any]:
         for row in rows:

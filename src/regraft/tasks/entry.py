@@ -81,6 +81,7 @@ class TaskEntry(Generic[Labelled]):
     row_formats: tuple[str, ...] = (".csv", ".jsonl")  # that `predict` writes: the usual one first, the JSON one last
     # Whether the layout alone calls for this task. An entry that has this is otherwise chosen only by --task.
     is_inferred: Callable[[LabelledData], bool] | None = None
+    record_formats: tuple[str, ...] = ()  # that it writes too, with the task's `record` of each image for rows
     # The classes that need torch, each as "module:Class" below `regraft.tasks`. They are imported on first use.
     task: str
     model: str

@@ -19,6 +19,7 @@ from regraft.data.folds import groups_of
 from regraft.data.frames import has_clips
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
+from regraft.data.images.reader import Decoded
 from regraft.data.learnt import Learnt
 from regraft.data.sources import Data, open_images
 from regraft.data.store import PixelStore
@@ -114,6 +115,11 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
         rows = (row for number, each in numbered for row in self.task_definition.rows(*each, number))
         return with_times(rows, opened)
 
+    def records(self, images: Data, draw: Path | None = None) -> Iterator[dict[str, Any]]:
+        """Return an iterator like `rows`, of the task's `record` of each image."""
+        opened = open_images(images)
+        return with_times((self.task_definition.record(*each) for each in self.each_image(opened, draw)), opened)
+
     def outputs(self, store: PixelStore) -> Outputs:
         """Return the outputs that the metrics need, for every image. The processes of a run share the work."""
         own, results = store.images.subset(np.arange(rank(), len(store), process_count())), []
@@ -145,6 +151,15 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
     @property
     def encoders(self) -> list[Encoder]:
         return [module for module in self.network.modules() if isinstance(module, Encoder)]
+
+    @property
+    def export_names(self) -> list[str]:
+        """The outputs of an export. `run` gives the first too."""
+        return [*self.task_definition.output_names, *self.extra_outputs]
+
+    def from_export(self, outputs: Outputs, frame: Decoded) -> Outputs:
+        """Return what the metrics need, from an export's outputs for one frame."""
+        return outputs
 
     @staticmethod
     def at_image_size(outputs: dict[str, Tensor], height: int, width: int) -> dict[str, Tensor]:

@@ -20,11 +20,10 @@ from regraft import RegraftError
 from regraft.data.images.depth import DepthScale
 from regraft.data.objects import masks
 from regraft.data.objects.sources import open_objects
-from regraft.tasks.detection.average_precision import score
-from regraft.tasks.detection.batches import SceneBatches
-from regraft.tasks.detection.design import design_for
-from regraft.tasks.detection.entry import classes_in
+from regraft.tasks.detection.rcnn.batches import SceneBatches
+from regraft.tasks.detection.rcnn.design import design_for
 from regraft.tasks.detection.settings import DetectSettings
+from regraft.tasks.detection.task import Detection
 from regraft.train.objective import Objective
 
 SMALL = {"encoder": "resnet10-narrow", "scratch": True, "pyramid_width": 16, "regions": 16, "proposals": 30}
@@ -49,7 +48,7 @@ def scenes(tmp_path):
 @pytest.fixture(scope="module")
 def fitted(tmp_path_factory):
     root = tmp_path_factory.mktemp("detector")
-    write_scenes(root / "data" / "train", 16), write_scenes(root / "data" / "test", 6, seed=1, ids=(5, 2))
+    write_scenes(root / "data" / "train", 16), write_scenes(root / "data" / "test", 10, seed=1, ids=(5, 2))
     return root, regraft.fit(root / "data", out=root / "model", epochs=25, lr=3e-3, precision="float32", **SMALL)
 
 
@@ -65,7 +64,7 @@ def test_a_detector_learns_and_our_figures_are_the_scorers_own(fitted, tmp_path)
             scorer = COCOeval(truth, truth.loadRes(str(tmp_path / "results.json")), kind)
             scorer.evaluate(), scorer.accumulate(), scorer.summarize()
         assert [getattr(model.test, f"{name}_ap{n}") for n in ("", 50, 75)] == pytest.approx(scorer.stats[:3])
-    assert len(list((tmp_path / "drawn").glob("*.jpg"))) == 6
+    assert len(list((tmp_path / "drawn").glob("*.jpg"))) == 10
     page = (root / "model" / "report.html").read_text()
     assert "&lt;triangle&gt;" in page
     assert "<triangle>" not in page
@@ -84,7 +83,9 @@ def test_what_does_not_suit_a_detector_is_refused(fitted, photos, model_folder, 
     for call, message in [
         (lambda: regraft.evaluate(model, photos), "Give it COCO annotations"),
         (lambda: regraft.evaluate(model_folder, scenes), "A classifier cannot be scored"),
-        (lambda: regraft.predict(model, scenes, out="rows.csv"), "ends in .json"),
+        (lambda: regraft.predict(model, scenes, out="rows.jsonl"), "ends in .json or .csv"),
+        (lambda: regraft.export(model, scenes / "model.onnx"), "An R-CNN cannot be exported"),
+        (lambda: regraft.fit(scenes, head="light", regions=8), "The light head has no regions"),
         (lambda: regraft.predict(model, scenes, draw=scenes, overwrite=True), "not an empty folder"),
         (lambda: regraft.fit(scenes, encoder="test_vit", scratch=True), "convolutional encoder"),
         (lambda: regraft.fit(scenes, head="joined"), "mask-rcnn, faster-rcnn"),
@@ -142,9 +143,10 @@ def test_annotations_score_one_and_no_detections_zero(scenes):
         content["annotations"] += dots
 
     for truth in (read(scenes), changed(scenes, crowded)):
-        perfect = score(truth, [scene.annotations for scene in truth.scenes], classes_in(truth), True)
+        task, found = Detection.of(truth, DetectSettings()), [scene.annotations for scene in truth.scenes]
+        perfect = task.metrics(truth, dict.fromkeys(task.output_names, found), np.arange(4))
         assert (perfect.box_ap, perfect.mask_ap) == pytest.approx((1, 1 if truth.has_masks else None))
-        assert score(truth, [[]] * 4, classes_in(truth), True).box_ap == 0
+        assert task.metrics(truth, dict.fromkeys(task.output_names, [[]] * 4), np.arange(4)).box_ap == 0
     assert design_for(truth, opened("resnet10-narrow", scratch=True), DetectSettings(), "cpu").detections == 152
 
 
@@ -222,7 +224,7 @@ def test_a_small_mask_that_was_learnt_perfectly_comes_back_in_place(left, top, z
     boxes = torch.tensor([[left, top, left + 5.0, top + 6]])
     target = project_masks_on_boxes(torch.from_numpy(mask)[None], boxes, torch.tensor([0]), 28)
     corners, size = boxes.numpy().reshape(2, 2), (20 * zoom, 16 * zoom)
-    back = masks.decoded(masks.pasted(target[0].numpy(), corners, np.full(2, zoom), size))
+    back = masks.decoded(masks.pasted(target[0].numpy(), corners, np.full(2, zoom), size, offset=0.5))
     truth = mask.repeat(zoom, 0).repeat(zoom, 1)
     assert (back & truth).sum() / (back | truth).sum() > (0.99 if zoom == 1 else 0.9)
 

@@ -8,7 +8,6 @@ from pycocotools import mask as coco_mask
 RLE = dict[str, Any]
 Outline = list[list[float]] | RLE
 _FURTHEST = 2  # in sides of the image: the rasteriser's memory grows with a polygon's length
-_TARGET_OFFSET = 0.5  # torchvision cuts the masks that it trains on half a pixel below and to the right of their boxes
 
 
 def checked_outline(segmentation: Any, width: int, height: int) -> Outline:
@@ -68,15 +67,16 @@ def encoded(mask: np.ndarray) -> RLE:
     return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
 
 
-def pasted(chances: np.ndarray, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int]) -> RLE:
+def pasted(chances: np.ndarray, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int], offset: float = 0) -> RLE:
     """Return the mask of an image of `size`, from a grid of probabilities between a box's two corners.
 
     `corners` is (2, 2), in the pixels of the network's input. `zoom` takes those to the image's, for x and for y.
+    The grid lies `offset` pixels below and to the right of the box.
     torchvision's own pasting rounds the box outwards to whole pixels, which spoils the masks of small objects.
     """
     mask = np.zeros(size[::-1], np.uint8, order="F")
     (left, top), (right, bottom) = np.ceil(corners * zoom - 0.5).clip(0, size).astype(int)
-    start, end = (corners + _TARGET_OFFSET) * zoom
+    start, end = (corners + offset) * zoom
     across = _cell_weights(np.arange(left, right), start[0], end[0], chances.shape[1])
     down = _cell_weights(np.arange(top, bottom), start[1], end[1], chances.shape[0])
     mask[top:bottom, left:right] = (across @ chances.T @ down.T > 0.5).T  # in the mask's own order in memory

@@ -33,7 +33,7 @@ class _FromPixels(nn.Module):
 
     def __init__(self, model: FittedModel[Any, Any]) -> None:
         super().__init__()
-        self.network, self.frame, self.names = deepcopy(model.network), model.frame, output_names(model)
+        self.network, self.frame, self.names = deepcopy(model.network), model.frame, model.export_names
         self.at_image_size = model.at_image_size
         self.tiling: GraphTiling | None = None
         for branch in self.network.modules():
@@ -45,10 +45,6 @@ class _FromPixels(nn.Module):
         images = F.interpolate(as_images(pixels), frame[::-1], mode="bicubic", antialias=True)
         outputs = self.at_image_size(self.network(images.clamp(0, 1)), pixels.shape[1], pixels.shape[2])
         return tuple(outputs[name] for name in self.names)
-
-
-def output_names(model: FittedModel[Any, Any]) -> list[str]:
-    return [*model.task_definition.output_names, *model.extra_outputs]
 
 
 def flexible_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
@@ -63,7 +59,7 @@ def flexible_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
 
 def portable_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
     """Return a graph that takes one image of the model's size, as (1, 3, height, width) floats from 0 to 1."""
-    network = PortableNetwork(model.network, output_names(model), model.at_image_size)
+    network = PortableNetwork(model.network, model.export_names, model.at_image_size)
     return _traced(network, model, torch.zeros(1, 3, *model.frame[::-1]), None)
 
 
@@ -89,7 +85,7 @@ def _traced(module: nn.Module, model: FittedModel[Any, Any], example: Tensor, dy
             module.eval(),
             (example,),
             input_names=[INPUT],
-            output_names=output_names(model),
+            output_names=model.export_names,
             opset_version=_OPSET,
             dynamic_shapes=dynamic_shapes,
             verbose=False,

@@ -10,7 +10,7 @@ import onnxruntime
 import torch
 
 from regraft.networks.runtime.timing import median_seconds
-from regraft.pipeline.exporting.graphs import INPUT, output_names, quiet_exporter
+from regraft.pipeline.exporting.graphs import INPUT, quiet_exporter
 from regraft.pipeline.exporting.portable import PortableNetwork
 from regraft.tasks.fitted_model import FittedModel
 
@@ -45,7 +45,7 @@ class Session:
 def onnx_seconds(model: FittedModel[Any, Any]) -> float:
     """Return the time that the model's portable file would take for one image, on one core."""
     portable, example = (
-        PortableNetwork(model.network, output_names(model), model.at_image_size).eval(),
+        PortableNetwork(model.network, model.export_names, model.at_image_size).eval(),
         torch.zeros(1, 3, *model.frame[::-1]),
     )
     content: Any = io.BytesIO()

@@ -28,7 +28,7 @@ from regraft.data.sources import open_images
 from regraft.data.store import PixelStore
 from regraft.networks.runtime.inference import Inference
 from regraft.networks.runtime.timing import milliseconds
-from regraft.pipeline.exporting.graphs import INPUT, flexible_graph, output_names, portable_graph
+from regraft.pipeline.exporting.graphs import INPUT, flexible_graph, portable_graph
 from regraft.pipeline.exporting.int8 import has_token_products, quantised
 from regraft.pipeline.exporting.running import Session
 from regraft.pipeline.exporting.tiles import tiling_of
@@ -119,7 +119,7 @@ def _publish(file: Path, path: Path, description: dict[str, Any] | None) -> None
 
 def _check_on_blotches(session: Session, model: FittedModel[Any, Any], path: Path, portable: bool) -> None:
     """Compare the file with `predict` on blotches from coarse to fine, in two batch sizes other than the traced one."""
-    random, name, sizes = np.random.default_rng(0), model.task_definition.output_names[0], [model.frame] * 4
+    random, name, sizes = np.random.default_rng(0), model.export_names[0], [model.frame] * 4
     if not portable and (tiling := tiling_of(model.network)):
         other = tiling.frame(0.6 * tiling.usual_aspects[0])
         if tiling.frame(other[0] / other[1]) == other:  # else it is resized again, and Pillow rounds as it resizes
@@ -166,15 +166,18 @@ def _first_that_agrees(files: Iterator[Path], model: FittedModel[Any, Any], imag
 
 
 def _outputs_of_file(session: Session, model: FittedModel[Any, Any], images: Split[Any]) -> Outputs:
-    names, items, by_image = model.task_definition.output_names, images.store.images.items, []
+    names, items, by_image = model.export_names, images.store.images.items, []
+    needed = model.task_definition.output_names
     framing = tiling.frame if (tiling := tiling_of(model.network)) else lambda _: model.frame
     with progress("Checking the file", len(items)) as advance:
         for frame in read_all(items, max(model.frame), model.scale, keep_aspect=framing):
             if not isinstance(frame, Decoded):
                 raise RegraftError(f"An image in {images.store.images.origin} changed during the run. Restore it.")
-            by_image.append([batch[0] for batch in session.run(frame.pixels[None], names)])
+            batches = zip(names, session.run(frame.pixels[None], names), strict=True)
+            outputs = model.from_export({name: batch[0] for name, batch in batches}, frame)
+            by_image.append([outputs[name] for name in needed])
             advance(1)
-    return dict(zip(names, map(list, zip(*by_image, strict=True)), strict=True))
+    return dict(zip(needed, map(list, zip(*by_image, strict=True)), strict=True))
 
 
 def _description(model: FittedModel[Any, Any]) -> dict[str, Any]:
@@ -185,4 +188,4 @@ def _description(model: FittedModel[Any, Any]) -> dict[str, Any]:
         taken["aspects"] = tiling.usual_aspects
         taken["resizing"] = f"only if its width over height is within `aspects` (never stretch it): {taken['resizing']}"
     facts = {"format": _DESCRIPTION_FORMAT, "task": model.task, "classes": model.classes}
-    return facts | {"input": taken, "outputs": output_names(model)} | model.export_facts()
+    return facts | {"input": taken, "outputs": model.export_names} | model.export_facts()

@@ -113,7 +113,7 @@ def _detect(trial: Trial, device: str) -> Result:
     detector = _fitted_model(trial, device, train.images, train.path)
     scores = evaluate(detector, scored.images, scored.path) if scored else detector.validation
     figures = asdict(scores) if scores else {}
-    return {"rows": [{name: value for name, value in figures.items() if "_ap" in name and value is not None}]}
+    return {"rows": [{name: value for name, value in figures.items() if "_ap" in name and isinstance(value, float)}]}
 
 
 def _distill(trial: Trial, device: str) -> Result:
@@ -142,6 +142,8 @@ def _fitted_model(trial: Trial, device: str, *data: Any) -> Any:
     settings |= {"size": pinned.get("size", default_size), "device": device}
     if trial.scenes is None:
         settings["task"] = "classification"  # or classes that are named by numbers could be taken for measurements
+    elif "recipe" not in settings:
+        settings.setdefault("head", "rcnn")  # the paper's detector, which trains the encoder too
     folder = _model_folder(trial)
     needs_folder = broadcast(
         pinned.get("score_each_epoch") or folder.exists() or seconds_for([trial], device) > _WORTH_RESUMING_SECONDS

@@ -1,89 +1,43 @@
-"""The metrics of a detector: average precision, from pycocotools."""
+"""Average precision. pycocotools matches detections with objects, and any part of the images can then be scored."""
 
 import io
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from regraft.core.errors import some
-from regraft.core.progress import say, warn
-from regraft.core.text import counted
 from regraft.data.objects.annotations import Annotation, SceneSet
-from regraft.tasks.detection.design import USUAL_DETECTIONS
-from regraft.tasks.detection.entry import classes_in
-from regraft.tasks.task import Figure, TaskScores, parts_of_mean
+from regraft.tasks.detection.entry import USUAL_DETECTIONS, classes_in
 
 Detections = Sequence[Sequence[Annotation]]  # the objects that were found in each image
-
-_OVERLAPS = {"ap": slice(None), "ap50": slice(0, 1), "ap75": slice(5, 6)}  # among the IoUs 0.5, 0.55, …, 0.95
-FIGURES = [f"{kind}_{name}" for kind in ("box", "mask") for name in _OVERLAPS]
+_RECALLS = np.linspace(0, 1, 101)
 
 
-@dataclass(frozen=True)
-class DetectionScores(TaskScores):
-    """A detector's average precisions, from 0 to 1.
+class Matches(NamedTuple):
+    """One class's detections, the surest first."""
 
-    Those of masks are None unless both the model and the annotations have masks.
-    """
+    images: np.ndarray  # the row of each one's image
+    is_right: np.ndarray  # (10 overlaps, detections)
+    is_wrong: np.ndarray  # one on a crowd is neither
+    objects: np.ndarray  # how many each image holds
 
-    box_ap: float
-    box_ap50: float
-    box_ap75: float
-    mask_ap: float | None
-    mask_ap50: float | None
-    mask_ap75: float | None
-    per_class: dict[str, dict[str, Any]]  # the number of objects, and the same six figures
-    unknown_classes: tuple[str, ...] = ()  # their objects count as missed
-    skipped: tuple[dict[str, str], ...] = ()  # the file and the reason of each
-
-    def __str__(self) -> str:
-        return self.figures()[0][1]
-
-    def all_figures(self) -> list[Figure]:
-        masks = "" if self.mask_ap is None else f", mask AP {self.mask_ap:.1%} (AP50 {self.mask_ap50:.1%})"
-        text = f"box AP {self.box_ap:.1%} (AP50 {self.box_ap50:.1%}){masks}, on {counted(self.images, 'image')}"
-        return [Figure("average precision", text, parts_of_mean(self.per_class, "objects"))]
-
-    def summary(self, split: str = "") -> list[str]:
-        return [f"{split.capitalize()}: {self}"] if split and not self.lacking() else super().summary(split)
-
-    def table(self) -> tuple[Sequence[str], list[Sequence[object]]]:
-        figures = [name for name in FIGURES if getattr(self, name) is not None]
-        overall = vars(self) | {"objects": sum(own["objects"] for own in self.per_class.values())}
-        return ("class", "objects", *figures), [
-            (name, *self.cells(name, own, *figures, size="objects"))
-            for name, own in [("all classes", overall), *self.per_class.items()]
-        ]
+    def precisions(self, is_scored: np.ndarray) -> np.ndarray:
+        """Return COCO's (10 overlaps, 101 recalls) precisions on some of the images, or NaN if they hold no object."""
+        if not (objects := self.objects[is_scored].sum()):
+            return np.full((len(self.is_right), len(_RECALLS)), np.nan)
+        right, wrong = (each[:, is_scored[self.images]].cumsum(axis=1) for each in (self.is_right, self.is_wrong))
+        precisions = np.pad(right / np.maximum(1, right + wrong), [(0, 0), (0, 1)])  # 0 at a recall never reached
+        best_beyond = np.maximum.accumulate(precisions[:, ::-1], axis=1)[:, ::-1]
+        return np.stack(
+            [best[(own / objects).searchsorted(_RECALLS)] for best, own in zip(best_beyond, right, strict=True)]
+        )
 
 
-def score(truth: SceneSet, found: Detections, known: Sequence[str], has_masks: bool) -> DetectionScores:
-    """Score the detections of a model that has the `known` classes. Classes without objects are left out."""
-    classes = classes_in(truth)
-    if truth.most_objects > USUAL_DETECTIONS:
-        say(f"An image holds {truth.most_objects} objects, so that many detections are scored, not {USUAL_DETECTIONS}.")
-    if unknown := tuple(name for name in classes if name not in known):
-        warn(f"The model does not know the classes {some(unknown)}. Their objects count as missed.")
-    counts = Counter(each.label for scene in truth.scenes for each in scene.targets)
-    per_class = {name: {"objects": counts[name]} | dict.fromkeys(FIGURES) for name in classes}
-    overall: dict[str, Any] = dict.fromkeys(FIGURES)
-    for kind in ("box", "mask") if has_masks and truth.has_masks else ("box",):
-        table = precisions(truth, found, kind)
-        for figure, overlaps in _OVERLAPS.items():
-            overall[f"{kind}_{figure}"] = float(table[overlaps].mean())
-            for name, value in zip(classes, table[overlaps].mean(axis=(0, 1)).tolist(), strict=True):
-                per_class[name][f"{kind}_{figure}"] = value
-    skipped = tuple(skip._asdict() for skip in truth.images.skipped)
-    return DetectionScores(len(truth), **overall, per_class=per_class, unknown_classes=unknown, skipped=skipped)
-
-
-def precisions(truth: SceneSet, found: Detections, kind: str) -> np.ndarray:
-    """Return the precision of each `box` or `mask` as (10 overlaps, 101 recalls, classes)."""
+def matches(truth: SceneSet, found: Detections, kind: str) -> list[Matches]:
+    """Return how each `box` or `mask` matches the truth, for each class that has objects."""
     classes = classes_in(truth)
     with redirect_stdout(io.StringIO()):
         annotated = _as_coco(truth, [scene.annotations for scene in truth.scenes], classes)
@@ -91,8 +45,24 @@ def precisions(truth: SceneSet, found: Detections, kind: str) -> np.ndarray:
         scorer.params.maxDets = [max(USUAL_DETECTIONS, truth.most_objects)]
         scorer.params.areaRng, scorer.params.areaRngLbl = [[0, np.inf]], ["all"]
         scorer.evaluate()
-        scorer.accumulate()
-    return scorer.eval["precision"][..., 0, 0]
+    by_class = []
+    for start in range(0, len(scorer.evalImgs), len(truth)):
+        images = [each for each in scorer.evalImgs[start : start + len(truth)] if each]
+        joined = {
+            key: np.concatenate([each[key] for each in images], axis=-1)
+            for key in ("dtScores", "dtMatches", "dtIgnore")
+        }
+        order, objects = np.argsort(-joined["dtScores"], kind="stable"), np.zeros(len(truth), np.int64)
+        objects[[each["image_id"] for each in images]] = [(each["gtIgnore"] == 0).sum() for each in images]
+        rows = np.repeat([each["image_id"] for each in images], [len(each["dtScores"]) for each in images])
+        is_matched, is_judged = joined["dtMatches"][:, order] > 0, joined["dtIgnore"][:, order] == 0
+        by_class.append(Matches(rows[order], is_matched & is_judged, ~is_matched & is_judged, objects))
+    return by_class
+
+
+def precisions(by_class: Sequence[Matches], is_scored: np.ndarray) -> np.ndarray:
+    """Return (10 overlaps, 101 recalls, classes)."""
+    return np.stack([each.precisions(is_scored) for each in by_class], axis=2)
 
 
 def _as_coco(truth: SceneSet, objects: Detections, classes: Sequence[str]) -> COCO:

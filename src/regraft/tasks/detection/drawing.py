@@ -11,15 +11,13 @@ from regraft.data.objects import masks
 from regraft.data.objects.annotations import Annotation
 from regraft.tasks.drawing import DRAWN_SIDE, colour_of
 
-LEAST_SCORE = 0.5  # of the detections that are drawn
-
 
 def drawn(image: Decoded, objects: Sequence[Annotation], classes: Sequence[str]) -> np.ndarray:
     """Return the image with its objects drawn on, the small over the large. The surest of each class is named."""
     zoom = max(DRAWN_SIDE, *image.pixels.shape[:2]) / max(image.size)
     width, height = (max(1, round(side * zoom)) for side in image.size)
     canvas = Image.fromarray(image.pixels).resize((width, height))
-    shown = sorted((each for each in objects if each.score >= LEAST_SCORE), key=lambda each: -each.box[2] * each.box[3])
+    shown = sorted(objects, key=lambda each: -each.box[2] * each.box[3])
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(max(width, height) // 45)
     for each in shown:
         colour, (x, y, box_width, box_height) = colour_of(each.label, classes), (zoom * each for each in each.box)

@@ -6,14 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from regraft.core.errors import RegraftError, look_up, some
+from regraft.core.settings import DEFAULT_ENCODER
 from regraft.core.text import natural_order
 from regraft.data.image_set import ImageSet
 from regraft.data.objects.annotations import SceneSet, describe_scenes
 from regraft.data.objects.sources import holds_objects, open_objects
-from regraft.tasks.detection.settings import DetectSettings
+from regraft.tasks.detection.settings import LIGHT, DetectSettings
 from regraft.tasks.entry import Ability, LabelledData, TaskEntry
 
+USUAL_DETECTIONS = 100
 _EPOCHS_WITH_TIME = 100  # the clock then decides
+_LIGHT_DEFAULTS = {"head": LIGHT, "encoder": DEFAULT_ENCODER, "epochs": 20, "lr": 4e-3}
+_OF_LIGHT = {"cached_views", "most_objects"}
+_OF_RCNN = {"short_side", "training_short_sides", "pyramid_width", "anchor_size", "anchor_ratios", "proposals"}
+_OF_RCNN |= {"training_proposals", "regions", "freeze_batch_norm"}
 _ZOOMS = (5 / 6, 1.0, 7 / 6)  # with only a few image sizes, the device can reuse the kernels that it has tuned
 
 
@@ -35,15 +41,28 @@ def classes_in(scenes: SceneSet) -> tuple[str, ...]:
     return tuple(sorted({each.label for scene in scenes.scenes for each in scene.targets}, key=natural_order))
 
 
+def _calls_for_rcnn(pinned: Mapping[str, Any]) -> bool:
+    """Return whether a setting is an R-CNN's own, or asks for a convolutional encoder to be trained."""
+    return bool(
+        pinned.keys() & _OF_RCNN or pinned.get("scratch") or not str(pinned.get("cut", "block")).startswith("block")
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class DetectionEntry(TaskEntry[SceneSet]):
     def can_read(self, source: LabelledData) -> bool:
         return holds_objects(source.data, source.labels)
 
     def settings(self, pinned: Mapping[str, Any]) -> DetectSettings:
-        settings = super().settings({"epochs": _EPOCHS_WITH_TIME, **pinned} if "time" in pinned else pinned)
+        is_light = pinned["head"] == LIGHT if "head" in pinned else not _calls_for_rcnn(pinned)
+        defaults = (_LIGHT_DEFAULTS if is_light else {}) | ({"epochs": _EPOCHS_WITH_TIME} if "time" in pinned else {})
+        settings = super().settings({**defaults, **pinned})
         look_up("augmentation for a detector", settings.augment, AUGMENTATIONS)
-        return settings
+        if foreign := sorted(pinned.keys() & (_OF_RCNN if is_light else _OF_LIGHT)):
+            raise RegraftError(
+                f"{'The light head' if is_light else 'An R-CNN'} has no {some(foreign)}. Leave that out."
+            )
+        return replace(settings, head=None) if settings.head == "rcnn" else settings  # the annotations then choose
 
     def read(self, source: LabelledData) -> dict[str, SceneSet]:
         return open_objects(source.data, source.labels, source.columns)
@@ -88,11 +107,12 @@ DETECTION = DetectionEntry(
     name="detection",
     model_kind="detector",
     labels_needed="COCO annotations, or boxes in another format",
-    abilities=frozenset({Ability.DRAW}),
+    abilities=frozenset({Ability.DRAW, Ability.EXPORT}),
     settings_type=DetectSettings,
     row_formats=(".json",),
+    record_formats=(".csv",),
     task="detection.task:Detection",
-    model="detection.model:Detector",
-    learner="detection.learner:DetectorLearner",
+    model="detection.choice:AnyDetector",
+    learner="detection.choice:AnyLearner",
 )
 ENTRIES = (DETECTION,)

@@ -6,12 +6,21 @@ from typing import Literal
 from regraft.core.declaring import setting
 from regraft.core.settings import GraftSettings, Optimiser
 
+LIGHT = "light"
+MOST_OBJECTS = 6000  # in one image, as every pair of them is compared
+
 
 @dataclass(frozen=True, kw_only=True)
 class DetectSettings(GraftSettings):
-    """`fit`, for a detector. Its `size` is an image's longer side, and its `cut` the last frozen stage."""
+    """`fit`, for a detector. From `short_side` to `freeze_batch_norm`, and the other defaults, are an R-CNN's."""
 
-    head: Literal["mask-rcnn", "faster-rcnn"] | None = setting(None, "The detector.", usually="by the annotations")
+    head: Literal["light", "rcnn", "mask-rcnn", "faster-rcnn"] | None = setting(
+        None, "The detector.", usually="`light`, unless a setting is an R-CNN's"
+    )
+    cached_views: int | None = setting(None, "The tiles that the light head learns from.", 1, usually="30 to 400")
+    most_objects: int | None = setting(
+        None, "That the light head gives for an image.", 1, MOST_OBJECTS, usually="thrice the busiest's, at least 300"
+    )
     short_side: int | None = setting(None, "The most for an image's shorter side.", 8, 4096, usually="`size`")
     training_short_sides: tuple[int, ...] = setting((), "Each image draws its `short_side` from these.", 8, 4096)
     pyramid_width: int | None = setting(None, "The pyramid's channels.", 8, 1024, usually="96 on a CPU, 256 on a GPU")

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import scipy
 from PIL import Image
 
 from regraft.core.text import counted, percent
 from regraft.data.masks.mask_set import MOSTLY_LABELLED, NO_LABEL, MaskSet
-from regraft.tasks.statistics.intervals import mean_interval, widened_for_cross_validation
+from regraft.tasks.statistics.intervals import jackknife_interval, mean_interval, widened_for_cross_validation
 from regraft.tasks.task import Figure, TaskScores, images_needed, images_of, parts_of_mean, with_interval
 
 
@@ -113,7 +112,7 @@ def score(
     _, true, predicted = np.moveaxis(counts[is_whole] / counts[is_whole, 1:2].sum(axis=2, keepdims=True), 1, 0)
     errors, mean_iou, per_class = np.abs(predicted - true), float(ious[present].mean()), {}
     for place in present:
-        interval = widened(float(ious[place]), _jackknife(float(ious[place]), without_each[:, place]))
+        interval = widened(float(ious[place]), jackknife_interval(float(ious[place]), without_each[:, place]))
         per_class[labelled.classes[place]] = {
             "images": int(np.count_nonzero(counts[:, 1, place])),
             "iou": float(ious[place]),
@@ -123,7 +122,7 @@ def score(
     return SegmentationScores(
         images=len(counts),
         mean_iou=mean_iou,
-        interval=widened(mean_iou, _jackknife(mean_iou, without_each[:, present].mean(axis=1))),
+        interval=widened(mean_iou, jackknife_interval(mean_iou, without_each[:, present].mean(axis=1))),
         **error(errors[:, present].mean(axis=1)),
         per_class=per_class,
         labelled_share=float(labelled.shares.sum(axis=1).mean()),
@@ -131,11 +130,3 @@ def score(
         skipped=tuple(skip._asdict() for skip in labelled.images.skipped),
         images_needed=images_needed(groups, ((images_of(labelled.classes[n]), counts[:, 1, n] > 0) for n in present)),
     )
-
-
-def _jackknife(value: float, without_each: np.ndarray) -> tuple[float, float] | None:
-    """Return Student's 95% interval for a figure, from its value without each group of images in turn."""
-    if (freedom := len(without_each) - 1) < 1:
-        return None
-    half = float(scipy.special.stdtrit(freedom, 0.975) * freedom**0.5 * without_each.std())
-    return value - half, value + half

@@ -42,3 +42,11 @@ def mean_interval(values: np.ndarray, groups: np.ndarray) -> tuple[float, float]
     mean, count = float(values.mean()), effective_count(groups)
     half = float(scipy.special.stdtrit(max(1, count - 1), 0.975) * values.std() / max(1, count - 1) ** 0.5)
     return mean - half, mean + half
+
+
+def jackknife_interval(value: float, without_each: np.ndarray) -> tuple[float, float] | None:
+    """Return Student's interval for a figure, from its value without each group of images in turn."""
+    if (freedom := len(without_each) - 1) < 1:
+        return None
+    half = float(scipy.special.stdtrit(freedom, 0.975) * freedom**0.5 * without_each.std())
+    return value - half, value + half

@@ -1,4 +1,4 @@
-"""The shape of a detector, and how it follows from the data."""
+"""The shape of an R-CNN, and how it follows from the data."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from regraft.core.errors import RegraftError
 from regraft.core.progress import say
 from regraft.data.objects.annotations import SceneSet
 from regraft.networks.encoders.encoder import POOLED, Encoder
+from regraft.tasks.detection.entry import USUAL_DETECTIONS
 from regraft.tasks.detection.settings import DetectSettings
 
-USUAL_DETECTIONS = 100
 _LEVELS = 4
 _PROBE_SHAPE = (128, 192)  # not square, and a multiple of every stride
 
@@ -71,7 +71,7 @@ def pyramid_stages(encoder: Encoder) -> list[str]:
     by_side = {encoder.shapes[stage][1]: stage for stage in encoder.stages if stage != POOLED}
     if len(by_side) < 2:
         raise RegraftError(
-            f"The stages of {encoder.spec.origin} have one resolution, and a detector needs several. "
+            f"The stages of {encoder.spec.origin} have one resolution, and an R-CNN needs several. "
             "Choose a convolutional encoder, such as resnet18.a1_in1k."
         )
     return list(by_side.values())[-_LEVELS:]
@@ -82,7 +82,7 @@ def stage_strides(encoder: Encoder, stages: Sequence[str]) -> list[int]:
     shapes = encoder.shapes_at(*_PROBE_SHAPE, stages)
     if shapes is None:
         raise RegraftError(
-            f"{encoder.spec.origin} takes images of one size only, and a detector's differ in size. "
+            f"{encoder.spec.origin} takes images of one size only, and an R-CNN's differ in size. "
             "Choose a convolutional encoder, such as resnet18.a1_in1k."
         )
     return [2 ** round(math.log2(_PROBE_SHAPE[1] / width)) for _, _, width in shapes]

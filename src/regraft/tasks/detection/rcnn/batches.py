@@ -15,8 +15,8 @@ from regraft.data.images.reader import UnreadableError, read_image
 from regraft.data.objects import masks
 from regraft.data.objects.annotations import Annotation, SceneSet
 from regraft.networks.augment.views import as_images, pinned, sent
-from regraft.tasks.detection.design import DetectorDesign
 from regraft.tasks.detection.entry import AUGMENTATIONS
+from regraft.tasks.detection.rcnn.design import DetectorDesign
 from regraft.tasks.detection.settings import DetectSettings
 from regraft.train.objective import Objective
 

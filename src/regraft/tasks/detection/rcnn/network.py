@@ -17,7 +17,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
 from regraft.networks.encoders.encoder import Encoder
-from regraft.tasks.detection.design import DetectorDesign, stage_strides
+from regraft.tasks.detection.rcnn.design import DetectorDesign, stage_strides
 
 _PADDED_TO = 32
 _BOX_CELLS, _MASK_CELLS = 7, 14

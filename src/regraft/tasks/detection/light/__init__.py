@@ -1,0 +1,1 @@
+"""The default detector: small heads on a frozen encoder."""

@@ -1,0 +1,1 @@
+"""torchvision's Mask R-CNN and Faster R-CNN, which train their encoder."""
