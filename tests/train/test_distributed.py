@@ -106,11 +106,13 @@ def test_a_timed_search_a_detector_a_segmenter_and_a_study_run_in_two_processes(
     scenes, timed = write_scenes(tmp_path / "scenes", 5), TINY | ON_CPU | {"time": "1h"}
     search = timed | {"unlabelled": write_classes(tmp_path / "more", 7, seed=3)}
     detector = timed | {"size": 64, "epochs": 3, "batch_size": 4, "pyramid_width": 16, "regions": 8, "test": scenes}
+    light = {"head": "light", "size": 64, "epochs": 1, "batch_size": 40, "cached_views": 5, "most_objects": 4}
     painted = write_painted(tmp_path / "painted", 5)
     calls = [
         ("fit", painted, timed | {"epochs": 1, "cached_views": 5, "folds": 2, "out": tmp_path / "masks"}),
         ("fit", photos, search | {"out": tmp_path / "two"}),
         ("fit", scenes, detector | {"out": tmp_path / "found"}),
+        ("fit", scenes, TINY | ON_CPU | light | {"out": tmp_path / "light"}),
         ("study", "stages", {"scale": "smoke", "out": tmp_path / "studies", "device": "cpu"}),
     ]
     regraft.fit(photos, out=tmp_path / "one", **search)
@@ -119,6 +121,7 @@ def test_a_timed_search_a_detector_a_segmenter_and_a_study_run_in_two_processes(
     alone, shared = regraft.evaluate(tmp_path / "found", scenes), regraft.load(tmp_path / "found").test
     assert (shared.images, shared.box_ap50) == (5, pytest.approx(alone.box_ap50))
     assert regraft.load(tmp_path / "masks").validation.images == 5
+    assert regraft.load(tmp_path / "light").validation.images == 5
     assert (tmp_path / "studies" / "stages-smoke" / "table.md").read_text().count("| pooled | 1 |") == 2
 
 

@@ -20,7 +20,7 @@ from regraft.networks.encoders.opening import open_encoder
 from regraft.pipeline.exporting.to_timm import is_timms_own, write_timm_folder
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.pipeline.reading import furthest_split, read_for_scoring
-from regraft.tasks.entry import Ability, LabelledData, Split
+from regraft.tasks.entry import LabelledData, Split
 from regraft.tasks.fitted_model import FittedModel
 
 _FILE_TYPE = re.compile(r"\.([a-z]{2,12}|h5|hdf5|pt2)", re.IGNORECASE)  # but not the end of a name like encoder.v2
@@ -83,7 +83,7 @@ def export(
     if portable or is_described(path):
         new_file(description_path(path), [".json"], overwrite)
     fitted = opened(model, "cpu")
-    fitted.task_definition.entry.require(Ability.EXPORT)
+    fitted.require_export()
     source = LabelledData(images, labels, Columns(image_column, label_column))
     compared = None if images is None else _images_to_compare_on(fitted, source)
     write_onnx(fitted, path, portable=portable, int8=int8, images=compared)

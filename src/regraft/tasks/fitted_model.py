@@ -29,7 +29,7 @@ from regraft.networks.runtime.inference import Inference
 from regraft.tasks.alarm import OperatingPoint
 from regraft.tasks.changes import Changes
 from regraft.tasks.each_output import each_output
-from regraft.tasks.entry import Split
+from regraft.tasks.entry import Ability, Split
 from regraft.tasks.task import Evaluation, Outputs, Task, TaskScores
 from regraft.tasks.timed_rows import with_times
 
@@ -151,6 +151,10 @@ class FittedModel(ABC, Generic[RowT, ScoresT]):
     @property
     def encoders(self) -> list[Encoder]:
         return [module for module in self.network.modules() if isinstance(module, Encoder)]
+
+    def require_export(self) -> None:
+        """Stop if this model cannot be written as ONNX."""
+        self.task_definition.entry.require(Ability.EXPORT)
 
     @property
     def export_names(self) -> list[str]:

@@ -71,6 +71,13 @@ def test_an_object_on_a_seam_is_counted_once(root):
         assert sorted(row["bbox"][0] for row in model.predict([strip])) == pytest.approx(lefts, abs=6)
 
 
+def test_a_wider_scene_is_read_at_the_scale_of_training_and_a_finer_image_is_not(root):
+    model, images = regraft.load(root / "model"), [Image.open(root / "data" / "test" / f"{n}.png") for n in range(9)]
+    mosaic = np.vstack([np.hstack(images[start : start + 3]) for start in (0, 3, 6)])
+    assert len(model.predict([mosaic])) == pytest.approx(18, abs=2)
+    assert len(model.predict([images[0].resize((3 * WIDTH, 3 * HEIGHT))])) == 2
+
+
 def test_what_is_exported_gives_the_boxes_of_predict_in_the_images_own_pixels(root):
     """The contract of the tasks compares the ONNX file with this network."""
     model, image = regraft.load(root / "model"), Image.open(root / "data" / "test" / "0.png").resize((300, 200))
@@ -100,6 +107,12 @@ def test_a_run_resumes_and_a_head_learns_nothing_from_its_own_fold(tmp_path, mon
     (scenes / FILE).write_text(json.dumps(content))
     pairs = zip(whole.network.heads, regraft.fit(scenes, **QUICK).network.heads, strict=True)
     assert sum(torch.equal(before.linear, after.linear) for before, after in pairs) == 1
+
+
+def test_outlines_are_learnt_beside_images_without_objects(tmp_path):
+    content = json.loads((write_scenes(tmp_path, 4) / FILE).read_text())
+    (tmp_path / FILE).write_text(json.dumps(content | {"annotations": content["annotations"][:1]}))
+    assert regraft.fit(tmp_path, **QUICK).network.heads[0].projection.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ at the scale of training. The encoder tells them apart: the right reading looks 
 """
 
 import math
-from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -21,23 +20,7 @@ from regraft.networks.augment.views import as_images
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.segmentation.network import SegmentationNetwork
 from regraft.tasks.segmentation.task import mask_from
-
-_FAR_LARGER = 1.8  # times the side of the largest training image
-
-
-class TrainingSides(NamedTuple):
-    """The sides of squares with the area of the training images, in their own pixels."""
-
-    median: float
-    largest: float
-
-    @classmethod
-    def of(cls, sizes: Sequence[tuple[int, int]]) -> "TrainingSides":
-        sides = [math.sqrt(width * height) for width, height in sizes]
-        return cls(float(np.median(sides)), max(sides))
-
-    def is_far_larger(self, size: tuple[int, int]) -> bool:
-        return math.sqrt(math.prod(size)) > _FAR_LARGER * self.largest
+from regraft.tasks.training_sides import TrainingSides
 
 
 class _Span(NamedTuple):

@@ -31,7 +31,6 @@ from regraft.tasks.fitted_model import THUMBNAIL_SIDE
 from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData
 from regraft.tasks.segmentation.batches import CropBatches, placed_views
 from regraft.tasks.segmentation.held_out import tuned_and_scored
-from regraft.tasks.segmentation.large_images import TrainingSides
 from regraft.tasks.segmentation.loss import SegmentationLoss
 from regraft.tasks.segmentation.model import Segmenter
 from regraft.tasks.segmentation.network import SegmentationNetwork
@@ -39,6 +38,7 @@ from regraft.tasks.segmentation.report import segmenter_report
 from regraft.tasks.segmentation.scores import pixels_of_classes
 from regraft.tasks.segmentation.settings import SegmentSettings
 from regraft.tasks.segmentation.task import Segmentation
+from regraft.tasks.training_sides import TrainingSides
 
 _STAGES, _COARSEST_PATCH = 4, 32
 _USUAL_SIZE = 448

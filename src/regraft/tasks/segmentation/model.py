@@ -23,11 +23,12 @@ from regraft.tasks.drawing import Drawing
 from regraft.tasks.entry import Split
 from regraft.tasks.fitted_model import FittedModel, readable_outputs
 from regraft.tasks.segmentation.drawing import drawn
-from regraft.tasks.segmentation.large_images import TrainingSides, mask_of_wider_scene
+from regraft.tasks.segmentation.large_images import mask_of_wider_scene
 from regraft.tasks.segmentation.network import SegmentationNetwork
 from regraft.tasks.segmentation.scores import SegmentationScores, counts_of, score
 from regraft.tasks.segmentation.task import MaskPrediction, Segmentation, mask_from
 from regraft.tasks.task import Evaluation, Outputs
+from regraft.tasks.training_sides import TrainingSides
 
 _MOST_HEADS = 100
 

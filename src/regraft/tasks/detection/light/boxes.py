@@ -86,7 +86,7 @@ def cut_out(pixels: Tensor, boxes: Tensor, cells: int) -> Tensor:
 
 def regridded(grids: Tensor, old: Tensor, new: Tensor, cells: int) -> Tensor:
     """Return square grids that cover the `old` boxes as grids that cover the `new` ones. Beyond the old lies 0."""
-    side, start, length = grids.shape[-1], old[..., :2], sides(old)
+    side, start, length = grids.shape[-1], old[..., :2], sides(old).clamp(min=0.01)  # padding has no size
     within = (new - torch.cat([start, start], dim=-1)) / torch.cat([length, length], dim=-1) * side
     across, down = sampling_weights(within, cells, side, side)
     return down @ grids @ across.mT

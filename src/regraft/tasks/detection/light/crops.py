@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from regraft.core.processes import process_count
 from regraft.core.settings import TrainSettings
 from regraft.features.tile_views import TileViews
 from regraft.networks.augment.views import pinned, sent
 from regraft.tasks.detection.light.loss import BOX_UNITS_A_PIXEL, PADDING
 from regraft.tasks.detection.light.views import ViewObjects
 
-_ROWS_AN_EPOCH = 40
+_ROWS_AN_EPOCH = 40  # for each process
 _PATCHES_A_ROW = 400
 _CROP_SIDES = (10, 14, 20)  # patches. A larger crop is the whole view.
 _ROOM = 1.3  # a crop's side, in sides of the object that it must hold
@@ -32,7 +33,9 @@ class CropBatches:
         device: torch.device,
     ) -> None:
         self.views, self.objects, self.seed, self.device = views, objects, settings.seed, device
-        self.labels = np.zeros(max(_ROWS_AN_EPOCH, settings.batch_size), np.int64)  # the loop counts them
+        self.labels = np.zeros(
+            max(_ROWS_AN_EPOCH * process_count(), settings.batch_size), np.int64
+        )  # the loop counts them
         self.tile = views.patches.shape[1]
         self.stride = views.pixels.shape[1] // self.tile
         self.allowed = [np.flatnonzero(each) for each in allowed]

@@ -14,6 +14,7 @@ _LEAST_HEAT = 0.04
 _LEAST_SIDE = 2.0  # pixels of the frame
 _SAME_CLASS_IOU, _ANY_CLASS_IOU = 0.5, 0.8  # above which two boxes show one object
 _VOTING_IOU = 0.6
+_LOOKS_AT_ONCE = 500
 _SUPPRESSION_ROUNDS = 5  # an odd number, after which no two that are kept are rivals
 
 
@@ -37,7 +38,7 @@ def tidy(boxes: Tensor, frames: Tensor) -> Tensor:
 def found_by(heads: Sequence[LightHead], surveys: Sequence[Survey], frames: Tensor, most: int) -> dict[str, Tensor]:
     """Return `all_boxes`, each one's `class_scores`, and `masks` over the boxes. What is no object scores 0.
 
-    The heads' answers are averaged at every step. A second look corrects the box again, and judges the first's box.
+    The heads' answers are averaged at every step.
     """
     levels = heads[0].levels(_mean([each.small for each in surveys]), _mean([each.large for each in surveys]))
     heat, boxes = proposals(levels, most)
@@ -45,18 +46,13 @@ def found_by(heads: Sequence[LightHead], surveys: Sequence[Survey], frames: Tens
     if not torch.compiler.is_exporting():  # the rest would score 0
         count = max(1, int((heat >= _LEAST_HEAT).sum(dim=1).max()))
         heat, boxes = heat[:, :count], boxes[:, :count]
-    looks = []
-    for _ in range(2):
-        windows = Windows.on(frames, tidy(boxes, frames), heads[0].stride)
-        each_heads = [head.look(survey, windows) for head, survey in zip(heads, surveys, strict=True)]
-        looks.append(Look(*map(_mean, zip(*each_heads, strict=True))))
-        boxes = windows.corners(looks[-1].edges)
-    first, second = looks
+    parts = [boxes] if torch.compiler.is_exporting() else boxes.split(_LOOKS_AT_ONCE, dim=1)
+    looked = zip(*(_looked_at_twice(heads, surveys, frames, part) for part in parts), strict=True)
+    boxes, seen, quality, class_logits, masks = (torch.cat(field, dim=1) for field in looked)
     with torch.autocast(frames.device.type, enabled=False):
-        chances = _mean([first.class_logits, second.class_logits]).softmax(dim=2)
-        scores = ((heat * second.quality.sigmoid()).sqrt() * (heat >= _LEAST_HEAT))[..., None] * chances
+        scores = ((heat * quality.sigmoid()).sqrt() * (heat >= _LEAST_HEAT))[..., None] * class_logits.softmax(dim=2)
         boxes, is_kept = merged(tidy(boxes, frames), *scores.max(dim=2))
-        masks = regridded(second.masks.sigmoid(), windows.boxes, boxes, MASK_CELLS)
+        masks = regridded(masks.sigmoid(), seen, boxes, MASK_CELLS)
     return {
         "all_boxes": clipped(boxes, frames.shape[3], frames.shape[2]),
         "class_scores": scores * is_kept[..., None],
@@ -65,6 +61,22 @@ def found_by(heads: Sequence[LightHead], surveys: Sequence[Survey], frames: Tens
         "least_heat": least_heat,  # of the peaks that there was room for
         "frame": corner_of(boxes, frames.shape[3], frames.shape[2])[None],
     }
+
+
+def _looked_at_twice(
+    heads: Sequence[LightHead], surveys: Sequence[Survey], frames: Tensor, boxes: Tensor
+) -> tuple[Tensor, ...]:
+    """Return the corrected boxes, the last windows, and the logits of quality, classes and masks over those windows.
+
+    The second look corrects a box again, and judges what the first has made of it.
+    """
+    looks = []
+    for _ in range(2):
+        windows = Windows.on(frames, tidy(boxes, frames), heads[0].stride)
+        each_heads = [head.look(survey, windows) for head, survey in zip(heads, surveys, strict=True)]
+        looks.append(Look(*map(_mean, zip(*each_heads, strict=True))))
+        boxes = windows.corners(looks[-1].edges)
+    return boxes, windows.boxes, looks[-1].quality, _mean([look.class_logits for look in looks]), looks[-1].masks
 
 
 def _mean(tensors: Sequence[Tensor]) -> Tensor:

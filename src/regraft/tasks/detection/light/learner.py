@@ -30,8 +30,9 @@ from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.detection.average_precision import Detections
 from regraft.tasks.detection.counting import best_thresholds, counted_by_other_folds, true_counts
 from regraft.tasks.detection.light.crops import CropBatches
+from regraft.tasks.detection.light.large_images import TrainingScale
 from regraft.tasks.detection.light.loss import LightLoss
-from regraft.tasks.detection.light.model import LightDetector
+from regraft.tasks.detection.light.model import LightDetector, of_first_frame
 from regraft.tasks.detection.light.network import LightNetwork
 from regraft.tasks.detection.light.views import objects_in, placements_for, size_for, tiling_for
 from regraft.tasks.detection.report import detector_report
@@ -91,6 +92,8 @@ class LightLearner(Learner[SceneSet]):
         budget = job.budget and job.budget.less(REPORT_SECONDS + MARGIN * 1.5 * frames * tiles_a_frame * pace)
         if "epochs" not in job.pinned and not budget:
             settings = replace(settings, epochs=round(settings.epochs * max(1, len(rows) / _USUAL_VIEWS) ** 0.25))
+        if "batch_size" not in job.pinned:
+            settings = replace(settings, batch_size=settings.batch_size * process_count())
         batches = CropBatches(views, objects, allowed, settings, job.fabric.device)
         history = job.loop(LightLoss(network.heads, "flip" in settings.augment), batches, settings, budget).train()
         network.eval()
@@ -118,7 +121,9 @@ class LightLearner(Learner[SceneSet]):
         with seeded(settings.seed, 1):
             branch = TiledBranch(Branch(encoder, self.stages, "map"), tiling)
             network = LightNetwork(branch, len(self.task.classes), heads, most_objects)
-        return LightDetector(self.task, network, scale=data.train.store.scale, inference=self.job.inference)
+        return LightDetector(
+            self.task, network, TrainingScale.of(train), scale=data.train.store.scale, inference=self.job.inference
+        )
 
     def _rows_of_views(self, train: SceneSet, tiles_a_frame: float, seconds_a_tile: float) -> np.ndarray:
         """Return the image of each view, in order. If not all can have one, those with rare classes are likelier to."""
@@ -149,8 +154,7 @@ def _candidates_by_row(
             torch.from_numpy(each[cached[row]][None]).to(device) for each in (views.pixels, views.patches)
         )
         found = model.network.found(as_images(pixels), heads[row], patches)
-        arrays = {name: values[0].cpu().numpy() for name, values in found.items()}
-        return model.candidates_in(arrays, model.frame, train.scenes[row].size)
+        return model.candidates_in(of_first_frame(found), model.frame, train.scenes[row].size)
 
     def each_row() -> Iterator[tuple[int, list[Annotation]]]:
         rows = [row for row in own if row in cached]

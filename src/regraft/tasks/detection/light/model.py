@@ -9,18 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from regraft.core.progress import warn
+from regraft.core.progress import say_once, warn
 from regraft.core.text import counted
 from regraft.data.image_set import ImageSet
 from regraft.data.images.depth import DepthScale
-from regraft.data.images.reader import Decoded
+from regraft.data.images.items import Item
+from regraft.data.images.reader import Decoded, UnreadableError, read_image
 from regraft.data.objects import masks
 from regraft.data.objects.annotations import Annotation
 from regraft.features.tiled import TiledBranch
+from regraft.networks.augment.views import as_images
 from regraft.networks.runtime.inference import Inference
 from regraft.report.measures import network_name
 from regraft.tasks.detection.counting import LEAST_THRESHOLD, counted_among
 from regraft.tasks.detection.light.boxes import corner_of
+from regraft.tasks.detection.light.large_images import TrainingScale
 from regraft.tasks.detection.light.network import LightNetwork
 from regraft.tasks.detection.model import Detector, detection
 from regraft.tasks.detection.settings import LIGHT, MOST_OBJECTS
@@ -30,14 +33,25 @@ from regraft.tasks.task import Outputs
 _MOST_HEADS = 100
 _GUESSES = 3  # classes, that each box is a candidate for
 _LEAST_SCORE = 0.005
+_HEAT_OF_AN_OBJECT = 0.3
+_MOST_PIXELS = 4096**2  # of a frame
 
 
 class LightDetector(Detector):
     network: LightNetwork
 
-    def __init__(self, task: Detection, network: LightNetwork, *, scale: DepthScale, inference: Inference) -> None:
+    def __init__(
+        self,
+        task: Detection,
+        network: LightNetwork,
+        training_scale: TrainingScale,
+        *,
+        scale: DepthScale,
+        inference: Inference,
+    ) -> None:
         cut = network.branch.branch.stages[-1]
         super().__init__(task, network, head=LIGHT, cut=cut, scale=scale, inference=inference)
+        self.training_scale = training_scale
         self.set_thresholds(task.thresholds)
 
     def set_thresholds(self, thresholds: dict[str, float]) -> None:
@@ -46,21 +60,48 @@ class LightDetector(Detector):
 
     def candidates(self, images: ImageSet, only: int | None = None) -> Iterator[tuple[Decoded, Outputs] | str]:
         """Beside the candidates stands the `heat` map of small objects' centres. `only` picks one of the heads."""
-        network, is_full = self.network, False
+        network, training = self.network, self.training_scale
         work = partial(network.found, only=only)
-        for result in network.branch.each_frame(images, self.scale, self.inference, network, work):
+        results = network.branch.each_frame(images, self.scale, self.inference, network, work)
+        for item, result in zip(images.items, results, strict=True):
             if isinstance(result, str):
                 yield result
                 continue
-            image, batch = result
-            found = {name: values[0].cpu().numpy() for name, values in batch.items()}
-            if not is_full and (is_full := bool(found["least_heat"] > 0.3)):
-                warn(
-                    f"An image seems to hold more than the {network.most_objects:,} objects that the model can give. "
-                    "Fit it again with a higher most_objects."
-                )
+            image, found = result[0], of_first_frame(result[1])
             candidates = self.candidates_in(found, image.pixels.shape[1::-1], image.size)
+            side = math.sqrt(math.prod(image.size) * math.prod(self.frame) / math.prod(image.pixels.shape[:2]))
+            growth = training.growth(counted_among(candidates, self.thresholds), side)
+            if training.may_be_wider(image.size, growth):
+                try:
+                    wider, frame = self._at_training_scale(item, image.size, only)
+                except UnreadableError as error:
+                    yield str(error)
+                    continue
+                others = self.candidates_in(wider, frame, image.size)
+                if abs(training.growth(counted_among(others, self.thresholds), training.images.median)) < abs(growth):
+                    say_once("Images that show a wider scene than the training images are read at the scale of those.")
+                    found, candidates = wider, others
+            if found["least_heat"] > _HEAT_OF_AN_OBJECT:
+                warn(
+                    f"{item.name} seems to hold more than the {len(found['all_boxes']):,} objects that the model can "
+                    "give. Cut it into pieces, or fit again with a higher most_objects."
+                )
             yield image, {"candidates": candidates, "heat": found["heat"]}
+
+    def _at_training_scale(self, item: Item, size: tuple[int, int], only: int | None) -> tuple[Outputs, list[int]]:
+        """Return what is found in an image whose pixels stand for as much as those of training did, and its frame."""
+        network, tiling, zoom = self.network, self.network.branch.tiling, self.training_scale.zoom(size)
+        aspect = size[0] / size[1] / self.training_scale.aspect  # it is stretched as the training images were
+        patches = zoom * np.array([tiling.columns * aspect**0.5, tiling.rows / aspect**0.5])
+        width, height = frame = (patches.round().clip(tiling.tile).astype(int) * tiling.stride).tolist()
+        if (excess := width * height / _MOST_PIXELS) > 1:
+            warn(f"{item.name} is too large to be read at the scale of training. If objects are missed, cut it up.")
+            width, height = frame = [max(tiling.tile, int(n / excess**0.5)) * tiling.stride for n in patches]
+        pixels = read_image(item.content(), max(frame), self.scale, lambda _: (width, height)).pixels
+        frames = as_images(torch.from_numpy(np.array(pixels)[None]).to(self.inference.device))
+        most = min(MOST_OBJECTS, round(zoom**2 * network.most_objects))
+        (found,) = self.inference.run(network, partial(network.found, only=only, most=most), [frames])
+        return of_first_frame(found), frame
 
     def candidates_in(self, found: Outputs, frame: Any, size: tuple[int, int]) -> list[Annotation]:
         """Return what the network has found in one frame, the surest first, in the pixels of an image of that size.
@@ -113,7 +154,8 @@ class LightDetector(Detector):
 
     def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
         network = self.network
-        design = {"head": LIGHT, "heads": len(network.heads), "detections": network.most_objects}
+        design: dict[str, Any] = {"head": LIGHT, "heads": len(network.heads), "detections": network.most_objects}
+        design["training_scale"] = self.training_scale
         return network.branch.to_json() | {"design": design}, network.state_dict()
 
     @classmethod
@@ -130,4 +172,9 @@ class LightDetector(Detector):
             raise ValueError(f"there cannot be {heads} heads for {most_objects} objects")
         network = LightNetwork(TiledBranch.from_json(config), len(task.classes), heads, most_objects)
         network.load_state_dict(weights)
-        return cls(task, network, scale=scale, inference=inference)
+        training_scale = TrainingScale.from_json(config["design"]["training_scale"], task.classes)
+        return cls(task, network, training_scale, scale=scale, inference=inference)
+
+
+def of_first_frame(batch: dict[str, Tensor]) -> Outputs:
+    return {name: values[0].cpu().numpy() for name, values in batch.items()}

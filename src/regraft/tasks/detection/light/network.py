@@ -41,7 +41,9 @@ class LightNetwork(nn.Module):
             "counts": (labels[..., None] == torch.arange(len(self.thresholds), device=labels.device)).sum(dim=1),
         }
 
-    def found(self, frames: Tensor, only: int | None = None, patches: Tensor | None = None) -> dict[str, Tensor]:
+    def found(
+        self, frames: Tensor, only: int | None = None, patches: Tensor | None = None, most: int = 0
+    ) -> dict[str, Tensor]:
         """Return what all heads find, or `only` one. Cached (images, rows, columns, channels) `patches` save time."""
         heads: Sequence[LightHead] = list(self.heads) if only is None else [self.heads[only]]
 
@@ -54,4 +56,4 @@ class LightNetwork(nn.Module):
         joined = self.branch.tiling.mapped(encode, frames) if patches is None else reduced(patches)
         parts = joined.chunk(len(heads), dim=1)
         surveys = [head.survey(part, frames) for head, part in zip(heads, parts, strict=True)]
-        return found_by(heads, surveys, frames, self.most_objects)
+        return found_by(heads, surveys, frames, most or self.most_objects)

@@ -45,9 +45,14 @@ def size_for(train: SceneSet, has_time: bool) -> int:
     return round(np.clip(good, min(_USUAL_SIZE, 2 * finest), _ONE_TILE))
 
 
+def usual_aspect(train: SceneSet) -> float:
+    """Return the geometric mean of width over height, which lies between upright and lying images."""
+    return math.exp(np.mean([math.log(scene.size[0] / scene.size[1]) for scene in train.scenes]))
+
+
 def tiling_for(train: SceneSet, size: int, stride: int) -> Tiling:
     """Return one square tile where that distorts little, as it shows every object whole and wastes no overlap."""
-    aspect = math.exp(np.mean([math.log(scene.size[0] / scene.size[1]) for scene in train.scenes]))
+    aspect = usual_aspect(train)
     if size <= _ONE_TILE and max(aspect, 1 / aspect) <= _SQUARE_UP_TO:
         side = max(4, round(size / stride))
         return Tiling(stride=stride, tile=side, rows=side, columns=side, stretch=_STRETCH)

@@ -64,8 +64,7 @@ class RcnnDetector(Detector):
             ("Images", f"up to {design.size} px, with anchor boxes from {design.anchor_sizes[0][0]:.0f} px"),
         ]
 
-    @property
-    def export_names(self) -> list[str]:
+    def require_export(self) -> None:
         raise RegraftError(
             "An R-CNN cannot be exported to ONNX. Fit with --head light, or for its encoder name a folder."
         )
