@@ -15,6 +15,7 @@ from helpers import (
     write_classes,
     write_clip,
     write_labelled,
+    write_painted,
     write_parts,
     write_scenes,
 )
@@ -49,6 +50,7 @@ def blocks(page, language):
         "tags-and-numbers.md",
         "detection.md",
         "defects.md",
+        "segmentation.md",
         "input.md",
         "exporting.md",
         "distilling.md",
@@ -70,6 +72,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     write_parts(tmp_path / "parts" / "train", 3, 1), write_parts(tmp_path / "parts" / "test", 1, 1, seed=1)
     if page == "serving.md":
         write_clip(tmp_path / "walk.mp4", striped_set(1)[0])
+    if page == "segmentation.md":
+        write_painted(tmp_path / "leaves" / "train", 2), write_painted(tmp_path / "leaves" / "test", 1, seed=1)
     commands = [
         shlex.split(line) for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("regraft")
     ]

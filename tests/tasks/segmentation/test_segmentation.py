@@ -12,6 +12,7 @@ from regraft.data.masks.sources import open_masks
 from regraft.data.tables.columns import Columns
 from regraft.tasks.segmentation.offsets import best_offsets
 from regraft.tasks.segmentation.scores import counts_of, score
+from regraft.tasks.segmentation.task import mask_from
 
 pytestmark = pytest.mark.usefixtures("without_charts")
 QUICK = TINY | {"size": 64, "cut": "layer1", "folds": 2, "cached_views": 20, "epochs": 4, "precision": "float32"}
@@ -73,6 +74,12 @@ def test_strips_leave_no_seam(fitted):
     with torch.no_grad():
         in_strips = network.in_strips(frames, [0, 1], pixels=32 * 64)[0]
         torch.testing.assert_close(in_strips, network(frames)["probabilities"], atol=1e-4, rtol=0)
+
+
+def test_a_mask_is_the_likeliest_class_after_bilinear_enlarging():
+    probabilities = torch.rand(1, 3, 20, 30)
+    expected = torch.nn.functional.interpolate(probabilities, (1100, 1500), mode="bilinear")[0].numpy().argmax(axis=0)
+    assert (mask_from(probabilities[0].numpy(), (1500, 1100)) == expected).mean() > 0.9999
 
 
 def test_strokes_teach_whole_masks_and_promise_nothing_of_them():

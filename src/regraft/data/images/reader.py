@@ -264,4 +264,6 @@ def _resized(image: Image.Image, side: int, keep_aspect: Framing, size: tuple[in
         width, height = keep_aspect(size[0] / size[1])
     elif keep_aspect:
         width, height = (max(1, round(side * (length / max(size)))) for length in size)
-    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3))
+    if image.size != (width, height):  # Pillow would copy it, which matters at 50 megapixels
+        image = image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+    return np.asarray(image)

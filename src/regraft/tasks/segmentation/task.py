@@ -21,6 +21,7 @@ from regraft.tasks.segmentation.entry import SEGMENTATION
 from regraft.tasks.segmentation.scores import SegmentationScores, counts_of, pixels_of_classes, score
 from regraft.tasks.task import Outputs, Task
 
+_VALUES_A_STRIP = 2**22
 _LEAST_AGREEMENT = 0.995  # of an image's pixels, for two masks to be the same answer
 
 
@@ -93,11 +94,12 @@ class Segmentation(Task[MaskSet]):
 def mask_from(probabilities: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Return the likeliest class of each pixel of an image of that width and height.
 
-    The classes are enlarged one at a time, so that the memory does not grow with their number.
+    The enlarging is bilinear. It goes down first, and then across in strips, so that it takes little memory.
     """
-    mask, highest = np.zeros(size[::-1], np.uint8), np.zeros(size[::-1], np.float32)
-    for place, own in enumerate(torch.from_numpy(probabilities)):
-        enlarged = F.interpolate(own[None, None], size[::-1], mode="bilinear")[0, 0].numpy()
-        mask[enlarged > highest] = place
-        np.maximum(highest, enlarged, out=highest)
+    (width, height), grid = size, torch.from_numpy(probabilities)[None].contiguous(memory_format=torch.channels_last)
+    tall = F.interpolate(grid, (height, grid.shape[3]), mode="bilinear")
+    mask, step = np.empty((height, width), np.uint8), max(1, _VALUES_A_STRIP // (width * len(probabilities)))
+    for top in range(0, height, step):
+        strip = tall[:, :, top : top + step]
+        mask[top : top + step] = F.interpolate(strip, (strip.shape[2], width), mode="bilinear")[0].argmax(dim=0)
     return mask
