@@ -1,6 +1,7 @@
 """Starting Lightning Fabric for a run. Its import takes seconds, so predicting does without this module."""
 
 import atexit
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -104,6 +105,7 @@ def _join(own: Placement, device: torch.device) -> None:
 def _leave() -> None:
     """Gloo's threads free tensors after a collective has returned. Doing so while Python shuts down aborts it."""
     if dist.is_initialized():
+        gc.collect()  # a finished loop that is not yet freed would keep the threads alive
         dist.destroy_process_group()
 
 
