@@ -428,7 +428,7 @@ def test_what_cannot_be_labelled_stops_at_once(serve, folder, table, tmp_path):
         serve(tmp_path / "empty")
     with pytest.raises(RegraftError, match="Cannot write"):
         regraft.label(folder, tmp_path / "empty" / "a.png" / "labels.csv")
-    with pytest.raises(RegraftError, match="classes or tags"):
+    with pytest.raises(RegraftError, match="cannot label for"):
         serve(task="regression")
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(RegraftError, match="another --port"):
         serve(port=taken.getsockname()[1])

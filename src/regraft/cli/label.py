@@ -11,11 +11,19 @@ from regraft.core.settings import EncoderSettings
 def label(
     images: Annotated[str, Argument(metavar="IMAGES", help="A folder of images or clips, or one clip.")],
     out: Annotated[
-        str, Option(metavar="TABLE", help="The .csv file of labels. If it exists, labelling goes on from it.")
-    ] = "labels.csv",
+        str | None,
+        Option(
+            metavar="PATH",
+            help="By default labels.csv, boxes.json or the folder masks. If it exists, labelling goes on from it.",
+        ),
+    ] = None,
     classes: Annotated[str, Option(metavar="A,B", help="Names to start with. More can be added on the page.")] = "",
     task: Annotated[
-        str | None, Option(metavar="NAME", help="classification for one class an image, or multilabel for tags.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="classification, multilabel for tags, detection for boxes, or segmentation for strokes.",
+        ),
     ] = None,
     model: Annotated[str | None, Option(metavar="FOLDER", help="A model whose answers you want to review.")] = None,
     every: options.Every = "1s",
@@ -33,7 +41,7 @@ def label(
 ) -> None:
     """Label images on a page in your browser.
 
-    A model learns as you go, and offers labels to accept. Gives a table for `fit --labels`. Ctrl-C ends it.
+    A model learns as you go, and offers labels to accept. Gives the labels for `fit --labels`. Ctrl-C ends it.
     """
     regraft.label(
         images,

@@ -39,12 +39,12 @@ def legend_in(folders: Iterable[Path]) -> Legend | None:
     for folder in folders:
         names = {name.casefold(): name for name in names_in(folder)}
         if files := [folder / names[name] for name in LEGEND_FILES if name in names]:
-            return _read(files[0])
+            return legend_of(read_text(files[0], limits.RECIPE_BYTES, "text"), files[0])
     return None
 
 
-def _read(path: Path) -> Legend | None:
-    lines = [line.strip() for line in read_text(path, limits.RECIPE_BYTES, "text").splitlines()]
+def legend_of(text: str, path: Path) -> Legend | None:
+    lines = [line.strip() for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith("# ") and line != _LINE_WITHOUT_A_NUMBER]
     if path.suffix.lower() == ".csv" and lines and not re.search(r"\d", lines[0]):
         del lines[0]  # the header

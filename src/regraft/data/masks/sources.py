@@ -135,7 +135,7 @@ def _in_folders(root: Path, folder: Path | None) -> _Found:
     if not folder:
         masks = sorted(set(images).difference(photos))
     masks = [path for path in masks if Path(path).parent.name != _OF_SINGLE_OBJECTS] or masks
-    mask_of = _matched(photos, masks)
+    mask_of = matched_masks(photos, masks)
     if not mask_of:
         raise RegraftError(
             f"No mask in {folder or root} has the name of a photo in {root}{f', as with {masks[0]}' if masks else ''}. "
@@ -155,7 +155,7 @@ def _in_folders(root: Path, folder: Path | None) -> _Found:
         listed = ImageSet.of(
             root if len(by_split) == 1 else os.path.commonpath(own), items, [None] * len(items), skipped
         )
-        legend = legend_in(_around(Path(mask_of[paired[0]]), folder or root, root)) if paired else None
+        legend = legend_in(folders_around(Path(mask_of[paired[0]]), folder or root, root)) if paired else None
         found[split], skipped = (*_opened(listed, [mask_of[path] for path in paired]), legend), []
     if without:
         found["unlabelled"] = ImageSet.of(root, list(map(FileItem, without)), [None] * len(without)), [], None
@@ -168,7 +168,7 @@ def _in_folders(root: Path, folder: Path | None) -> _Found:
     }
 
 
-def _matched(photos: Sequence[str], masks: Sequence[str]) -> dict[str, str]:
+def matched_masks(photos: Sequence[str], masks: Sequence[str]) -> dict[str, str]:
     """Return the mask of each photo that has one. Among photos of one name, the folders that they lie in decide."""
     by_name, mask_of = defaultdict(list), dict[str, str]()
     for photo in photos:
@@ -221,7 +221,7 @@ def _tile_groups(photos: Sequence[str]) -> dict[str, str]:
     return groups if len(set(groups.values())) > 1 else {}
 
 
-def _around(mask: Path, top: Path, root: Path) -> Iterator[Path]:
+def folders_around(mask: Path, top: Path, root: Path) -> Iterator[Path]:
     """Yield the folders that may hold a mask's legend, from the nearest. They end above a split's folder."""
     top = Path(os.path.abspath(top))
     for folder in Path(os.path.abspath(mask)).parents:

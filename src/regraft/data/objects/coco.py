@@ -90,7 +90,7 @@ def read_coco(path: Path, folder: Path) -> StatedSplit:
         place = f"annotation {number} of {path}"
         if image in images and category in classes:
             is_crowd = _is_marked_as_crowd(annotation) and not (has_only_crowds or _is_painted_in_cvat(annotation))
-            shapes[image].append(_shape(annotation, place, classes[category][0])._replace(is_crowd=is_crowd))
+            shapes[image].append(shape_of(annotation, place, classes[category][0])._replace(is_crowd=is_crowd))
         else:
             skipped.append(Skipped(place, f"its {'category' if image in images else 'image'} is not listed"))
     stated = []
@@ -102,7 +102,8 @@ def read_coco(path: Path, folder: Path) -> StatedSplit:
     return StatedSplit("COCO", path, stated, skipped, category_ids)
 
 
-def _shape(annotation: Mapping[str, Any], place: str, label: str) -> Shape:
+def shape_of(annotation: Mapping[str, Any], place: str, label: str) -> Shape:
+    """Return one annotation as it is written. It does not say whether that is a crowd."""
     written, area = annotation.get("bbox") or [], annotation.get("area")
     outline = None if annotation.get("segmentation") == [[]] else annotation.get("segmentation")
     degrees = _attributes(annotation).get("rotation") or annotation.get("rotation")

@@ -1,4 +1,4 @@
-"""`label`: from a folder without labels to a table that `fit` takes."""
+"""`label`: from a folder without labels to the table, boxes or masks that `fit` takes."""
 
 import itertools
 import os
@@ -21,6 +21,10 @@ from regraft.data.images.clips import SECONDS_BETWEEN_EXAMPLES
 from regraft.data.tables.columns import ANY_COLUMNS, column_key
 from regraft.data.tables.table_files import read_table_file
 from regraft.web.labelling.api import Api
+from regraft.web.labelling.drawing.api import DrawingApi
+from regraft.web.labelling.drawing.box_file import BoxFile
+from regraft.web.labelling.drawing.mask_folder import LEGEND, MaskFolder
+from regraft.web.labelling.drawing.worker import DrawingWorker
 from regraft.web.labelling.images import ImageFolder
 from regraft.web.labelling.session import Notes, Session
 from regraft.web.labelling.table import LabelTable, check_writable, hidden_beside
@@ -31,20 +35,27 @@ if TYPE_CHECKING:
     from regraft.pipeline.load import ModelOrFolder
     from regraft.tasks.fitted_model import FittedModel
 
-_TASKS = ("classification", "multilabel")
+_USUAL_OUT = {
+    "classification": "labels.csv",
+    "multilabel": "labels.csv",
+    "detection": "boxes.json",
+    "segmentation": "masks",
+}
+_DRAWINGS: dict[str, type[BoxFile | MaskFolder]] = {"detection": BoxFile, "segmentation": MaskFolder}
+_HERE = Path(__file__).parent
 
 
 class LabellingPage:
     """A labelling page that is being served. `close` ends it, and so does leaving a `with` block.
 
     Attributes:
-        url: The page's address. Whoever has it, on this machine, can see the images and change the table.
-        table: The file in which the labels are saved.
+        url: The page's address. Whoever has it, on this machine, can see the images and change the labels.
+        table: The file in which the labels are saved, or the folder of masks.
     """
 
-    def __init__(self, url: str, session: Session, worker: Worker, resources: ExitStack) -> None:
+    def __init__(self, url: str, table: Path, session: object, worker: object, resources: ExitStack) -> None:
         self.url = url
-        self.table = session.table.path
+        self.table = table
         self._session = session
         self._worker = worker
         self._resources = resources
@@ -62,10 +73,10 @@ class LabellingPage:
 
 def label(
     images: PathLike,
-    out: PathLike = "labels.csv",
+    out: PathLike | None = None,
     *,
     classes: Sequence[str] | str = (),
-    task: Literal["classification", "multilabel"] | None = None,
+    task: Literal["classification", "multilabel", "detection", "segmentation"] | None = None,
     model: "ModelOrFolder | None" = None,
     every: str | float = SECONDS_BETWEEN_EXAMPLES,
     words: bool | None = None,
@@ -78,14 +89,15 @@ def label(
 ) -> LabellingPage:
     """Label a folder of images on a page in your browser, with a model that learns as you go and offers labels.
 
-    The page's address is printed on stdout. Every label is saved at once, in a table for `regraft.fit(labels=...)`.
+    The page's address is printed on stdout. Every label is saved at once, in a form for `regraft.fit(labels=...)`.
 
     Args:
         images: A folder of images or clips, or one clip.
-        out: The .csv table. If it exists, labelling goes on from it, and its other rows and columns are kept.
+        out: A .csv table, a COCO .json file of boxes, or a folder of masks: by default labels.csv, boxes.json or masks.
+            If it exists, labelling goes on from it, and whatever you do not change is kept.
         classes: Names to start with, as a list or joined by commas. More can be added on the page.
-        task: "classification" for one class an image, or "multilabel" for any number of tags. By default it is that
-            of the model or of the table so far, and otherwise classification.
+        task: "classification" for one class an image, "multilabel" for any number of tags, "detection" for boxes, or
+            "segmentation" for strokes. By default it is the model's or the table's, and otherwise classification.
         model: A fitted model or its folder, whose answers are offered for review.
         every: The time between the frames that are taken of a clip, such as "0.5s".
         words: Find images by the classes' names and by a search. This downloads SigLIP, 800 MB, when first needed.
@@ -101,8 +113,8 @@ def label(
         The page, with its `url`, its `table` and a `close()` method. After waiting, it is closed already.
 
     Raises:
-        RegraftError: The folder has no readable image, the table cannot be read or written or is being labelled
-            already, the port is taken, or the model gives neither classes nor tags.
+        RegraftError: The folder has no readable image, `out` cannot be read or written or is being labelled
+            already, the port is taken, or the model is for another task.
 
     >>> import regraft
     >>> with regraft.label("photos/train", "labels.csv", browser=False, wait=False, encoder="model") as page:
@@ -111,52 +123,87 @@ def label(
     'labels.csv'
     """
     settings = FitSettings.from_layers({"encoder": encoder, "size": size, "device": device})
-    if task not in (None, *_TASKS):
-        raise RegraftError(f"The page gives classes or tags, so --task cannot be {task}. Choose from: {some(_TASKS)}.")
+    if task not in (None, *_USUAL_OUT):
+        raise RegraftError(f"The page cannot label for --task {task}. Choose from: {some(_USUAL_OUT)}.")
     if isinstance(classes, str):
         classes = [name for name in classes.split(",") if name.strip()]
-    path = new_file(out, [".csv"], overwrite=True).resolve()  # so that a link stays a link
-    folder = ImageFolder(images, interval_in(every))
     fitted = None if model is None else _opened(model, task, settings.device)
+    chosen = fitted.task if fitted else task
+    out = _USUAL_OUT[chosen or "classification"] if out is None else out
+    path = _path_for(out, chosen).resolve()  # so that a link stays a link
+    folder = ImageFolder(images, interval_in(every))
+    names = [*map(str, classes), *(fitted.classes if fitted else ())]
 
     with ExitStack() as resources:
-        _claim(path, resources)
-        notes = Notes.beside(path)
-        table = LabelTable(path, folder, _is_tags(fitted.task if fitted else task, notes, path))
-        session = Session(folder, table, notes, [*map(str, classes), *(fitted.classes if fitted else ())])
-        strangers = [name for name in table.entries if name not in folder.positions]
-        if strangers:
-            warn(f"{path.name} names images that are not in {folder.path}: {some(strangers)}. Their rows are kept.")
-        server = resources.enter_context(closing(LocalServer(port)))
-        has_words = encoder is None if words is None else words
-        worker = resources.enter_context(closing(Worker(session, settings, fitted, has_words)))
+        session: Session | BoxFile | MaskFolder
+        worker: Worker | DrawingWorker
+        if chosen in _DRAWINGS:
+            session = _DRAWINGS[chosen](folder, path)
+            _claim(path / LEGEND if isinstance(session, MaskFolder) else path, resources)
+            for name in names:
+                session.add_class(name)
+            server = resources.enter_context(closing(LocalServer(port)))
+            worker = resources.enter_context(closing(DrawingWorker(session, settings, fitted)))
+            fit_command = partial(_fit_command, images, out, False)
+            routes, page = DrawingApi(session, worker, fit_command).routes, _HERE / "drawing" / "page"
+        else:
+            _claim(path, resources)
+            session = _session_on(folder, path, chosen, names)
+            server = resources.enter_context(closing(LocalServer(port)))
+            has_words = encoder is None if words is None else words
+            worker = resources.enter_context(closing(Worker(session, settings, fitted, has_words)))
+            fit_command = partial(_fit_command, images, out, session.is_tags)
+            routes, page = Api(session, worker, fit_command).routes, _HERE / "page"
         resources.callback(server.close)  # the page must hear of the end at once, though the worker may take seconds
-        fit_command = partial(_fit_command, images, out, table.is_tags)
-        server.serve(Api(session, worker, fit_command).routes, Path(__file__).parent / "page")
+        if isinstance(worker, DrawingWorker):
+            resources.callback(worker.stop)
+        server.serve(routes, page)
 
         with suppress(KeyboardInterrupt):
-            say(f"Labelling {counted(len(folder), 'image')} into {out}{'. Ctrl-C ends it' if wait else ''}. Open:")
+            count = len(folder) if isinstance(session, Session) else len(session.files)
+            say(f"Labelling {counted(count, 'image')} into {out}{'. Ctrl-C ends it' if wait else ''}. Open:")
             print(server.url, flush=True)
             if browser:
                 server.open_browser(path.parent)
             if not wait:
-                return LabellingPage(server.url, session, worker, resources.pop_all())
+                return LabellingPage(server.url, path, session, worker, resources.pop_all())
             while True:
                 time.sleep(3600)
-    count = len(session.snapshot.labels)
-    if table.question:
-        warn(f"{table.question.text.partition('. ')[0]}. Its last good copy is {hidden_beside(path, 'copy')}.")
+    if isinstance(session, Session):
+        count, question, copy = len(session.snapshot.labels), session.table.question, hidden_beside(path, "copy")
+    else:
+        count, question, copy = len(session.done), session.question(), None
+    if question:
+        warn(f"{question.text.partition('. ')[0]}. Its last good copy is {copy or 'hidden beside it'}.")
     else:
         say(f"\n{out} has {counted(count, 'labelled image')}." + (f" Next:\n{fit_command()}" if count else ""))
-    return LabellingPage(server.url, session, worker, resources)
+    return LabellingPage(server.url, path, session, worker, resources)
+
+
+def _path_for(out: PathLike, task: str | None) -> Path:
+    if task != "segmentation":
+        return new_file(out, [".json" if task == "detection" else ".csv"], overwrite=True)
+    path = Path(out).expanduser()
+    if not path.is_dir() and (path.exists() or path.suffix.lower() in (".csv", ".json", ".png")):
+        raise RegraftError(f"Cannot write masks to {path}. Name a folder.")
+    return path
+
+
+def _session_on(folder: ImageFolder, path: Path, task: str | None, classes: list[str]) -> Session:
+    notes = Notes.beside(path)
+    table = LabelTable(path, folder, _is_tags(task, notes, path))
+    session = Session(folder, table, notes, classes)
+    if strangers := [name for name in table.entries if name not in folder.positions]:
+        warn(f"{path.name} names images that are not in {folder.path}: {some(strangers)}. Their rows are kept.")
+    return session
 
 
 def _opened(model: "ModelOrFolder", task: str | None, device: str) -> "FittedModel[Any, Any]":
     from regraft.pipeline.load import opened
 
     fitted = opened(model, device)
-    if fitted.task not in _TASKS:
-        raise RegraftError(f"The page gives classes or tags, and this model is for {fitted.task}. Leave --model out.")
+    if fitted.task not in _USUAL_OUT:
+        raise RegraftError(f"The page cannot label for {fitted.task}, which this model is for. Leave --model out.")
     if task not in (None, fitted.task):
         raise RegraftError(f"The model is for {fitted.task}, and --task is {task}. Leave one of them out.")
     return fitted

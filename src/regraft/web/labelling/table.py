@@ -97,10 +97,10 @@ class LabelTable:
 
     def refresh(self) -> None:
         """Take in what another program has saved, or raise a `question` about it."""
-        while (stamp := _stamp_of(self.path)) != self._stamp:
+        while (stamp := stamp_of(self.path)) != self._stamp:
             self.question, self._stamp = None, "unread"
             found = self._read(self.path) if stamp else self._empty
-            if stamp != _stamp_of(self.path):
+            if stamp != stamp_of(self.path):
                 continue
             self._found, self.question = found, self._question_on(found, stamp)
             if stamp:
@@ -204,7 +204,9 @@ class LabelTable:
         except UnclearColumnsError:
             raise RegraftError(f"{path} needs a first row with one column called file, and one called label.") from None
         except RegionsOnlyError:
-            raise RegraftError(f"{path} holds boxes, which the page cannot draw. Choose another --out.") from None
+            raise RegraftError(
+                f"{path} holds boxes, which the page cannot draw in a table. Choose another --out."
+            ) from None
 
     def _version(self, csv: CsvText) -> _Version:
         """Return what `fit` would read in a table."""
@@ -343,9 +345,9 @@ class LabelTable:
         check_writable(self.path)
         with atomic(self.path) as partial:
             partial.write_bytes(version.csv.text().encode())
-            if _stamp_of(self.path) != self._stamp:
+            if stamp_of(self.path) != self._stamp:
                 raise RegraftError(f"Another program has just saved {self.path.name}. Do that again.")
-        self._good, self._stamp = version, _stamp_of(self.path)
+        self._good, self._stamp = version, stamp_of(self.path)
         self._keep_copy("copy", version)
 
     def _keep_copy(self, kind: str, version: _Version) -> None:
@@ -378,7 +380,7 @@ def _starts_with(row: Row, part: Row) -> bool:
     return "\0".join(row.values).startswith("\0".join(part.values).rstrip("\0"))
 
 
-def _stamp_of(path: Path) -> str:
+def stamp_of(path: Path) -> str:
     """Return a text that changes whenever the file does, and ends in the time of that. It is empty for no file."""
     try:
         status = path.stat()
