@@ -1,7 +1,6 @@
 """The anomaly task: accuracy beside anomalib's PatchCore, stated figures over redrawn splits, and cost."""
 
 import hashlib
-import resource
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from common import arguments, command, empty_cache, pool, record, remembered
-from drawn_faults import SETS, with_fault, write_set
+from drawn_faults import SETS, write_set
 from PIL import Image
 from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
@@ -22,6 +21,7 @@ from regraft.core.allocator import keep_freed_memory
 from regraft.data.sources import open_images
 from regraft.data.store import build_store
 from regraft.features.tiled import TiledBranch
+from regraft.pipeline.exporting.running import onnx_seconds
 from regraft.tasks.alarm import Alarm, operating_point
 from regraft.tasks.anomaly.entry import ANOMALY
 from regraft.tasks.entry import LabelledData
@@ -43,10 +43,12 @@ DEFECT_SCORES = {  # beside normal images that score as a standard normal distri
 
 
 def remembering_patches():
-    """Extract each frame's patches once, however many fits read it. Timed runs are other processes."""
+    """Extract the default encoder's patches of each frame once, however many fits read it."""
     known, extract = {}, TiledBranch.forward
 
     def forward(branch, frames):
+        if not branch.branch.encoder.is_transformer:  # a student
+            return extract(branch, frames)
         key = hashlib.sha256(frames.numpy().tobytes()).digest()
         if key not in known:
             known[key] = extract(branch, frames)
@@ -215,47 +217,51 @@ def classifiers(data: Path, work: Path, draws: int) -> dict:
     return summarised({"classifiers": runs})
 
 
-def students(data: Path, work: Path, draws: int) -> dict:
-    """On crops of roads. The ten cracked ones come from two or three photos, and no group says so."""
-    crops, is_defect, photos = [], [], []
-    for file in sorted((data / "masks" / "cracks").glob("*/images/*")):
+def road_crops(files: list[Path], good: int, defects: int) -> tuple[list, np.ndarray]:
+    """The first sound and cracked crops of 160 px. Those from one photo look alike, and no group says so."""
+    crops = {False: [], True: []}
+    for file in files:
         image, mask = np.array(Image.open(file)), np.array(Image.open(file.parents[1] / "masks" / f"{file.stem}.png"))
         for top, left in product((0, 160), (0, 160, 320)):
             window = np.s_[top : top + 160, left : left + 160]
             if not 0 < (cracked := (mask[window] == 1).sum()) < 100:
-                crops.append(image[window]), is_defect.append(cracked > 0), photos.append(str(file))
-    crops, is_defect, photos = map(np.array, (crops, is_defect, photos))
-
-    def student(seed: int) -> dict:
-        random = np.random.default_rng(seed)
-        order = np.concatenate([np.flatnonzero(photos == photo) for photo in random.permutation(np.unique(photos))])
-        train = np.append(order[~is_defect[order]][:20], order[is_defect[order]][:10])
-        others = random.permutation(np.flatnonzero(~np.isin(photos, photos[train])))
-        new = np.append(others[~is_defect[others]][:50], others[is_defect[others]][:50])
-        labelled = crops[train], np.where(is_defect[train], "defect", "good")
-        teacher = regraft.fit(*labelled, task="anomaly", size=224)
-        return tried(regraft.distill(teacher, *labelled), list(crops[new]), is_defect[new])
-
-    runs = [remembered(work / f"student-{seed}.json", partial(student, seed)) for seed in range(draws)]
-    return summarised({"students": runs})
+                crops[bool(cracked)].append(image[window])
+    step = 1 if defects <= 10 else len(crops[True]) // defects  # those to be scored come from all photos
+    return crops[False][:good] + crops[True][::step][:defects], np.arange(good + defects) >= good
 
 
-def many(data: Path) -> dict:
-    """Fit on 2,000 aerial scenes, of which 40 have a fault, and on 280 of them. A small encoder keeps it quick."""
-    random, root = np.random.default_rng(0), data / "pool" / "aerial"
+def students(data: Path, work: Path) -> dict:
+    """The teachers of the real sets are scored by `accuracy`. Their heads teach nothing, so six images do here."""
+    roads = [file for split in ("train", "test") for file in sorted(data.glob(f"masks/cracks/{split}/images/*"))]
+    sets = {"cracks": (road_crops(roads[:40], 20, 10), road_crops(roads[40:], 50, 50))}
+    sets |= {name: [files_and_truth(data / "defects" / name / split) for split in ("train", "test")] for name in REAL}
 
-    def drawn(pattern: str, defects: int) -> tuple[list, np.ndarray]:
-        images = [Image.open(file).convert("RGB") for file in random.permutation(sorted(root.glob(pattern)))]
-        faulty = [with_fault(image, "scratch", random)[0] for image in images[:defects]]
-        return faulty + images[defects:], np.arange(len(images)) < defects
+    def student(name: str, with_defects: bool) -> dict:
+        (images, is_defect), (new, is_new_defect) = sets[name]
+        rows = np.flatnonzero(with_defects | ~is_defect)
+        images, labels = [images[row] for row in rows], np.where(is_defect[rows], "defect", "good")
+        count = 6 if name in REAL else len(rows)
+        teacher = regraft.fit(images[:count], labels[:count], task="anomaly")
+        models = {"student": regraft.distill(teacher, images, labels)} | ({} if name in REAL else {"teacher": teacher})
+        with mock.patch("time.perf_counter", time.process_time):
+            figures = {"onnx_cpu_seconds": onnx_seconds(models["student"])}
+        for role, model in models.items():
+            rows = model.predict(list(new))
+            is_flagged = np.array([row.label == "defect" for row in rows])
+            figures[role] = ranking(is_new_defect, np.array([row.score for row in rows])) | {
+                "stated_auroc": model.validation.auroc,
+                "recall": is_flagged[is_new_defect].mean(),
+                "false_alarms": is_flagged[~is_new_defect].mean(),
+            }
+        return figures
 
-    (images, is_defect), new = drawn("unlabelled/*", 40), drawn("test/*/*", 100)
-    labels, settings = np.where(is_defect, "defect", "good"), {"encoder": "resnet18.a1_in1k", "size": 160}
     figures = {}
-    for count in (280, len(images)):
-        model = regraft.fit(images[:count], labels[:count], task="anomaly", **settings)
-        figures[count] = tried(model, *new) | {"normal_images": model.operating_point.normal_images}
-        figures[count]["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    for name in sets:
+        with remembering_patches():
+            figures[name] = {
+                arm: remembered(work / f"student-{name}-{arm}.json", partial(student, name, arm == "with defects"))
+                for arm in ("with defects", "good alone")
+            }
     return figures
 
 
@@ -276,7 +282,7 @@ def cost(data: Path) -> dict:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("part", choices=["accuracy", "thresholds", "classifiers", "students", "tails", "many", "cost"])
+    parser.add_argument("part", choices=["accuracy", "thresholds", "classifiers", "students", "tails", "cost"])
     parser.add_argument("--work", type=Path, default=Path("work"), help="where finished runs are kept, to resume")
     parser.add_argument("--draws", type=int, default=5)
     flags = parser.parse_args()
@@ -285,9 +291,8 @@ if __name__ == "__main__":
         "accuracy": partial(accuracy, flags.data, flags.work),
         "thresholds": partial(thresholds, flags.data, flags.work, flags.draws),
         "classifiers": partial(classifiers, flags.data, flags.work, flags.draws),
-        "students": partial(students, flags.data, flags.work, flags.draws),
+        "students": partial(students, flags.data, flags.work),
         "tails": tails,
-        "many": partial(many, flags.data),
         "cost": partial(cost, flags.data),
     }
     record(f"defects-{flags.part}", parts[flags.part]())

@@ -18,9 +18,11 @@ from sklearn.metrics import roc_auc_score
 import regraft
 from regraft import RegraftError
 from regraft.data.folds import Folds
+from regraft.data.sources import open_images
 from regraft.features.tiling import Tiling
 from regraft.pipeline.exporting.tiles import GraphTiling
 from regraft.tasks.anomaly.heads import best_of, nested_choices
+from regraft.tasks.anomaly.patch_targets import patch_targets
 from regraft.tasks.patch_bags import Background, MatchedFilters, Sample
 from regraft.tasks.whole_image.search import loop
 from regraft.tasks.whole_image.search.proposals import other_heads
@@ -203,6 +205,22 @@ def test_a_student_sets_its_threshold_on_images_that_have_taught_it_nothing(fitt
     for buffer in unlearnt.network.head.buffers():
         buffer.zero_()
     assert regraft.distill(unlearnt, parts / "train", **arguments | {"out": None}).out_of_fold == student.out_of_fold
+
+
+def test_the_map_that_a_student_learns_is_high_on_the_made_up_defects(fitted):
+    targets = patch_targets(fitted[0], open_images(inspected_set(4, 0, seed=3)[0]), 3, copies=1, seed=0, budget=None)
+    assert (len(targets.frames), targets.counts) == (8, (3, 1, 0))
+    changes = np.abs(np.diff(np.array(targets.frames, float), axis=0)[::2]).reshape(4, 15, 8, 22, 8, 3).mean((2, 4, 5))
+    maps = torch.stack(targets.maps).numpy()
+    assert 0.6 < np.mean(changes == 0) < 0.98
+    assert maps[1::2][changes > 10].mean() > 1 > 0 > maps[::2].mean()
+
+
+def test_a_student_of_good_parts_alone_finds_defects(fitted, parts):
+    arguments = {"encoder": "resnet10-narrow", "scratch": True, "epochs": 1, "test": parts / "test"}
+    student = regraft.distill(fitted[0], sorted((parts / "train" / "good").iterdir())[:8], ["good"] * 8, **arguments)
+    assert (student.head, student.operating_point.normal_images) == ("memory", 4)
+    assert student.test.auroc > 0.95
 
 
 def test_a_table_of_predictions_is_a_table_of_labels(fitted, parts, tmp_path):

@@ -16,7 +16,7 @@ from regraft.features.tiling import Tiling
 from regraft.networks.encoders.opening import open_encoder, resized_encoder
 from regraft.networks.patches import patch_side, patch_stages
 from regraft.networks.runtime.seeds import seeded
-from regraft.tasks.anomaly.entry import ANOMALY
+from regraft.tasks.anomaly.entry import ANOMALY, LEAST_DEFECTS
 from regraft.tasks.anomaly.learner import AnomalyContext, fit_anomaly_model
 from regraft.tasks.anomaly.model import AnomalyModel
 from regraft.tasks.anomaly.network import AnomalyHead, AnomalyNetwork
@@ -30,6 +30,8 @@ from regraft.tasks.learner import Job, TrainingData
 _MEMORY_SIZE = 2048  # with more, comparing the patches would take longer than the student's encoder
 _ZOOMS = (1, 0.75, 0.5, 0.35, 0.25)  # of the teacher's frame, that a latency chooses among
 _LEAST_SIZE = 32
+_MADE_UP_PATCHES = 20_000  # that the teacher is shown, unless one copy of each image has more
+_MOST_COPIES = 4
 _TEACHER_SHARE = 0.35  # of the time
 _TRAINING_SHARE = 0.6  # of what is left after that
 
@@ -45,7 +47,9 @@ class AnomalyDistillation(Distillation[PatchTargets]):
         self.teacher_size = round(math.sqrt(math.prod(teacher.frame)))
         self.pretrained = open_encoder(replace(job.settings, size=None))
         self.stages = patch_stages(self.pretrained, job.settings.cut)
-        self.stride = patch_side(self.pretrained, self.stages[0])
+        self.stride = patch_side(self.pretrained, self.stages[-1])
+        # The head leaves out a convolutional network's finer stages, in which any grain looks new.
+        self.head_stages = [stage for stage in self.stages if patch_side(self.pretrained, stage) == self.stride]
 
     def for_training(self, train: ImageSet) -> tuple[Anomaly, ImageSet]:
         images = ANOMALY.for_training(train, self.label_settings)
@@ -68,7 +72,7 @@ class AnomalyDistillation(Distillation[PatchTargets]):
         teacher = self.teacher
         tiling = Tiling.planned(choice.size, teacher.frame[0] / teacher.frame[1], self.stride)
         encoder = resized_encoder(self.pretrained, self.job.settings, tiling.tile * tiling.stride)
-        branch = TiledBranch(Branch(encoder, self.stages, "map"), tiling)
+        branch = TiledBranch(Branch(encoder, self.head_stages, "map"), tiling)
         network = AnomalyNetwork(branch, AnomalyHead(sum(branch.widths), _MEMORY_SIZE, pools_all=False))
         return AnomalyModel(
             teacher.task_definition, network, head="memory", scale=teacher.scale, inference=self.job.inference
@@ -79,19 +83,29 @@ class AnomalyDistillation(Distillation[PatchTargets]):
         shown = ImageSet.joined(
             [images.subset(rows), *([data.unlabelled.images] if data.unlabelled else [])], images.origin
         )
+        copies, tiling = 0, self.teacher.network.branch.tiling
+        if len(np.unique(data.folds.groups[data.folds.strata > 0])) < LEAST_DEFECTS:  # real ones teach the head better
+            copies = min(_MOST_COPIES, max(1, round(_MADE_UP_PATCHES / (len(shown) * tiling.rows * tiling.columns))))
         if counts:
-            return patch_targets(self.teacher, shown.subset(np.arange(sum(counts))), len(rows), None)
-        return patch_targets(self.teacher, shown, len(rows), budget and budget.less((1 - _TEACHER_SHARE) * budget.left))
+            shown, budget = shown.subset(np.arange(sum(counts))), None
+        budget = budget and budget.less((1 - _TEACHER_SHARE) * budget.left)
+        return patch_targets(self.teacher, shown, len(rows), copies, self.job.settings.seed, budget)
 
     def train(
         self, data: TrainingData[ImageSet], choice: StudentChoice, targets: PatchTargets, budget: Budget | None
     ) -> Student:
         job, settings, groups = self.job, self.job.settings, data.folds.groups
-        crops = PatchCrops(targets, choice.size / self.teacher_size, self.stride, settings.seed, job.fabric.device)
+        finest = patch_side(self.pretrained, self.stages[0])
+        crops = PatchCrops(targets, choice.size / self.teacher_size, finest, settings.seed, job.fabric.device)
         encoder, width = resized_encoder(self.pretrained, settings, crops.side), targets.features[0].shape[2]
         with seeded(settings.seed, 1):
             objective = PatchDistillation(
-                encoder, self.stages, width, projector=settings.projector, is_pretrained=not settings.scratch
+                encoder,
+                self.stages,
+                width,
+                projector=settings.projector,
+                is_pretrained=not settings.scratch,
+                has_maps=bool(targets.maps),
             )
         history = job.loop(
             objective, crops, settings, budget and budget.less((1 - _TRAINING_SHARE) * budget.left)
@@ -105,6 +119,7 @@ class AnomalyDistillation(Distillation[PatchTargets]):
             encoder=encoder,
             images_to_score=data.images_to_score,
             memory_size=_MEMORY_SIZE,
+            stages=self.head_stages,
             was_shown=np.isin(groups, groups[self._shown_rows(data)]),
         )
         model, held_out, *_ = fit_anomaly_model(context)

@@ -7,7 +7,7 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -74,6 +74,7 @@ class AnomalyContext(Job[FitSettings]):
     encoder: Encoder
     images_to_score: int
     memory_size: int = MEMORY_SIZE
+    stages: Sequence[str] = ()  # that the head reads, if not the usual ones
     was_shown: np.ndarray | None = None  # for an encoder that has been trained, whether it saw each image
     kept: KeptPatches | None = None  # in an update, of the old images
 
@@ -204,7 +205,7 @@ def _plan(context: AnomalyContext, original: int) -> _Plan:
 
 def _affordable_pixels(context: AnomalyContext, budget: Budget) -> float:
     """Return how many pixels can still be read."""
-    branch = Branch(context.encoder, patch_stages(context.encoder, context.settings.cut))
+    branch = Branch(context.encoder, context.stages or patch_stages(context.encoder, context.settings.cut))
     pace = FeatureExtractor(context.inference).seconds_per_image(branch, context.train)
     products = 2 * context.memory_size * sum(shape[0] for shape in branch.shapes)  # to compare one patch
     comparing = products / OPERATIONS_A_SECOND / context.inference.workers
@@ -225,7 +226,7 @@ def _is_worth_trying(context: AnomalyContext, finer: _Plan, plan: _Plan, candida
 
 
 def _branch_at(context: AnomalyContext, size: int) -> TiledBranch:
-    stages = patch_stages(context.encoder, context.settings.cut)
+    stages = context.stages or patch_stages(context.encoder, context.settings.cut)
     tiling = Tiling.planned(size, float(np.median(context.train.aspects)), patch_side(context.encoder, stages[0]))
     return TiledBranch(Branch(_at_size(context, tiling.tile * tiling.stride), stages, "map"), tiling)
 
