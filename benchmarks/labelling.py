@@ -6,7 +6,6 @@ The parts `start` and `scale` are, so they need a quiet machine, and Chromium.
 """
 
 import io
-import itertools
 import shutil
 import signal
 import subprocess
@@ -15,12 +14,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import TASKS, arguments, as_files, empty_cache, record, revealed
+from common import TASKS, arguments, as_files, empty_cache, over_seeds, record, revealed
 from playwright.sync_api import Page, sync_playwright
 
 import regraft
@@ -153,24 +154,31 @@ def opened(folder: Path, table: Path, labels: list[str], words: bool):
         return regraft.label(folder, table, classes=sorted(set(labels)), words=words, browser=False, wait=False)
 
 
-def names(data: Path, seeds: int) -> dict[str, object]:
-    """Return each arm's actions by task and seed. Offers by name are half a grid, so one arm has that alone."""
-    arms = {"without_words": (False, False), "half_grids": (False, True), "words": (True, False)}
-    actions = {task: {arm: [] for arm in arms} for task in TASKS}
-    for task, seed in itertools.product(TASKS, range(seeds)):
-        files, labels = revealed(data / "tasks" / task)
-        if len(files) < LABELS_A_CLASS * len(set(labels)):
-            files = sorted((data / "tasks" / task).glob("t*/*/*"))  # its training and test images are more
-            labels = [file.parent.name for file in files]
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, "photos")
-            truth = copied(files, labels, folder, seed, np.random.default_rng(seed))
-            for arm, (words, is_small) in arms.items():
-                with opened(folder, Path(scratch, f"{arm}.csv"), labels, words) as page:
-                    actions[task][arm].append(User(page, truth, is_small=is_small).fill_every_class())
-                    assert not page._worker.failure and not (words and page._worker.words.failure)
-        print(task, actions[task], flush=True)
+def actions_by_arm(task: Path, seed: int) -> dict[str, int]:
+    """Offers by name are half a grid, so one arm has that alone."""
+    files, labels = revealed(task)
+    if len(files) < LABELS_A_CLASS * len(set(labels)):
+        files = sorted(task.glob("t*/*/*"))  # its training and test images are more
+        labels = [file.parent.name for file in files]
+    actions = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "photos")
+        truth = copied(files, labels, folder, seed, np.random.default_rng(seed))
+        for arm in ("without_words", "half_grids", "words"):
+            with opened(folder, Path(scratch, f"{arm}.csv"), labels, words=arm == "words") as page:
+                actions[arm] = User(page, truth, is_small=arm == "half_grids").fill_every_class()
+                assert not page._worker.failure and not (page._worker.words and page._worker.words.failure)
     return actions
+
+
+def names(data: Path, seeds: int, kept: Path) -> dict[str, object]:
+    """Each run has a process of its own, as the encoders' memory is not all given back."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+
+        def measure(task: str, seed: int) -> dict[str, int]:
+            return pool.submit(actions_by_arm, data / "tasks" / task, seed).result()
+
+        return {task: over_seeds(partial(measure, task), range(seeds), str(kept / task)) for task in TASKS}
 
 
 def one_user(task: Path, scored_on: str, seed: int, scratch: Path) -> dict[str, float]:
@@ -331,6 +339,7 @@ if __name__ == "__main__":
         "--parts", nargs="+", choices=("user", "names", "walk", "start", "scale", "stand-in"), default=["user"]
     )
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--runs", type=Path, default=Path("runs/labelling"), help="keeps the finished runs of `names`")
     parser.add_argument("--steps", type=int, default=150, help="of each random walk")
     parser.add_argument("--scored-on", choices=("train", "test"), default="test", help="train is for development")
     given = parser.parse_args()
@@ -339,7 +348,7 @@ if __name__ == "__main__":
     if "user" in given.parts:
         record("labelling-user", user(given.data, given.scored_on, given.seeds))
     if "names" in given.parts:
-        record("labelling-names", names(given.data, given.seeds))
+        record("labelling-names", names(given.data, given.seeds, given.runs))
     if "walk" in given.parts:
         record("labelling-walk", walk(given.seeds, given.steps))
     if "start" in given.parts:

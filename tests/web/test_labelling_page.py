@@ -361,8 +361,9 @@ def captions(folder, model_folder, monkeypatch):
 
 
 def test_words_bring_likely_images_and_give_no_label(start, table, captions):
+    assert start(words=True, classes="c1,c2").served._worker.words is None  # such names are worth no download
+    table.with_name(".labels.csv.json").unlink(missing_ok=True)
     tab = start(words=True)
-    assert tab.served._worker.words is None  # nothing is downloaded before it is needed
     tab.page.locator("#search").fill("3 stripes going down")
     tab.press("Enter")
     tab.served._worker.wait(for_all_images=True)

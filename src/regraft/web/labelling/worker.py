@@ -3,6 +3,7 @@
 This module imports torch only inside that thread: the first images are on screen while it loads.
 """
 
+import re
 import threading
 import time
 from collections import Counter
@@ -138,7 +139,8 @@ class Worker:
 
     def _names_to_read(self, snapshot: Snapshot) -> list[str]:
         """Return the classes, for as long as their names may know more than the labels."""
-        if self._model or self._session.is_tags or not 2 <= len(snapshot.classes) <= _MOST_NAMES:
+        are_numbered = len({re.sub(r"\d", "", name) for name in snapshot.classes}) < 2  # such as c01 and c02
+        if self._model or self._session.is_tags or are_numbered or len(snapshot.classes) > _MOST_NAMES:
             return []
         sizes = Counter(name for labels in snapshot.labels.values() for name in labels)
         return snapshot.classes if any(sizes[name] < _ENOUGH_LABELS for name in snapshot.classes) else []
