@@ -146,7 +146,7 @@ def test_the_command_says_what_changed_and_leaves_the_model_alone(model_folder, 
     for number, pixels in enumerate(tagged_set(6)[0]):
         save(tmp_path / "new" / "<bars>" / f"{number}.png", pixels)
     printed = run("update", model, tmp_path / "new", "--drop", "down", "--out", tmp_path / "second")
-    assert "Forgot down, with 12 images.\nLearnt 6 new images, and with them <bars>." in printed
+    assert "Forgot down, with 12 images.\nLearnt 6 new images.\nNew to the model: <bars>." in printed
     assert [line.split()[:2] for line in printed.splitlines() if line.startswith("checks")] == [["checks", "12"]]
     assert "&lt;bars&gt;" in (tmp_path / "second" / "report.html").read_text()
     with pytest.raises(RegraftError, match="already holds a run"):

@@ -36,10 +36,10 @@ class Changes:
         """Return a sentence for each kind of change."""
         corrected = some((f"{file} ({before} → {after})" for file, before, after in self.corrections), 3)
         with_images = f", with {counted(self.forgotten, 'image')}" if self.forgotten else ""
-        among = f", and with them {some(self.new_classes, 10)}" if self.new_classes and self.added else ""
         sentences = [
             (self.dropped_classes, f"Forgot {some(self.dropped_classes, 10)}{with_images}."),
-            (self.added, f"Learnt {counted(self.added, 'new image')}{among}."),
+            (self.added, f"Learnt {counted(self.added, 'new image')}."),
+            (self.new_classes, f"New to the model: {some(self.new_classes, 10)}."),
             (self.corrections, f"Corrected {counted(len(self.corrections), 'label')}: {corrected}."),
             (self.known, f"Already knew {counted(self.known, 'image')}."),
         ]

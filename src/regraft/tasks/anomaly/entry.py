@@ -87,7 +87,7 @@ class AnomalyEntry(OneLabelEntry):
     def for_updating(self, new: ImageSet, known: Sequence[str], normal: str | None) -> ImageSet:
         assert normal is not None
         images = self.labels.for_scoring(with_normal_class(new, known, normal), [normal]).with_classes(known)
-        if kinds := [name for name in images.classes if name not in known]:
+        if kinds := [name for name in images.classes if name not in (*known, DEFECT)]:
             say(f"Only '{normal}' is normal, so these count as defects: {some(kinds)}.")
         return images
 
