@@ -21,7 +21,8 @@ ARGUMENTS = {
     "pretrain": f"data {RUN}",
     "diagnose": f"encoders on seen task group_column out overwrite {TABLE}",
     "evaluate": f"model data device group_column {TABLE}",
-    "predict": "model images probabilities out draw overwrite device",
+    "predict": "model images probabilities out draw masks every overwrite device",
+    "serve": "model port host wait device",
     "study": "name scale data on encoder out part validate estimate overwrite device",
     "check": f"data task group_column {TABLE}",
     "export": f"model out overwrite portable int8 images {TABLE}",
@@ -29,7 +30,7 @@ ARGUMENTS = {
     "update": f"model data drop test unlabelled group_column groups class_weight normal recall false_alarms {TABLE} "
     "device out resume overwrite",
     "Features": "encoder stages size device",
-    "label": "images out classes task model port browser wait encoder size device",
+    "label": "images out classes task model words every port browser wait encoder size device",
     "load": "folder device task",
     "Classifier": "encoder cut head size time class_weight recipe seed device",
     "Regressor": "encoder cut head size time recipe seed device",
@@ -57,11 +58,12 @@ FLAGS = {
     "diagnose": f"{TABLE} on seen protocol channels size max_images neighbours seed device out overwrite json "
     "task group_column",
     "evaluate": f"{TABLE} group_column device json",
-    "predict": "out draw sort_into probabilities overwrite device json",
+    "predict": "out draw masks every sort_into probabilities overwrite device json",
+    "serve": "port host device",
     "check": f"{TABLE} task group_column json",
     "export": f"out overwrite portable int8 images {TABLE}",
     "distill": f"{TRAINING_FLAGS} test cut unlabelled time latency group_column",
-    "label": "out classes task model port no_browser encoder size device",
+    "label": "out classes task model words every port no_browser encoder size device",
     "update": f"{TABLE} drop test unlabelled group_column normal recall false_alarms device out resume overwrite json",
     "cache": "clear",
     "study": "list scale data on encoder out part validate estimate overwrite device json",
@@ -162,3 +164,24 @@ def test_a_run_with_learnt_images_of_format_1_is_updated(tmp_path):
     assert updated.changes.corrections == (("old/down/0.png", "down", "across"),)
     assert (updated.classes, updated.changes.added) == (("across", "checks", "down"), 2)
     assert (updated.changes.before.images, updated.changes.before.accuracy) == (11, 7 / 11)
+
+
+@pytest.fixture
+def format_4(tmp_path, monkeypatch):
+    """Each model is one file. The run, of format 2, was stopped before it had a model."""
+    shutil.unpack_archive(Path(__file__).parent / "fixtures" / "format-4.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["classifier", "finder", "segmenter", "detector"])
+def test_models_of_format_4_answer_as_they_did(format_4, name):
+    model = regraft.load(f"{name}.safetensors")
+    for row, before in zip(map(model.task_definition.fields, model.predict("images")), format_4[name], strict=True):
+        for field, value in before.items():
+            assert row[field] == (pytest.approx(value, 1e-3, 2e-3) if isinstance(value, float | list) else value)
+
+
+def test_a_run_of_format_2_resumes(format_4):
+    model = regraft.fit("photos", out="run", resume=True, cut="pixels", size=8, precision="float32")
+    assert [row.label for row in model.predict("images")] == [row["label"] for row in format_4["classifier"]]

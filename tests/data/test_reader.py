@@ -17,6 +17,7 @@ from PIL import Image
 
 import regraft
 from regraft import RegraftError
+from regraft.core.migration import migrated_model
 from regraft.data import store as store_module
 from regraft.data.images import files as image_files
 from regraft.data.images.depth import DepthScale
@@ -504,7 +505,8 @@ def test_a_saved_model_predicts_arrays_as_it_does_8_bit_images(tmp_path):
 
 
 def test_a_model_of_the_first_format_keeps_its_scale_and_its_reading():
-    stored = DepthScale.from_json({"integers": [0, 65535], "floats": [-9999, 1]})
+    config = migrated_model({"format": 1, "preprocessing": {"depth": {"integers": [0, 65535], "floats": [-9999, 1]}}})
+    stored = DepthScale.from_json(config["preprocessing"]["depth"])
     scale = DepthScale.from_json(json.loads(json.dumps(asdict(stored))))
 
     def pixels(content):

@@ -105,7 +105,8 @@ def test_two_nodes_give_the_results_of_one_process(photos, tmp_path):
 def test_a_timed_search_a_detector_a_segmenter_and_a_study_run_in_two_processes(photos, tmp_path):
     scenes, timed = write_scenes(tmp_path / "scenes", 5), TINY | ON_CPU | {"time": "1h"}
     search = timed | {"unlabelled": write_classes(tmp_path / "more", 7, seed=3)}
-    detector = timed | {"size": 64, "epochs": 3, "batch_size": 4, "pyramid_width": 16, "regions": 8, "test": scenes}
+    others = write_scenes(tmp_path / "others", 5, seed=1)
+    detector = timed | {"size": 64, "epochs": 3, "batch_size": 4, "pyramid_width": 16, "regions": 8, "test": others}
     light = {"head": "light", "size": 64, "epochs": 1, "batch_size": 40, "cached_views": 5, "most_objects": 4}
     painted = write_painted(tmp_path / "painted", 5)
     calls = [
@@ -118,7 +119,7 @@ def test_a_timed_search_a_detector_a_segmenter_and_a_study_run_in_two_processes(
     regraft.fit(photos, out=tmp_path / "one", **search)
     assert launch(tmp_path, calls) == [0]
     assert_same_weights(tmp_path / "one", tmp_path / "two", atol=2e-3)
-    alone, shared = regraft.evaluate(tmp_path / "found", scenes), regraft.load(tmp_path / "found").test
+    alone, shared = regraft.evaluate(tmp_path / "found", others), regraft.load(tmp_path / "found").test
     assert (shared.images, shared.box_ap50) == (5, pytest.approx(alone.box_ap50))
     assert regraft.load(tmp_path / "masks").validation.images == 5
     assert regraft.load(tmp_path / "light").validation.images == 5

@@ -334,6 +334,14 @@ class Canvas:
         self.wait("#saving", "Saved")
         self.page.clock.fast_forward(500)
 
+    def wait_for_the_last_fill(self):
+        """One that arrives later would rightly have to be looked at again."""
+        self.client.offer(0)
+        state = self.client.state()
+        self.page.evaluate("import('./state.js').then((module) => { window.shown = module.page; })")
+        while self.page.evaluate("shown.image.offerKey") != f"{state['generation']} {state['image']['revision']}":
+            self.page.clock.fast_forward(1000)
+
     def at(self, x, y):
         frame, (width, height) = self.page.locator("canvas").bounding_box(), self.client.state()["image"]["size"]
         scale = min((frame["width"] - 20) / width, (frame["height"] - 20) / height)
@@ -403,6 +411,7 @@ def test_strokes_are_painted_and_zoomed_by_touch_on_a_phone(serve, truth, browse
     assert (strokes[5, 5:20] == 0).all()
     assert (strokes[34, 23:41] == 1).all()
     assert (strokes[8:32] == 255).all()
+    tab.wait_for_the_last_fill()
     tab.look()
     tab.page.tap("#confirm")
     tab.wait("h1", "1.png")

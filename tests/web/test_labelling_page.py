@@ -184,8 +184,18 @@ def test_tabs_leave_each_others_work_alone(start, tabs):
     assert "across" not in start(classes=CLASSES).text("#classes")
 
 
+HOLD_ANSWERS = """() => {
+    const send = fetch, held = new Promise((resolve) => (window.release = resolve));
+    window.fetch = (...given) => send(...given).then((answer) => held.then(() => answer));
+}"""
+
+
 def test_a_typed_name_never_acts(start):
     tab = start(SEEDS)
+    tab.page.evaluate(HOLD_ANSWERS)  # so that the whole name is typed before its digit's answer arrives
+    tab.page.keyboard.type("1 pear\n")
+    tab.page.evaluate("release()")
+    tab.press("Enter")
     for name in ("2a 1", "sun 3", "1 apple"):
         tab.page.keyboard.type(f"{name}\n")
         tab.press("Enter")
@@ -193,7 +203,7 @@ def test_a_typed_name_never_acts(start):
     tab.page.keyboard.type("3\n")
     tab.settle()
     assert tab.labels() == SEEDS
-    assert tab.page.locator(".give span").all_inner_texts() == [*CLASSES, "2a 1", "sun 3", "1 apple", "3"]
+    assert tab.page.locator(".give span").all_inner_texts() == [*CLASSES, "1 pear", "2a 1", "sun 3", "1 apple", "3"]
 
 
 def test_enter_and_clicks_act_only_on_what_was_seen(start):

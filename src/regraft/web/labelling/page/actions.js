@@ -10,6 +10,7 @@ const earlierScreens = []; // for undo to go back to
 let afterChecks = null; // what goes on once the random images that were asked for are answered
 let latestOpening = 0;
 let hasSeenOffers = false;
+let takingBack = null; // later actions wait for it, or it would undo them instead
 
 const ids = (tiles) => tiles.map((tile) => tile.id);
 const hasClassAsName = (view) => view === "offers" || view === "labelled";
@@ -122,6 +123,7 @@ export async function save(action) {
   let answer = null;
   page.unsaved += 1;
   draw();
+  if (takingBack && action.do !== "undo") await takingBack;
   try {
     answer = await post("action", { ...action, shown: ids(page.screen.tiles) });
     page.refusal = "";
@@ -236,4 +238,15 @@ export async function undo() {
   screen.cursor = screen.tiles.findIndex(isUndone);
   for (const tile of screen.tiles) tile.isDone &&= !isUndone(tile) && !marks().has(tile.id);
   await refresh();
+}
+
+/** Undo the actions that these answers belong to, once they have arrived, and return whether there were any. */
+export function takeBack(answers) {
+  const undoing = Promise.all([takingBack, ...answers]).then(async ([, ...arrived]) => {
+    const steps = arrived.filter((each) => each?.isStep);
+    for (const _ of steps) await undo();
+    if (takingBack === undoing) takingBack = null;
+    return steps.length > 0;
+  });
+  return (takingBack = undoing);
 }

@@ -110,11 +110,7 @@ async function startName(isContinued) {
   draw();
   $("#new-class").focus();
   $("#new-class").value = text.trimStart();
-  for (const each of await Promise.all(answers)) {
-    if (!each?.isStep) continue;
-    await actions.undo();
-    toast(`“${text}” is taken as the start of a name, so what it did is undone.`);
-  }
+  if (await actions.takeBack(answers)) toast(`“${text}” is taken as the start of a name, so what it did is undone.`);
 }
 
 const findSimilar = () => currentTile() && actions.open("similar", currentTile().name);
