@@ -40,9 +40,9 @@ class Placement:
         cls,
         random: np.random.Generator,
         row: int,
-        size: Sequence[float],
+        size: np.ndarray,
         side: int,
-        around: Sequence[float],
+        around: np.ndarray,
         *,
         turn: int = 0,
         relit: bool = False,
@@ -50,7 +50,8 @@ class Placement:
         """Return a random tile that holds the point `around`, given as shares of the image's width and height."""
         whole = np.round(size).clip(1).astype(int)
         point = (np.asarray(around) * whole).astype(int)
-        left, top = random.integers(*np.clip([point - side + 1, point], 0, (whole - side).clip(0)), endpoint=True)
+        low, high = np.clip([point - side + 1, point], 0, (whole - side).clip(0))
+        left, top = random.integers(low, high, endpoint=True)
         light = np.append(random.uniform(-0.25, 0.25), random.uniform(-0.15, 0.15) + random.uniform(-0.04, 0.04, 3))
         return cls(
             row=int(row),

@@ -163,8 +163,8 @@ def _in_folders(root: Path, folder: Path | None) -> _Found:
     unused = [path for path in files if path not in used and Path(path).name.casefold() not in LEGEND_FILES]
     layout = f"images with masks{', and tiles of one image together' if groups else ''}"
     return {
-        split: (replace(listed, layout=layout, unused=tuple(map(canonical, unused))), *rest)
-        for split, (listed, *rest) in found.items()
+        split: (replace(listed, layout=layout, unused=tuple(map(canonical, unused))), own_masks, legend)
+        for split, (listed, own_masks, legend) in found.items()
     }
 
 

@@ -18,7 +18,8 @@ def with_made_up_defects(frame: np.ndarray, stride: int, random: np.random.Gener
         (top, left), (other_top, other_left) = random.integers((height, width), size=(2, 2))
         window, is_scratch = pixels[top : top + side, left : left + side], random.random() < 0.6
         if not is_scratch and random.random() < 0.5:
-            paint = np.rot90(source[other_top : other_top + side, other_left : other_left + side], random.integers(4))
+            piece = source[other_top : other_top + side, other_left : other_left + side]
+            paint = np.rot90(piece, int(random.integers(4)))
         else:
             paint = window + random.uniform(0.12, 0.5) * (random.choice([0, 0, 255]) - window)
         window += _shape(side, is_scratch, random)[..., None] * (paint - window)

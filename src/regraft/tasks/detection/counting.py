@@ -69,8 +69,8 @@ def counted_by_other_folds(
     objects, counts, guesses = list(candidates), true_counts(truth, classes), np.zeros((len(truth), len(classes)))
     for fold in np.unique(folds):
         others = np.flatnonzero(folds != fold)
-        thresholds = best_thresholds(truth.subset(others), [candidates[row] for row in others], classes)
-        for row in np.flatnonzero(folds == fold):
+        thresholds = best_thresholds(truth.subset(others), [candidates[row] for row in others.tolist()], classes)
+        for row in np.flatnonzero(folds == fold).tolist():
             objects[row] = counted_among(candidates[row], thresholds)
             guesses[row] = np.median(counts[others], axis=0) if len(others) else 0
     return objects, guesses

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ def _with_labelled_pixels(labelled: MaskSet) -> MaskSet:
     has_any = labelled.shares.any(axis=1)
     if has_any.all():
         return labelled
-    blank = tuple(Skipped(labelled.masks[row].name, "it labels no pixel") for row in np.flatnonzero(~has_any))
+    blank = tuple(Skipped(mask.name, "it labels no pixel") for mask in compress(labelled.masks, ~has_any))
     kept = labelled.subset(np.flatnonzero(has_any))
     replace(kept.images, skipped=blank).warn_of_skipped()
     return replace(kept, images=replace(kept.images, skipped=(*kept.images.skipped, *blank)))

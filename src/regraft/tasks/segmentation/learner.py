@@ -85,7 +85,7 @@ class SegmenterLearner(Learner[MaskSet]):
         # With fewer, a head would miss too much of what there is to learn from.
         holds_out = settings.holdout and len(folds) == settings.folds
         holds_out = holds_out and all(np.setdiff1d(rows, fold).size for fold in folds)
-        allowed = [~np.isin(rows, fold) for fold in (folds if holds_out else [[]] * settings.folds)]
+        allowed = [~np.isin(rows, fold) for fold in folds] if holds_out else [rows >= 0] * settings.folds
         for head, is_allowed in zip(model.network.heads, allowed, strict=True):
             head.mean[:, 0, 0], head.scale[:, 0, 0] = views.standardising(is_allowed)
         batches = CropBatches(views, masks, allowed, len(model.classes), settings, job.fabric.device)

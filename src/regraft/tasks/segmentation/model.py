@@ -91,7 +91,7 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
         rows = np.arange(rank(), len(labelled), process_count())
         with progress("Predicting", len(rows)) as advance:
             for row, mask in zip(rows, self.masks(labelled.images.subset(rows)), strict=True):
-                own.append(counts_of(labelled.labels(row), mask, len(labelled.classes)))
+                own.append(counts_of(labelled.labels(int(row)), mask, len(labelled.classes)))
                 advance(1)
         parts = gather_objects(own)
         counts = np.stack([parts[row % len(parts)][row // len(parts)] for row in range(len(labelled))])

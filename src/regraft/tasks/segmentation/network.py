@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,7 @@ class SegmentationNetwork(nn.Module):
     def __init__(self, branch: TiledBranch, classes: int, heads: int) -> None:
         super().__init__()
         self.branch = branch
-        self.heads = nn.ModuleList(PixelHead(sum(branch.widths), classes) for _ in range(heads))
+        self.heads: Any = nn.ModuleList(PixelHead(sum(branch.widths), classes) for _ in range(heads))
 
     def forward(self, frames: Tensor) -> dict[str, Tensor]:
         probabilities = self._each(self._coarse(frames), frames, range(len(self.heads))).mean(dim=0)
@@ -96,7 +97,7 @@ class SegmentationNetwork(nn.Module):
     def _coarse(self, frames: Tensor) -> Tensor:
         def encode(tiles: Tensor) -> Tensor:
             patches = self.branch.of_tiles(tiles)
-            return torch.cat([head.coarse(patches) for head in self.heads], dim=1)  # type: ignore[operator]
+            return torch.cat([head.coarse(patches) for head in self.heads], dim=1)
 
         return self.branch.tiling.mapped(encode, frames)
 

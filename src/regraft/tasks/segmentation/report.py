@@ -117,7 +117,7 @@ def _to_label_next(
     elif held_out:
         images, ious = held_out.labelled.images, _image_ious(held_out)
         captions = {row: [f"Mean IoU {percent(ious[row])}"] for row in np.argsort(ious)[:_SUGGESTED]}
-        step = f"Label an image like {Path(images.items[ious.argmin()].name).name} next, and fit again."
+        step = f"Label an image like {Path(images.items[int(ious.argmin())].name).name} next, and fit again."
         reading = (
             "These training images went worst when they were held out, so check their masks too. "
             "Given --unlabelled images, this names some of those."

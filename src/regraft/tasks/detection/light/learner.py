@@ -84,7 +84,7 @@ class LightLearner(Learner[SceneSet]):
         objects = [objects_in(each, train.scenes[each.row], model.classes, train.has_masks) for each in placements]
 
         holds_out &= all(np.setdiff1d(rows, fold).size for fold in folds)
-        allowed = [~np.isin(rows, fold) for fold in (folds if holds_out else [[]] * len(network.heads))]
+        allowed = [~np.isin(rows, fold) for fold in folds] if holds_out else [rows >= 0] * len(network.heads)
         for head, is_allowed in zip(network.heads, allowed, strict=True):
             head.mean[:], head.scale[:] = views.standardising(is_allowed)
         scored = learnt[random_sample(len(learnt), max(_LEAST_HELD_OUT, _HELD_OUT_PIXELS // area), settings.seed)]
