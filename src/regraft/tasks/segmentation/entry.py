@@ -85,7 +85,7 @@ def _with_labelled_pixels(labelled: MaskSet) -> MaskSet:
     has_any = labelled.shares.any(axis=1)
     if has_any.all():
         return labelled
-    blank = tuple(Skipped(mask.name, "it labels no pixel") for mask in compress(labelled.masks, ~has_any))
+    blank = tuple(Skipped(mask.name, "it labels no pixel") for mask in compress(labelled.masks, np.ravel(~has_any)))
     kept = labelled.subset(np.flatnonzero(has_any))
     replace(kept.images, skipped=blank).warn_of_skipped()
     return replace(kept, images=replace(kept.images, skipped=(*kept.images.skipped, *blank)))
