@@ -24,6 +24,7 @@ from regraft.features.branch import Branch
 from regraft.features.coverage import representatives
 from regraft.features.extraction import FeatureExtractor
 from regraft.features.ridge import GroupedRidgeCV
+from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.encoders.lora import lora
 from regraft.networks.encoders.published import SIGLIP, published_file
 from regraft.networks.encoders.text_tower import caption_embeddings
@@ -253,6 +254,30 @@ def test_adaptation_is_judged_on_images_that_it_has_not_learnt(tmp_path, monkeyp
     assert (">kept<" if least_gain < 0 else "did not help") in (tmp_path / "model" / "report.html").read_text()
     assert len(config_of(tmp_path / "model")["branches"]) == (2 if least_gain < 0 else 1)
     assert model.validation.accuracy < 0.7 < regraft.evaluate(tmp_path / "model", images, labels).accuracy
+
+
+def test_blocks_that_only_add_noise_are_cut_off_and_not_stored(photos, tmp_path, monkeypatch):
+    features = Encoder.features
+
+    def with_noise_after_block_3(encoder, images, stages, pooling):
+        found = zip(stages, features(encoder, images, stages, pooling), strict=True)
+        return [
+            own if stage.startswith(("block2", "block3")) else torch.randn(len(own), 1) + 0 * own
+            for stage, own in found
+        ]
+
+    monkeypatch.setattr(Encoder, "features", with_noise_after_block_3)
+    monkeypatch.setattr(loop, "TIMED", [pruning.propose_cut])
+    settings = TINY | {"encoder": "test_vit", "size": 64, "seed": 7}  # six blocks
+    model = regraft.fit(photos / "train", out=tmp_path / "cut", time="1h", **settings)
+    monkeypatch.undo()
+    assert model.cut in ("block2", "block3")
+    stored = {name.split("blocks.")[1][0] for name in weights_of(tmp_path / "cut") if "blocks." in name}
+    assert stored == set("012"[: int(model.cut[-1])])
+    images, (branch,) = torch.rand(2, 3, 64, 64), regraft.load(tmp_path / "cut").network.branches
+    whole = opened("test_vit", scratch=True, size=64, seed=7).eval()
+    torch.testing.assert_close(branch.eval()(images), whole.features(images, branch.stages, "mean"))
+    assert regraft.update(tmp_path / "cut", photos / "test", device="cpu").validation.images == 54
 
 
 def test_a_branch_that_adds_nothing_is_dropped(photos, tmp_path, monkeypatch):

@@ -1,16 +1,20 @@
 """Putting weights into an encoder, strictly: a missing weight is an error, never a random one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from timm.layers import resample_abs_pos_embed
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from regraft.core.errors import RegraftError, some
+from regraft.networks.encoders.architectures import OWN
 from regraft.networks.encoders.encoder import Encoder
+from regraft.networks.pooling import base_stage
 
 _INITIALISERS = {"uniform_", "normal_", "kaiming_uniform_", "kaiming_normal_", "erfinv_"}
 
@@ -45,6 +49,18 @@ def load_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> Encoder:
         )
     net.load_state_dict(weights, strict=False)
     return encoder
+
+
+def without_unread_blocks(encoder: Encoder, stages: Sequence[str]) -> Encoder:
+    """Return a plain vision transformer with only the blocks that these stages need. Any other encoder stays whole."""
+    read = set(map(base_stage, stages))
+    if type(encoder.net) is not VisionTransformer or encoder.spec.architecture in OWN or read - encoder.taps.keys():
+        return encoder
+    depth = 1 + max(encoder.taps[stage] for stage in read)
+    with SkippingInitialisation():
+        shorter = Encoder(replace(encoder.spec, model_args=encoder.spec.model_args | {"depth": depth}))
+    weights = encoder.net.state_dict()
+    return load_weights(shorter, {name: weights[name] for name in shorter.net.state_dict()})
 
 
 class SkippingInitialisation(TorchFunctionMode):

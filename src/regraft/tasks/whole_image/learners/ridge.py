@@ -23,6 +23,7 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import Features, tensors
 from regraft.features.ridge import PENALTIES, USUAL_PENALTY, GroupedRidgeCV
 from regraft.networks.encoders.encoder import POOLED
+from regraft.networks.encoders.weights import without_unread_blocks
 from regraft.networks.heads import JoinedHead
 from regraft.networks.pooling import CELLS, base_stage, joint_embedding
 from regraft.tasks.learner import Kept
@@ -211,7 +212,7 @@ def finish(context: FitContext, candidate: Candidate, optimism: Tensor | None = 
 
     model, out_of_fold = calibrated_model(
         context,
-        branches=candidate.branches,
+        branches=[_trimmed(context, branch) for branch in candidate.branches],
         head=head,
         cut=next(stage for stage in reversed(candidate.leading_branch.stages) if stage == base_stage(stage)),
         references=embedded(sample_by_class(context.folds.strata, MOST_REFERENCES, least_a_class=1)),
@@ -228,6 +229,14 @@ def finish(context: FitContext, candidate: Candidate, optimism: Tensor | None = 
         branch_weights=candidate.branch_weights,
         kept=_kept(context, candidate, optimism),
     )
+
+
+def _trimmed(context: FitContext, branch: Branch) -> Branch:
+    """Return the branch without the blocks that the search has cut off. A user's own cut keeps its whole encoder."""
+    if not context.budget or context.settings.cut or context.settings.head != "joined":
+        return branch
+    encoder = without_unread_blocks(branch.encoder, branch.stages)
+    return Branch(encoder, branch.stages, branch.pooling, branch.views, is_adapted=branch.is_adapted)
 
 
 def _kept(context: FitContext, candidate: Candidate, optimism: Tensor | None) -> Kept:

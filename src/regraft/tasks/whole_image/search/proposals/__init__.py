@@ -28,6 +28,7 @@ TIMED: Sequence[Propose] = [
     partial(pooling.propose_view, "mirrored"),
     encoders.propose_larger,
     pruning.propose,
+    pruning.propose_cut,
     # From here on the branches are settled, and the rest must beat the result.
     other_heads.propose_patches,
     other_heads.propose_fine_tuning,
