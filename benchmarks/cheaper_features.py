@@ -3,13 +3,15 @@
 It is scored by top-1 on redrawn splits, and reads no test image. It resumes from runs/cheaper-features.
 """
 
-import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from common import TASKS, arguments, pool, record, redrawn_split, remembered
+from racing import race
 from torch import nn
 
 from regraft.core.allocator import keep_freed_memory
@@ -21,6 +23,7 @@ from regraft.features.branch import Branch
 from regraft.features.extraction import FeatureExtractor, tensors
 from regraft.networks.encoders.opening import open_encoder
 from regraft.networks.pooling import CELLS
+from regraft.networks.runtime import kernels
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.whole_image.classification import Classification
 from regraft.tasks.whole_image.learners.probe import Probe
@@ -84,6 +87,7 @@ def merged_after_block_2(net):
 ARMS = {f"{size} px": (size, "pooled", None) for size in (224, 182, 168, 154, 140, 112)} | {
     "224 px, 96 tokens after block 2": (224, "pooled", merged_after_block_2),
     "224 px, cut at block 9": (224, "block9", None),
+    "224 px, plain attention": (224, "pooled", None),
     "224 px, 8 bits": (224, "pooled", in_8_bits),
 }
 
@@ -99,23 +103,50 @@ def accuracy_on(split, branch, features, labels):
     return np.mean(answers.numpy() == labels[scored])
 
 
-def measure(task, size, cut, change):
-    encoder, (files, names) = open_encoder(EncoderSettings(size=size)), pool(task)
-    stages, labels = encoder.stages_through(cut), np.unique(names, return_inverse=True)[1]
-    branch = Branch(encoder, [*stages, *(stage + CELLS for stage in stages if stage != "pooled")])
+def attention_of(arm):
+    """Every arm but one leaves attention to torch, as timm does."""
+    return nullcontext() if "plain attention" in arm else mock.patch.object(kernels, "_MOST_TOKENS", 0)
+
+
+def branch_of(arm):
+    size, cut, change = ARMS[arm]
+    stages = (encoder := open_encoder(EncoderSettings(size=size))).stages_through(cut)
     if change:
         change(encoder.net)
-    store, started = build_store(open_images(files.tolist()), size), time.process_time()
-    features = FeatureExtractor(Inference.on("cpu"), cache="none")([branch], store)
-    rate = len(files) / (time.process_time() - started)
+    return Branch(encoder, [*stages, *(stage + CELLS for stage in stages if stage != "pooled")])
+
+
+def measure(task, arm):
+    branch, (files, names) = branch_of(arm), pool(task)
+    store, labels = build_store(open_images(files.tolist()), branch.size), np.unique(names, return_inverse=True)[1]
+    with attention_of(arm):
+        features = FeatureExtractor(Inference.on("cpu"), cache="none")([branch], store)
     splits = [redrawn_split(task, names, np.random.default_rng(seed)) for seed in range(SPLITS)]
-    return {"images a CPU second": rate, "accuracy": [accuracy_on(each, branch, features, labels) for each in splits]}
+    return {"accuracy": [accuracy_on(each, branch, features, labels) for each in splits]}
+
+
+def speed(arm):
+    """The median, lowest and highest ratio to timm's network at 224 px, in the same precision and batches."""
+    branch, peer, inference = branch_of(arm), open_encoder(EncoderSettings()).net.eval(), Inference.on("cpu")
+
+    def ours():
+        with attention_of(arm):
+            return sum(len(each[0]) for each in inference.run(branch, branch, images(branch.size)))
+
+    def theirs():
+        with torch.no_grad(), torch.autocast("cpu", enabled=inference.dtype == torch.bfloat16):
+            return sum(len(peer(batch)) for batch in images(224))
+
+    def images(size):
+        return torch.rand(12, 3, size, size).split(4)
+
+    ours(), theirs()
+    return race(ours, {"timm": theirs}, rounds=3)["ratio"]["timm"]
 
 
 def summary(own, usual):
     gains = 100 * (np.array([own[name]["accuracy"] for name in TASKS]) - [usual[name]["accuracy"] for name in TASKS])
     return {
-        "speed": np.mean([own[name]["images a CPU second"] / usual[name]["images a CPU second"] for name in TASKS]),
         "gain": dict(zip(TASKS, gains.mean(axis=1).tolist(), strict=True)),
         "mean gain": gains.mean(),
         "its standard error over the splits": gains.mean(axis=0).std(ddof=1) / SPLITS**0.5,
@@ -123,16 +154,11 @@ def summary(own, usual):
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__)
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    given = parser.parse_args()
+    tasks = arguments(__doc__).parse_args().data / "tasks"
     torch.set_num_threads(1)
     keep_freed_memory()
     results = {
-        arm: {
-            name: remembered(RUNS / f"{name} {arm}.json", partial(measure, given.data / "tasks" / name, *ARMS[arm]))
-            for name in TASKS
-        }
-        for arm in ["224 px", *given.arms]
+        arm: {name: remembered(RUNS / f"{name} {arm}.json", partial(measure, tasks / name, arm)) for name in TASKS}
+        for arm in ARMS
     }
-    record("cheaper-features", {arm: summary(own, results["224 px"]) for arm, own in results.items()})
+    record("cheaper-features", {arm: summary(results[arm], results["224 px"]) | {"speed": speed(arm)} for arm in ARMS})

@@ -151,7 +151,7 @@ def summary(runs):
 
 
 def without_repeated_work():
-    """The encoder is opened and hashed once, and no page is drawn: none of these changes a figure."""
+    """The encoder is opened and hashed once, features are kept, and no page is drawn: none of these changes a figure."""
     stack, encoder = ExitStack(), open_encoder(EncoderSettings())
     stack.enter_context(mock.patch.object(learner, "open_encoder", lambda *_: encoder))
     stack.enter_context(mock.patch.object(Encoder, "fingerprint", cache(Encoder.fingerprint)))
@@ -159,6 +159,7 @@ def without_repeated_work():
     stack.enter_context(mock.patch.object(gathering, "learning_curve"))
     stack.enter_context(mock.patch.object(gathering, "saliency_of_store", lambda *_: (None, None)))
     stack.enter_context(mock.patch.object(regraft.Model, "write"))
+    stack.enter_context(mock.patch.object(regraft.Model, "cache", "read-write"))
     return stack
 
 

@@ -9,6 +9,7 @@ import torch
 from regraft import RegraftError
 from regraft.networks.runtime.device import choose_device, choose_dtype
 from regraft.networks.runtime.inference import Inference
+from regraft.networks.runtime.kernels import fast_kernels
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which CUDA fails")
@@ -48,3 +49,13 @@ def test_on_mps_only_the_callers_thread_runs_the_network():
     inference = Inference(torch.device("mps"), torch.float32)
     threads = inference.run(torch.nn.Identity(), lambda batch: threading.get_ident(), range(3))
     assert list(threads) == [threading.get_ident()] * 3
+
+
+def test_attention_in_16_bits_stays_close_to_exact_attention_where_the_keys_share_a_large_part(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    queries, keys, values = torch.randn(3, 2, 3, 50, 16).bfloat16()
+    keys += 30
+    exact = torch.nn.functional.scaled_dot_product_attention(queries.double(), keys.double(), values.double())
+    with fast_kernels(torch.device("cpu"), torch.bfloat16):
+        found = torch.nn.functional.scaled_dot_product_attention(queries, keys, values)
+    torch.testing.assert_close(found.double(), exact, atol=0.03, rtol=0)

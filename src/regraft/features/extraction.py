@@ -26,7 +26,7 @@ from regraft.networks.augment.views import Viewer, as_images, pinned, sent
 from regraft.networks.encoders.encoder import Encoder
 from regraft.networks.runtime.inference import Inference
 
-_VERSION = 1  # raise it when the same encoder and view would give other features
+_VERSION = 2  # raise it when the same encoder and view would give other features
 _VALUES_A_MESSAGE = 8_000_000  # that one process sends to the others at once
 
 Features = list[np.ndarray]  # an array for each stage, with a row for each image

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 
@@ -59,8 +58,7 @@ class Inference:
         def compute(batch: In) -> Out:
             if torch.get_num_threads() != threads_per_worker:
                 torch.set_num_threads(threads_per_worker)  # this also sets it for new threads, until it is restored
-            is_mixed = self.dtype != torch.float32  # then only training has faster kernels
-            kernels = nullcontext() if is_mixed else fast_kernels(self.device, self.dtype)
+            is_mixed, kernels = self.dtype != torch.float32, fast_kernels(self.device, self.dtype)
             mixed = torch.autocast(self.device.type, self.dtype if is_mixed else None, enabled=is_mixed)
             with torch.inference_mode(False), torch.no_grad(), mixed, kernels:  # whatever the caller's thread has set
                 return work(batch)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_MOST_TOKENS = 600  # with more, the attention matrix takes too much memory
+_MOST_TOKENS, _MOST_TRAINED_TOKENS = 2000, 600  # with more, the attention matrices take too much memory
 
 
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -21,15 +21,17 @@ def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextMan
 
 
 class _HalfKernels(TorchFunctionMode):
-    """Attention trains several times faster as two plain products than in torch's fused CPU kernel.
+    """Attention as two plain products, which is over twice as fast as torch's fused CPU kernel.
 
-    Inference keeps that kernel, whose scores stay in float32: features would otherwise drift by a thousandth.
+    With AMX that kernel has products of its own for inference, and is kept there.
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention and _is_plain_attention(args, kwargs):
             queries, keys, values = args
+            # The softmax ignores what all keys share, and without that part the scores lose less in rounding.
+            keys = keys - keys.mean(dim=-2, keepdim=True)
             return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(dim=-1) @ values
         return func(*args, **kwargs)
 
@@ -46,7 +48,11 @@ class _Float32Kernels(TorchFunctionMode):
 
 def _is_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
     has_options = len(args) != 3 or any(isinstance(each, Tensor) or each for each in kwargs.values())
-    return not has_options and args[1].requires_grad and args[1].shape[-2] <= _MOST_TOKENS
+    if has_options:
+        return False
+    if args[1].requires_grad:
+        return bool(args[1].shape[-2] <= _MOST_TRAINED_TOKENS)
+    return args[1].shape[-2] <= _MOST_TOKENS and not torch.cpu._init_amx()
 
 
 def _is_small_convolution(
