@@ -151,7 +151,7 @@ def summary(runs):
 
 
 def without_repeated_work():
-    """The encoder is opened and hashed once, features are kept, and no page is drawn: none of these changes a figure."""
+    """The encoder is opened and hashed once, features are kept, and no page is drawn. That changes no figure."""
     stack, encoder = ExitStack(), open_encoder(EncoderSettings())
     stack.enter_context(mock.patch.object(learner, "open_encoder", lambda *_: encoder))
     stack.enter_context(mock.patch.object(Encoder, "fingerprint", cache(Encoder.fingerprint)))
