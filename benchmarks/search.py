@@ -18,7 +18,7 @@ from regraft.tasks.whole_image import learner
 from regraft.tasks.whole_image.search import loop
 from regraft.tasks.whole_image.search.proposals import TIMED, encoders, names, pruning, self_training
 
-FIRST_STEPS = [*TIMED[:4], pruning.propose, self_training.propose]  # up to DINOv2-B
+FIRST_STEPS = [*TIMED[:4], pruning.propose, pruning.propose_cut, self_training.propose]  # up to DINOv2-B
 
 
 def measure(task, images, has_unlabelled, seed):

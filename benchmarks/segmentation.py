@@ -1,7 +1,7 @@
 """regraft's segmenter beside a U-Net on a pretrained ResNet-18 that gets the same CPU time, or a multiple of it.
 
 An arm is 20 or 5 for that many masks; strokes; 10m for 20 masks with --time; unet-20, unet-5 or unet-20-x5, after the
-arm whose time it gets; export, after 20; or redrawn, for fits on other splits of all 80 images. Figures are in percent,
+arm whose time it gets; export, after 20; or redrawn-N, for N other splits of all 80 images. Figures are in percent,
 over all test pixels. It resumes from runs/segmentation, and records every result that is there.
 """
 
@@ -24,7 +24,7 @@ import regraft
 from regraft.core.allocator import keep_freed_memory
 
 SETS, RUNS = ("streets", "cells", "steel", "cracks"), Path("runs/segmentation")
-CROP, BATCH, REDRAWN_SPLITS = 192, 4, 10
+CROP, BATCH = 192, 4
 
 
 def pairs(folder):
@@ -134,12 +134,12 @@ def exported(run, scored):
     return {"agreement": 100 * np.mean(np.equal(theirs, [row.mask for row in regraft.predict(run, files)]))}
 
 
-def redrawn(data, every):
+def redrawn(data, every, splits):
     def one(seed):
         order = [every[row] for row in np.random.default_rng(seed).permutation(len(every))]
-        return fitted(data, order[:20], order[20:], RUNS / "redrawn")
+        return fitted(data, order[:20], order[20:], RUNS / f"{data.name} redrawn")
 
-    fits = [remembered(RUNS / "splits" / f"{data.name} {n}.json", partial(one, n)) for n in range(REDRAWN_SPLITS)]
+    fits = [remembered(RUNS / "splits" / f"{data.name} {n}.json", partial(one, n)) for n in range(splits)]
     gaps = [each["stated"] - each["mean_iou"] for each in fits]
     held = [each["stated_interval"][0] <= each["mean_iou"] <= each["stated_interval"][1] for each in fits]
     return {"stated_less_true": np.mean(gaps), "spread": np.std(gaps, ddof=1), "coverage": 100 * np.mean(held)}
@@ -153,8 +153,8 @@ def measure(data, arm):
             return unet(data, train[: int(count)], test, ours * (int(times[0][1:]) if times else 1))
         case ["export"]:
             return exported(RUNS / f"{data.name} 20", test)
-        case ["redrawn"]:
-            return redrawn(data, train + test)
+        case ["redrawn", splits]:
+            return redrawn(data, train + test, int(splits))
         case ["strokes"]:
             return fitted(data, train[:5], test, out, as_strokes=True)
         case [count] if count.isdecimal():

@@ -66,28 +66,15 @@ def fitted_and_scored(name, train, test, flags, cache=RUNS):
     return figures | remembered(RUNS / name / "scores.json", partial(scored, RUNS / name, test))
 
 
-def with_half_the_labels(task):
-    """A copy of train/ with a random half of each class, rounded up."""
-    folder, random = RUNS / f"{task.name} half", np.random.default_rng(0)
-    for own in sorted((task / "train").iterdir()):
-        files = sorted(own.iterdir())
-        (folder / own.name).mkdir(parents=True, exist_ok=True)
-        for file in random.permutation(files)[: -(-len(files) // 2)]:
-            shutil.copy(file, folder / own.name)
-    return folder
-
-
 def fits(task, options):
-    """The first two arms find none of their images in the cache. The last finds those that the second has read."""
-    train, more = task / "train", ["--unlabelled", task / "unlabelled", "--time"]
+    """Neither arm finds any of its images in the cache."""
     arms = {
-        "no flags": (train, [], RUNS / f"{task.name} no flags"),
-        "search": (train, [*more, options.time], RUNS),
-        "half the labels": (with_half_the_labels(task), [*more, options.half_time], RUNS),
+        "no flags": ([], RUNS / f"{task.name} no flags"),
+        "search": (["--unlabelled", task / "unlabelled", "--time", options.time], RUNS),
     }
     return {
-        arm: fitted_and_scored(f"{task.name} {arm}", folder, task / "test", flags, cache)
-        for arm, (folder, flags, cache) in arms.items()
+        arm: fitted_and_scored(f"{task.name} {arm}", task / "train", task / "test", flags, cache)
+        for arm, (flags, cache) in arms.items()
     }
 
 
@@ -129,7 +116,6 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--sets", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--time", default="10m", help="for the search")
-    parser.add_argument("--half-time", default="10m", help="for the search with half the labels")
     parser.add_argument("--test-images", type=int, default=1000, help="at most, of each of Imagenette's classes")
     options = parser.parse_args()
     keep_freed_memory()
