@@ -4,6 +4,7 @@ import os
 import re
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from regraft.core.errors import RegraftError
 from regraft.core.progress import say
+from regraft.core.threads import map_ahead
 from regraft.data.images.items import HeldItem
 from regraft.pipeline.load import ModelOrFolder, opened
 from regraft.web.local_server import LOOPBACK, LocalServer
@@ -73,7 +75,8 @@ def serve(
         raise RegraftError("--host is empty. Leave it out, or make it 0.0.0.0 to listen on every network.")
     with ExitStack() as resources:
         server = resources.enter_context(closing(LocalServer(port, host, has_token=token or host != LOOPBACK)))
-        fitted = opened(model, device)
+        # A thread that has computed keeps its OpenMP workers, and beside those the model's would run a third slower.
+        (fitted,) = map_ahead(partial(opened, device=device), [model], 1)
         batcher = resources.enter_context(closing(Batcher(fitted)))  # it is closed first, so all its answers get out
         blank = HeldItem("", np.zeros((64, 64, 3), np.uint8))
         batcher.submit([blank], False, lambda *_: None).result()  # the first image sets the kernels up, and is slow
