@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 from regraft import RegraftError
 from regraft.core.csv_output import save_table
+from regraft.core.progress import collected_warnings
+from regraft.data.names import warn_of_misspellings
 from regraft.data.sources import open_splits
 from regraft.data.tables.columns import Columns
 from regraft.data.tables.label_cells import label_text, written_tags
@@ -399,3 +401,13 @@ def test_labels_with_a_second_reading_stop(photos, tmp_path, name, text, task, p
         understood(photos, tmp_path / name, task)
     (tmp_path / name).write_text(text.replace(*cured))
     assert understood(photos, tmp_path / name, cured_task)[0] == first
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "doubted"),
+    [("RBC", "WBC", False), ("cat", "car", False), ("cat", "cta", True), ("cat", "catt", True), ("rose", "rise", True)],
+)
+def test_a_rare_name_is_doubted_only_where_it_looks_misspelt(common, rare, doubted):
+    with collected_warnings() as warnings:
+        warn_of_misspellings({common: 30, rare: 1})
+    assert len(warnings) == doubted

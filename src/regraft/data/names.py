@@ -90,4 +90,6 @@ def _near_spellings(name: str) -> list[str]:
     name = name.casefold()
     if len(name) < 3:
         return []
+    if len(name) == 3:  # one other letter makes another word of it, as in WBC and RBC, so only swapped ones count
+        return [name, "".join(sorted(name))] if name.isalpha() else [name]
     return [name, *(name[:i] + name[i + 1 :] for i, letter in enumerate(name) if not letter.isdigit())]
