@@ -206,6 +206,22 @@ def test_a_typed_name_never_acts(start):
     assert tab.page.locator(".give span").all_inner_texts() == [*CLASSES, "1 pear", "2a 1", "sun 3", "1 apple", "3"]
 
 
+def test_a_class_that_the_pointer_has_pressed_does_not_take_the_next_key(start):
+    tab = start(SEEDS)
+    tab.view("unlabelled")
+    expected, button = SEEDS | {tab.names()[0]: "down"}, tab.page.get_by_label("Label as down")
+    tab.click(button, click_count=2)
+    tab.press(" ")
+    assert tab.labels() == expected
+
+    button.hover()
+    tab.page.mouse.down()
+    tab.page.mouse.move(600, 5)  # letting go elsewhere takes the click back
+    tab.page.mouse.up()
+    tab.press(" ")
+    assert tab.labels() == expected
+
+
 def test_enter_and_clicks_act_only_on_what_was_seen(start):
     tab = start(SEEDS)
     tab.view("offers")

@@ -195,6 +195,9 @@ document.addEventListener("keydown", (event) => {
   draw();
 });
 
+// A button that kept the focus, as after a double click or a press that slid off it, would take the next Space or Enter.
+document.addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
+
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button");
   prefix.at = -Infinity;
