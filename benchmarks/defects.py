@@ -240,8 +240,8 @@ def students(data: Path, work: Path) -> dict:
         (images, is_defect), (new, is_new_defect) = sets[name]
         rows = np.flatnonzero(with_defects | ~is_defect)
         images, labels = [images[row] for row in rows], np.where(is_defect[rows], "defect", "good")
-        count = 6 if name in REAL else len(rows)
-        teacher = regraft.fit(images[-count:], labels[-count:], task="anomaly")  # the good ones come last
+        count = 6 if name in REAL else len(rows)  # a real set is sorted by folder, so its last six images are good
+        teacher = regraft.fit(images[-count:], labels[-count:], task="anomaly")
         models = {"student": regraft.distill(teacher, images, labels)} | ({} if name in REAL else {"teacher": teacher})
         with mock.patch("time.perf_counter", time.process_time):
             figures = {"onnx_cpu_seconds": onnx_seconds(models["student"])}

@@ -86,10 +86,14 @@ def _refuse_codes(kept: Mapping[str, str], known: Collection[str], origin: objec
 
 
 def _near_spellings(name: str) -> list[str]:
-    """Return the name, and the name less each letter in turn. Names that are one typing error apart share one."""
+    """Return variants of the name, of which two names share one if they are a typing error apart.
+
+    They are the name itself, and the name less each letter in turn. A name of three letters has its letters sorted
+    instead, as changing one of so few makes another word, such as WBC from RBC.
+    """
     name = name.casefold()
     if len(name) < 3:
         return []
-    if len(name) == 3:  # one other letter makes another word of it, as in WBC and RBC, so only swapped ones count
+    if len(name) == 3:
         return [name, "".join(sorted(name))] if name.isalpha() else [name]
     return [name, *(name[:i] + name[i + 1 :] for i, letter in enumerate(name) if not letter.isdigit())]
