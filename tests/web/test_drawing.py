@@ -398,13 +398,17 @@ def test_strokes_are_painted_and_zoomed_by_touch_on_a_phone(serve, truth, browse
     screen = tab.page.context.new_cdp_session(tab.page)
 
     def touch(*moments):
-        for kind, points in zip(("touchStart", "touchMove", "touchEnd"), (*moments, []), strict=True):
-            places = [dict(zip("xy", tab.at(*point), strict=True)) for point in points]
-            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": places})
+        """It is a flick however slow the machine, as Chromium is apt to swallow the tap that follows one."""
+        places = [[dict(zip("xy", tab.at(*point), strict=True)) for point in points] for points in (*moments, [])]
+        now = time.time()
+        for step, kind in enumerate(("touchStart", "touchMove", "touchEnd")):
+            event = {"type": kind, "touchPoints": places[step], "timestamp": now + step / 200}
+            screen.send("Input.dispatchTouchEvent", event)
 
     touch([(5, 5.5)], [(20, 5.5)])
-    touch([(27, 24), (37, 24)], [(22, 24), (42, 24)])  # twice as large, and no stroke
     tab.page.tap("#classes li:nth-child(2) button")
+    tab.page.wait_for_selector("#classes li:nth-child(2) [aria-pressed=true]")
+    touch([(27, 24), (37, 24)], [(22, 24), (42, 24)])  # twice as large, and no stroke
     touch([(12, 45)], [(52, 45)])
     tab.wait("#advice", "Paint where the fill is wrong")
     (strokes,) = read_masks(client)[1]

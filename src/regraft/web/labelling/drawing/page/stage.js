@@ -93,6 +93,8 @@ canvas.onpointerup = canvas.onpointercancel = (event) => {
 
 canvas.onpointerleave = () => ((hover = null), redraw());
 canvas.oncontextmenu = (event) => event.preventDefault();
+// Despite `touch-action: none`, Chromium takes a quick stroke for a fling, and swallows the next tap to stop it.
+canvas.addEventListener("touchmove", (event) => event.preventDefault(), { passive: false });
 canvas.addEventListener("wheel", (event) => {
   event.preventDefault();
   zoom(Math.exp(-clamp(event.deltaY * (event.deltaMode ? 30 : event.ctrlKey ? 6 : 1), -150, 150) / 500), placeOf(event));
