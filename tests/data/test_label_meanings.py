@@ -405,7 +405,14 @@ def test_labels_with_a_second_reading_stop(photos, tmp_path, name, text, task, p
 
 @pytest.mark.parametrize(
     ("common", "rare", "doubted"),
-    [("RBC", "WBC", False), ("cat", "car", False), ("cat", "cta", True), ("cat", "catt", True), ("rose", "rise", True)],
+    [
+        ("RBC", "WBC", False),
+        ("cat", "car", False),
+        ("cat", "cta", True),
+        ("cat", "catt", True),
+        ("cat", "fact", False),
+        ("rose", "rise", True),
+    ],
 )
 def test_a_rare_name_is_doubted_only_where_it_looks_misspelt(common, rare, doubted):
     with collected_warnings() as warnings:

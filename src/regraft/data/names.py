@@ -85,7 +85,7 @@ def _refuse_codes(kept: Mapping[str, str], known: Collection[str], origin: objec
         )
 
 
-def _near_spellings(name: str) -> list[str]:
+def _near_spellings(name: str) -> list[str | tuple[str, ...]]:
     """Return variants of the name, of which two names share one if they are a typing error apart.
 
     They are the name itself, and the name less each letter in turn. A name of three letters has its letters sorted
@@ -95,5 +95,5 @@ def _near_spellings(name: str) -> list[str]:
     if len(name) < 3:
         return []
     if len(name) == 3:
-        return [name, "".join(sorted(name))] if name.isalpha() else [name]
+        return [name, tuple(sorted(name))] if name.isalpha() else [name]
     return [name, *(name[:i] + name[i + 1 :] for i, letter in enumerate(name) if not letter.isdigit())]
