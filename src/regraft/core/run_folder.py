@@ -75,6 +75,14 @@ class RunFolder:
         record = {"format": RUN_FORMAT, "command": command, "settings": _as_json(settings), "inputs": inputs}
         self.path = on_first_process(lambda: self._begin(record, defaults=_as_json(type(settings)())))
 
+    def resumed_input(self, name: str) -> str | None:
+        """Return one of the fingerprints that the run began with, or None unless it is being resumed."""
+        if not self.resume:
+            return None
+        return on_first_process(
+            lambda: _read_record(self.path)["inputs"].get(name) if (self.path / RUN).exists() else None
+        )
+
     def write_metrics(self, history: list[dict[str, float]]) -> None:
         write_bytes(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in history).encode())
 

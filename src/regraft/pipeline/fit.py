@@ -142,6 +142,7 @@ def run_fit(request: Request) -> FittedModel[Any, Any]:
         )
         most = most_unlabelled(entry, learner, images) if labels.unlabelled else 0
         data = training_data(task, images, labels.unlabelled, most, settings.seed)
+        learner.prepare(data)
         if job.run:
             inputs = data.fingerprints() | learner.fingerprints(data)
             job.run.begin("fit", settings, **inputs, encoder=learner.encoder.fingerprint(), task=entry.name)

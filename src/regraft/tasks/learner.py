@@ -115,6 +115,9 @@ class Learner(ABC, Generic[Labelled]):
         """Return how many unlabelled images it can use beside so many labels. If none, it says why."""
         raise NotImplementedError
 
+    def prepare(self, data: TrainingData[Labelled]) -> None:
+        """Settle what depends on the images and the machine, such as another `encoder`, before the run is recorded."""
+
     def fingerprints(self, data: TrainingData[Labelled]) -> dict[str, str]:
         """Return anything else that a resumed run must match, beside the images, the encoder and the task."""
         return {}

@@ -7,7 +7,6 @@
 """
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,17 +17,11 @@ from regraft.core.progress import say, warn
 from regraft.core.text import counted
 from regraft.data.folds import random_sample
 from regraft.data.masks.mask_set import NO_LABEL, MaskSet
-from regraft.data.store import typical_side
-from regraft.features.branch import Branch
-from regraft.features.extraction import FeatureExtractor
 from regraft.features.tile_views import encoded_views
-from regraft.features.tiled import TiledBranch
 from regraft.features.tiling import Tiling
-from regraft.networks.encoders.opening import open_encoder, resized_encoder
-from regraft.networks.patches import patch_side, patch_stages
+from regraft.networks.patches import patch_side
 from regraft.networks.runtime.seeds import seeded
-from regraft.tasks.fitted_model import THUMBNAIL_SIDE
-from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData
+from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, TrainingData
 from regraft.tasks.segmentation.batches import CropBatches, placed_views
 from regraft.tasks.segmentation.held_out import tuned_and_scored
 from regraft.tasks.segmentation.loss import SegmentationLoss
@@ -38,9 +31,9 @@ from regraft.tasks.segmentation.report import segmenter_report
 from regraft.tasks.segmentation.scores import pixels_of_classes
 from regraft.tasks.segmentation.settings import SegmentSettings
 from regraft.tasks.segmentation.task import Segmentation
+from regraft.tasks.tile_learner import TileLearner
 from regraft.tasks.training_sides import TrainingSides
 
-_STAGES, _COARSEST_PATCH = 4, 32
 _USUAL_SIZE = 448
 _MOST_ZOOM = 3
 _MOST_SIZE = 1120
@@ -51,17 +44,12 @@ _VIEWS_AN_IMAGE, _LEAST_VIEWS, _MOST_VIEWS, _MOST_VIEWS_WITH_TIME = 4, 40, 160, 
 _VIEWS_SHARE = 0.4  # of a time limit
 _HELD_OUT_PIXELS = 100 * _USUAL_SIZE**2  # that are scored, unless that leaves fewer than `_MEASURED_MASKS` images
 _CANDIDATES = 16  # unlabelled images, among which the next to label is chosen
-_MOST_FIRST_SIZE = 224  # at which the encoder is opened to be measured. It is opened again for the tiles.
 
 
-class SegmenterLearner(Learner[MaskSet]):
-    side = THUMBNAIL_SIDE
-
-    def __init__(self, job: Job[SegmentSettings], task: Segmentation, train: MaskSet) -> None:
-        self.job, self.task, settings = job, task, job.settings
-        first_size = settings.size if settings.scratch and (settings.size or 0) <= _MOST_FIRST_SIZE else None
-        self.encoder = open_encoder(replace(settings, size=first_size), lambda: typical_side(train.images))
-        self.stages = patch_stages(self.encoder, settings.cut, _STAGES, _COARSEST_PATCH)
+class SegmenterLearner(TileLearner[MaskSet]):
+    job: Job[SegmentSettings]
+    task: Segmentation
+    tiles_a_scored_area = 2.0
 
     def most_unlabelled(self, labelled: int) -> int:
         return _CANDIDATES
@@ -70,13 +58,21 @@ class SegmenterLearner(Learner[MaskSet]):
         train = data.train.labelled
         return {"masks": cache.fingerprint([mask.checksum for mask in train.masks], train.classes, train.places)}
 
+    def tiling(self, data: TrainingData[MaskSet]) -> Tiling:
+        size = self.job.settings.size or _size(data.train.labelled, self.job.settings)
+        aspect = float(np.median(data.train.store.aspects))
+        return Tiling.planned(size, aspect, patch_side(self.encoder, self.stages[0]))
+
+    def usual_views(self, data: TrainingData[MaskSet]) -> int:
+        return int(np.clip(_VIEWS_AN_IMAGE * len(data.train), _LEAST_VIEWS, _MOST_VIEWS))
+
+    def frames_to_score(self, data: TrainingData[MaskSet]) -> float:
+        return data.images_to_score + len(self._scored_rows(data)) + len(data.unlabelled or ()) + 4
+
     def fit(self, data: TrainingData[MaskSet]) -> Fitted:
         job, train, settings = self.job, data.train, self.job.settings
         model = self._untrained(data)
-        area = math.prod(model.frame)
-        scored = random_sample(len(train), max(_MEASURED_MASKS, _HELD_OUT_PIXELS // area), settings.seed)
-        seconds_a_tile = self._seconds_a_tile(model, data)
-        rows = self._rows_of_views(train.labelled, seconds_a_tile)
+        scored, rows = self._scored_rows(data), self._rows_of_views(data)
         say("Learning from {} at {}×{} px.".format(counted(len(np.unique(rows)), "image"), *model.frame))
         placements, masks = placed_views(train.labelled, rows, model.network.branch.tiling, settings)
         views = encoded_views(train.store, placements, model.network.branch, job.inference)
@@ -89,9 +85,8 @@ class SegmenterLearner(Learner[MaskSet]):
         for head, is_allowed in zip(model.network.heads, allowed, strict=True):
             head.mean[:, 0, 0], head.scale[:, 0, 0] = views.standardising(is_allowed)
         batches = CropBatches(views, masks, allowed, len(model.classes), settings, job.fabric.device)
-        frames = data.images_to_score + len(scored) + len(data.unlabelled or ()) + 4
-        tiles = 2 * frames * area / masks[0].size  # as tiles overlap, and the heads take time too
-        budget = job.budget and job.budget.less(REPORT_SECONDS + MARGIN * tiles * seconds_a_tile)
+        scoring_seconds = MARGIN * self.tiles_to_score(data) * self.seconds_a_tile
+        budget = job.budget and job.budget.less(REPORT_SECONDS + scoring_seconds)
         loss = SegmentationLoss(model.network.heads, train.labelled.are_strokes)
         history = job.loop(loss, batches, settings, budget).train()
         model.network.eval()
@@ -107,26 +102,21 @@ class SegmenterLearner(Learner[MaskSet]):
 
     def _untrained(self, data: TrainingData[MaskSet]) -> Segmenter:
         settings, store = self.job.settings, data.train.store
-        size = settings.size or _size(data.train.labelled, settings)
-        tiling = Tiling.planned(size, float(np.median(store.aspects)), patch_side(self.encoder, self.stages[0]))
-        encoder = resized_encoder(self.encoder, settings, tiling.tile * tiling.stride)
         with seeded(settings.seed, 1):
-            branch = TiledBranch(Branch(encoder, self.stages, "map"), tiling)
-            network = SegmentationNetwork(branch, len(self.task.classes), settings.folds)
+            network = SegmentationNetwork(self.branch, len(self.task.classes), settings.folds)
         sides = TrainingSides.of([mask.size for mask in data.train.labelled.masks])
         return Segmenter(self.task, network, sides, scale=store.scale, inference=self.job.inference)
 
-    def _seconds_a_tile(self, model: Segmenter, data: TrainingData[MaskSet]) -> float:
-        """Return the encoder's pace if there is a time limit. Without one, nothing depends on the machine."""
-        extractor = FeatureExtractor(self.job.inference)
-        return extractor.seconds_per_image(model.network.branch.branch, data.train.store) if self.job.budget else 0.0
+    def _scored_rows(self, data: TrainingData[MaskSet]) -> np.ndarray:
+        most = max(_MEASURED_MASKS, _HELD_OUT_PIXELS // math.prod(self.branch.tiling.usual_frame))
+        return random_sample(len(data.train), most, self.job.settings.seed)
 
-    def _rows_of_views(self, train: MaskSet, seconds_a_tile: float) -> np.ndarray:
+    def _rows_of_views(self, data: TrainingData[MaskSet]) -> np.ndarray:
         """Return the image of each view, in order. If not all can have one, those with rare classes are likelier to."""
-        settings, budget = self.job.settings, self.job.budget
-        count = int(np.clip(_VIEWS_AN_IMAGE * len(train), _LEAST_VIEWS, _MOST_VIEWS))
+        settings, budget, train = self.job.settings, self.job.budget, data.train.labelled
+        count = self.usual_views(data)
         if budget:
-            affordable = _VIEWS_SHARE * broadcast(budget.left) / seconds_a_tile
+            affordable = _VIEWS_SHARE * broadcast(budget.left) / self.seconds_a_tile
             count = int(np.clip(affordable, settings.folds, min(4 * count, _MOST_VIEWS_WITH_TIME)))
         count = settings.cached_views or count
         has_class = train.shares > 0

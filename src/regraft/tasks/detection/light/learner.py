@@ -18,14 +18,10 @@ from regraft.core.progress import progress, say, warn
 from regraft.core.text import counted
 from regraft.data.folds import random_sample
 from regraft.data.objects.annotations import Annotation, SceneSet
-from regraft.data.store import typical_side
-from regraft.features.branch import Branch
-from regraft.features.extraction import FeatureExtractor
 from regraft.features.tile_views import Placement, TileViews, encoded_views
-from regraft.features.tiled import TiledBranch
+from regraft.features.tiling import Tiling
 from regraft.networks.augment.views import as_images
-from regraft.networks.encoders.opening import open_encoder, resized_encoder
-from regraft.networks.patches import patch_side, patch_stages
+from regraft.networks.patches import patch_side
 from regraft.networks.runtime.seeds import seeded
 from regraft.tasks.detection.average_precision import Detections
 from regraft.tasks.detection.counting import best_thresholds, counted_by_other_folds, true_counts
@@ -39,31 +35,45 @@ from regraft.tasks.detection.report import detector_report
 from regraft.tasks.detection.scores import score
 from regraft.tasks.detection.settings import MOST_OBJECTS, DetectSettings
 from regraft.tasks.detection.task import Detection, fingerprint_of
-from regraft.tasks.fitted_model import THUMBNAIL_SIDE, readable_outputs
-from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, Learner, TrainingData
+from regraft.tasks.fitted_model import readable_outputs
+from regraft.tasks.learner import MARGIN, REPORT_SECONDS, Fitted, Job, TrainingData
 from regraft.tasks.task import Evaluation
+from regraft.tasks.tile_learner import TileLearner
 
 _HEADS = 5
-_STAGES, _COARSEST_PATCH, _BEST_PATCH = 4, 32, 15
+_BEST_PATCH = 15
 _VIEWS_AN_IMAGE, _LEAST_VIEWS, _USUAL_VIEWS, _MOST_VIEWS, _MOST_VIEWS_WITH_TIME = 3, 30, 60, 400, 2000
 _VIEWS_SHARE = 0.35  # of a time limit
 _AMPLE_SECONDS = 300  # a time limit that repays a larger size
 _HELD_OUT_PIXELS, _LEAST_HELD_OUT = 100 * 560**2, 20  # that are scored, and the images that are in any case
 _LEAST_OBJECTS = 300  # that the model can give for one image
-_MOST_FIRST_SIZE = 224  # at which the encoder is opened to be measured. It is opened again for the tiles.
 
 
-class LightLearner(Learner[SceneSet]):
-    side = THUMBNAIL_SIDE
-
-    def __init__(self, job: Job[DetectSettings], task: Detection, train: SceneSet) -> None:
-        self.job, self.task, settings = job, task, job.settings
-        first_size = settings.size if settings.scratch and (settings.size or 0) <= _MOST_FIRST_SIZE else None
-        self.encoder = open_encoder(replace(settings, size=first_size), lambda: typical_side(train.images))
-        self.stages = patch_stages(self.encoder, settings.cut, _STAGES, _COARSEST_PATCH)
+class LightLearner(TileLearner[SceneSet]):
+    job: Job[DetectSettings]
+    task: Detection
+    tiles_a_scored_area = 1.5
 
     def fingerprints(self, data: TrainingData[SceneSet]) -> dict[str, str]:
         return {"objects": fingerprint_of(data.train.labelled)}
+
+    def tiling(self, data: TrainingData[SceneSet]) -> Tiling:
+        settings, train = self.job.settings, data.train.labelled
+        size = settings.size or size_for(train, has_time=(settings.time or 0) >= _AMPLE_SECONDS)
+        stride = min((patch_side(self.encoder, each) for each in self.stages), key=lambda side: abs(side - _BEST_PATCH))
+        return tiling_for(train, size, stride)
+
+    def usual_views(self, data: TrainingData[SceneSet]) -> int:
+        images = len(data.train)
+        return max(min(_VIEWS_AN_IMAGE * images, _USUAL_VIEWS), _LEAST_VIEWS, round(images * self.tiles_a_frame))
+
+    def frames_to_score(self, data: TrainingData[SceneSet]) -> float:
+        """A held-out image of one tile is among the views, so only its heads are run."""
+        return data.images_to_score + min(len(data.train), self._most_scored) * (0.2 if self.tiles_a_frame == 1 else 1)
+
+    @property
+    def _most_scored(self) -> int:
+        return max(_LEAST_HELD_OUT, _HELD_OUT_PIXELS // math.prod(self.branch.tiling.usual_frame))
 
     def fit(self, data: TrainingData[SceneSet]) -> Fitted:
         job, settings, train, store = self.job, self.job.settings, data.train.labelled, data.train.store
@@ -71,10 +81,8 @@ class LightLearner(Learner[SceneSet]):
         # With fewer, a head would miss too much of what there is to learn from.
         holds_out = bool(settings.holdout) and len(folds) == _HEADS
         model = self._untrained(data, _HEADS if holds_out else 1)
-        network, tiling, area = model.network, model.network.branch.tiling, math.prod(model.frame)
-        tiles_a_frame = area / network.branch.branch.size**2
-        pace = FeatureExtractor(job.inference).seconds_per_image(network.branch.branch, store) if job.budget else 0.0
-        rows = self._rows_of_views(train, tiles_a_frame, pace)
+        network, tiling = model.network, self.branch.tiling
+        rows = self._rows_of_views(data)
         learnt = np.unique(rows)
         say("Learning from {} at {}×{} px.".format(counted(len(learnt), "image"), *model.frame))
         placements = placements_for(
@@ -87,9 +95,9 @@ class LightLearner(Learner[SceneSet]):
         allowed = [~np.isin(rows, fold) for fold in folds] if holds_out else [rows >= 0] * len(network.heads)
         for head, is_allowed in zip(network.heads, allowed, strict=True):
             head.mean[:], head.scale[:] = views.standardising(is_allowed)
-        scored = learnt[random_sample(len(learnt), max(_LEAST_HELD_OUT, _HELD_OUT_PIXELS // area), settings.seed)]
-        frames = data.images_to_score + len(scored) * (0.2 if tiles_a_frame == 1 else 1)
-        budget = job.budget and job.budget.less(REPORT_SECONDS + MARGIN * 1.5 * frames * tiles_a_frame * pace)
+        scored = learnt[random_sample(len(learnt), self._most_scored, settings.seed)]
+        scoring_seconds = MARGIN * self.tiles_to_score(data) * self.seconds_a_tile
+        budget = job.budget and job.budget.less(REPORT_SECONDS + scoring_seconds)
         if "epochs" not in job.pinned and not budget:
             settings = replace(settings, epochs=round(settings.epochs * max(1, len(rows) / _USUAL_VIEWS) ** 0.25))
         if "batch_size" not in job.pinned:
@@ -113,24 +121,19 @@ class LightLearner(Learner[SceneSet]):
 
     def _untrained(self, data: TrainingData[SceneSet], heads: int) -> LightDetector:
         settings, train = self.job.settings, data.train.labelled
-        size = settings.size or size_for(train, has_time=(settings.time or 0) >= _AMPLE_SECONDS)
-        stride = min((patch_side(self.encoder, each) for each in self.stages), key=lambda side: abs(side - _BEST_PATCH))
-        tiling = tiling_for(train, size, stride)
-        encoder = resized_encoder(self.encoder, settings, tiling.tile * tiling.stride)
         most_objects = settings.most_objects or int(np.clip(3 * train.most_objects, _LEAST_OBJECTS, MOST_OBJECTS))
         with seeded(settings.seed, 1):
-            branch = TiledBranch(Branch(encoder, self.stages, "map"), tiling)
-            network = LightNetwork(branch, len(self.task.classes), heads, most_objects)
+            network = LightNetwork(self.branch, len(self.task.classes), heads, most_objects)
         return LightDetector(
             self.task, network, TrainingScale.of(train), scale=data.train.store.scale, inference=self.job.inference
         )
 
-    def _rows_of_views(self, train: SceneSet, tiles_a_frame: float, seconds_a_tile: float) -> np.ndarray:
+    def _rows_of_views(self, data: TrainingData[SceneSet]) -> np.ndarray:
         """Return the image of each view, in order. If not all can have one, those with rare classes are likelier to."""
-        settings, budget = self.job.settings, self.job.budget
-        count = max(min(_VIEWS_AN_IMAGE * len(train), _USUAL_VIEWS), _LEAST_VIEWS, round(len(train) * tiles_a_frame))
+        settings, budget, train = self.job.settings, self.job.budget, data.train.labelled
+        count = self.usual_views(data)
         if budget:
-            affordable = _VIEWS_SHARE * broadcast(budget.left) / seconds_a_tile
+            affordable = _VIEWS_SHARE * broadcast(budget.left) / self.seconds_a_tile
             count = int(np.clip(affordable, _HEADS, min(4 * count, _MOST_VIEWS_WITH_TIME)))
         count = settings.cached_views or (count if budget else min(count, _MOST_VIEWS))
         has_class = true_counts(train, self.task.classes) > 0
