@@ -22,9 +22,11 @@ from sklearn.metrics import confusion_matrix
 
 import regraft
 from regraft.core.allocator import keep_freed_memory
+from regraft.networks.runtime.inference import Inference
 
 SETS, RUNS = ("streets", "cells", "steel", "cracks"), Path("runs/segmentation")
 CROP, BATCH = 192, 4
+FIRST_SPLIT = 5  # the reach of the interval was chosen on the splits before it
 
 
 def pairs(folder):
@@ -131,7 +133,11 @@ def exported(run, scored):
     with empty_cache() as folder:
         session = onnxruntime.InferenceSession(regraft.export(run, folder / "model.onnx"), options)
     theirs = [session.run(["mask"], {"images": pixels(file)[None]})[0][0] for file in files]
-    return {"agreement": 100 * np.mean(np.equal(theirs, [row.mask for row in regraft.predict(run, files)]))}
+    model, figures = regraft.load(run), {}
+    for name, precision in (("agreement", "auto"), ("agreement_in_float32", "float32")):
+        model.inference = Inference.on("cpu", precision)
+        figures[name] = 100 * np.mean(np.equal(theirs, [row.mask for row in model.predict(files)]))
+    return figures
 
 
 def redrawn(data, every, splits):
@@ -139,7 +145,8 @@ def redrawn(data, every, splits):
         order = [every[row] for row in np.random.default_rng(seed).permutation(len(every))]
         return fitted(data, order[:20], order[20:], RUNS / f"{data.name} redrawn")
 
-    fits = [remembered(RUNS / "splits" / f"{data.name} {n}.json", partial(one, n)) for n in range(splits)]
+    seeds = range(FIRST_SPLIT, FIRST_SPLIT + splits)
+    fits = [remembered(RUNS / "splits" / f"{data.name} {n}.json", partial(one, n)) for n in seeds]
     gaps = [each["stated"] - each["mean_iou"] for each in fits]
     held = [each["stated_interval"][0] <= each["mean_iou"] <= each["stated_interval"][1] for each in fits]
     return {"stated_less_true": np.mean(gaps), "spread": np.std(gaps, ddof=1), "coverage": 100 * np.mean(held)}

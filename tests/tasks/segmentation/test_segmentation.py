@@ -101,9 +101,10 @@ def test_no_head_learns_from_the_images_that_score_it():
     assert regraft.evaluate(model, images, list(masks)).per_class["3"]["iou"] > 0.5
 
 
-def scored(truths, masks, groups):
+def scored(truths, masks, groups, **options):
     labelled = open_masks(np.zeros((*truths.shape, 3), np.uint8), list(truths), Columns())["train"]
-    return score(labelled, np.stack([counts_of(*pair, 3) for pair in zip(truths, masks, strict=True)]), groups, 3)
+    counts = np.stack([counts_of(*pair, 3) for pair in zip(truths, masks, strict=True)])
+    return score(labelled, counts, groups, 3, **options)
 
 
 def test_scores_leave_out_unlabelled_pixels_and_count_a_group_once():
@@ -126,6 +127,15 @@ def test_the_interval_holds_over_redrawn_images():
     draws = random.integers(300, size=(100, 20))
     intervals = [score(labelled.subset(rows), counts[rows], np.arange(20), 3).interval for rows in draws]
     assert 88 <= sum(low <= true <= high for low, high in intervals) < 100
+
+
+def test_a_held_out_interval_reaches_up_to_what_the_mean_of_the_heads_may_gain():
+    truths = np.tile(np.uint8([0, 0, 1, 1]), (12, 4, 1))
+    masks = np.tile(np.uint8([0, 1, 1, 1]), (12, 4, 1))  # every image has IoUs of 1/2 and 2/3, so there is no spread
+    assert scored(truths, masks, np.arange(12)).interval == pytest.approx((7 / 12, 7 / 12))
+    held_out = scored(truths, masks, np.arange(12), cross_validated=True)
+    assert (held_out.mean_iou, *held_out.interval) == pytest.approx((7 / 12, 7 / 12, 7.5 / 12))
+    assert next(iter(held_out.per_class.values()))["interval"] == pytest.approx([0.5, 0.55])
 
 
 def test_offsets_undo_a_bias_and_leave_a_fair_head_alone():

@@ -12,6 +12,10 @@ from regraft.data.masks.mask_set import MOSTLY_LABELLED, NO_LABEL, MaskSet
 from regraft.tasks.statistics.intervals import jackknife_interval, mean_interval, widened_for_cross_validation
 from regraft.tasks.task import Figure, TaskScores, images_needed, images_of, parts_of_mean, with_interval
 
+# A held-out image is scored by one head, which has missed a fold. The mean of all heads makes up about this much of
+# what that IoU lacks. The figure stays as it was measured, and only its interval reaches further up.
+_GAIN_OF_ALL_HEADS = 0.1
+
 
 @dataclass(frozen=True)
 class SegmentationScores(TaskScores):
@@ -99,6 +103,11 @@ def score(
             interval = widened_for_cross_validation(value, interval, most=1.0)
         return interval and (max(0.0, interval[0]), min(1.0, interval[1]))
 
+    def of_iou(value: float, without_each: np.ndarray) -> Any:
+        interval = widened(value, jackknife_interval(value, without_each))
+        gain = _GAIN_OF_ALL_HEADS * (1 - value) * cross_validated
+        return interval and (interval[0], min(1.0, interval[1] + gain))
+
     def error(errors: np.ndarray) -> dict[str, Any]:
         mean = float(errors.mean()) if len(errors) else None
         has_spread = mean is not None and len(np.unique(groups[is_whole])) > 1
@@ -112,7 +121,7 @@ def score(
     _, true, predicted = np.moveaxis(counts[is_whole] / counts[is_whole, 1:2].sum(axis=2, keepdims=True), 1, 0)
     errors, mean_iou, per_class = np.abs(predicted - true), float(ious[present].mean()), {}
     for place in present:
-        interval = widened(float(ious[place]), jackknife_interval(float(ious[place]), without_each[:, place]))
+        interval = of_iou(float(ious[place]), without_each[:, place])
         per_class[labelled.classes[place]] = {
             "images": int(np.count_nonzero(counts[:, 1, place])),
             "iou": float(ious[place]),
@@ -122,7 +131,7 @@ def score(
     return SegmentationScores(
         images=len(counts),
         mean_iou=mean_iou,
-        interval=widened(mean_iou, jackknife_interval(mean_iou, without_each[:, present].mean(axis=1))),
+        interval=of_iou(mean_iou, without_each[:, present].mean(axis=1)),
         **error(errors[:, present].mean(axis=1)),
         per_class=per_class,
         labelled_share=float(labelled.shares.sum(axis=1).mean()),
