@@ -27,6 +27,14 @@ from regraft.tasks.whole_image.search import loop
 from regraft.tasks.whole_image.search.proposals import pooling
 
 
+@pytest.mark.parametrize("frame", [(224, 224), (41, 30), (150, 120), (100, 80)])
+def test_a_graph_resizes_to_the_bytes_that_pillow_gives(frame):
+    photo = load_sample_images().images[0][200:280, 150:250].copy()
+    (ours,) = 255 * graphs.resized_as_by_pillow(torch.from_numpy(photo)[None], frame).permute(0, 2, 3, 1).numpy()
+    theirs = np.asarray(Image.fromarray(photo).resize(frame, Image.Resampling.BICUBIC))
+    assert np.isclose(ours, theirs, atol=1e-3).mean() > 0.995
+
+
 def everything_kept(monkeypatch):
     def forced(propose):
         return lambda context, best: propose(context, best)._replace(least_gain=None)

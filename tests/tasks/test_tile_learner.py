@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import write_painted, write_scenes
+from safetensors.torch import load_file
 
 import regraft
 from regraft import RegraftError
@@ -43,6 +44,9 @@ def test_time_buys_the_larger_encoder_where_it_fits_and_a_resumed_run_keeps_its_
     for name, pace, other_pace in [(BASE, 0.01, 12), (SMALL, 12, 0.01)]:  # 10 views at 3.2 × 12 s are over 60% of it
         machine["pace"] = pace
         assert encoder_of(data, out=tmp_path / "run") == name
+        stored = load_file(tmp_path / "run" / "model.safetensors")["branch.branch.encoder.net.conv1.weight"]
+        assert stored.itemsize == {BASE: 2, SMALL: 4}[name]
+        assert regraft.load(tmp_path / "run").network.branch.branch.encoder.net.conv1.weight.equal(stored.float())
         (tmp_path / "run" / "report.html").unlink()
         machine["pace"] = other_pace
         assert encoder_of(data, out=tmp_path / "run", resume=True) == name

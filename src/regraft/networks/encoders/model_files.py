@@ -31,6 +31,12 @@ def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Ma
         write_json(staging / CONFIG, stored)
 
 
+def compacted(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the weights, with each matrix under that prefix in 16 bits if that loses nothing."""
+    halves = ((name, own.half()) for name, own in weights.items() if name.startswith(prefix) and own.ndim > 1)
+    return {**weights, **{name: half for name, half in halves if torch.equal(half.float(), weights[name])}}
+
+
 def without_paths(config: Any) -> Any:
     """Return a config that names none of the user's files, as people pass models on. The run's report names them."""
     if isinstance(config, list | tuple):

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError
 from regraft.features.tiled import TiledBranch
-from regraft.networks.augment.views import as_images
 from regraft.pipeline.exporting.portable import PortableNetwork
 from regraft.pipeline.exporting.tiles import GraphTiling
 from regraft.tasks.fitted_model import FittedModel
@@ -42,9 +41,20 @@ class _FromPixels(nn.Module):
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         frame = self.tiling.frame_for(pixels.shape[2], pixels.shape[1]) if self.tiling else self.frame
-        images = F.interpolate(as_images(pixels), frame[::-1], mode="bicubic", antialias=True)
-        outputs = self.at_image_size(self.network(images.clamp(0, 1)), pixels.shape[1], pixels.shape[2])
+        outputs = self.at_image_size(self.network(resized_as_by_pillow(pixels, frame)), *pixels.shape[1:3])
         return tuple(outputs[name] for name in self.names)
+
+
+def resized_as_by_pillow(pixels: Tensor, frame: tuple[int, int]) -> Tensor:
+    """Return images from 0 to 1. Pillow resizes across and then down, and rounds to bytes each time.
+
+    In a smooth, enlarged image, an encoder's patches depend on that rounding. Where the height shrinks far more than
+    the width, Pillow may go down first, and a quarter of the values then differ by one.
+    """
+    images = pixels.permute(0, 3, 1, 2).float()
+    for shape in ((pixels.shape[1], frame[0]), frame[::-1]):
+        images = (F.interpolate(images, shape, mode="bicubic", antialias=True) + 0.5).floor().clamp(0, 255)
+    return images / 255
 
 
 def flexible_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:

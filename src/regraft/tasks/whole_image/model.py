@@ -28,6 +28,7 @@ from regraft.data.store import PixelStore, build_store
 from regraft.data.streaming import read_in_chunks
 from regraft.features.branch import Branch
 from regraft.features.extraction import CacheUse, FeatureExtractor, NotFiniteError, tensors
+from regraft.networks.encoders.model_files import compacted
 from regraft.networks.head_table import HeadSpec, build_head
 from regraft.networks.heads import Head
 from regraft.networks.runtime.inference import Inference
@@ -180,7 +181,8 @@ class Model(FittedModel[RowT, ScoresT]):
             "head": {"name": self.head, **network.ood_detector.to_json()},
             "preprocessing": {"size": network.size},
         }
-        return config, {_stored_name(name): _compact(name, tensor) for name, tensor in network.state_dict().items()}
+        weights = compacted(network.state_dict(), "branches.")
+        return config, {_stored_name(name): tensor for name, tensor in weights.items()}
 
     @classmethod
     def from_contents(
@@ -210,12 +212,6 @@ def head_on(branches: Sequence[Branch], name: str, outputs: int, drop_path: floa
     """Return a new head of that name that reads every stage of the branches. `drop_path` acts only in training."""
     shapes = [shape for branch in branches for shape in branch.shapes]
     return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches), drop_path))
-
-
-def _compact(name: str, tensor: Tensor) -> Tensor:
-    """Return an encoder's matrix in 16 bits if that loses nothing."""
-    is_matrix = name.startswith("branches.") and tensor.ndim > 1
-    return half if is_matrix and torch.equal((half := tensor.half()).float(), tensor) else tensor
 
 
 def _stored_name(name: str) -> str:
