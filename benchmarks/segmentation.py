@@ -25,6 +25,7 @@ from regraft.core.allocator import keep_freed_memory
 from regraft.networks.runtime.inference import Inference
 
 SETS, RUNS = ("streets", "cells", "steel", "cracks"), Path("runs/segmentation")
+ARMS = ("20", "5", "strokes", "10m", "unet-20", "unet-5", "unet-20-x5", "export", "redrawn-5")
 CROP, BATCH = 192, 4
 FIRST_SPLIT = 5  # the reach of the interval was chosen on the splits before it
 
@@ -171,7 +172,7 @@ def measure(data, arm):
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--arms", nargs="*", default=["20", "5", "strokes", "unet-20", "unet-5", "export"])
+    parser.add_argument("--arms", nargs="*", default=ARMS)
     parser.add_argument("--sets", nargs="+", default=SETS)
     given = parser.parse_args()
     keep_freed_memory()  # as regraft's command line does, so that the peer gains from it too
