@@ -1,7 +1,7 @@
 """`distill` beside its teacher and a direct fit of the same encoder, and what its projector, cut and exports change.
 
 It resumes from runs/distill. `design` reads no test image. `students` and `searched` are timed, and `searched`
-shares its teachers and their cache with tasks.py.
+shares its teachers with tasks.py.
 """
 
 import io
@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import tasks
-from common import TASKS, arguments, cache_in, pool, record, redrawn_split, remembered
+from common import TASKS, arguments, pool, record, redrawn_split, remembered
 from PIL import Image
 
 import regraft
@@ -79,8 +79,9 @@ def sets(data):
 
 def teacher_of(name, folder, kind):
     if kind == "searched":
-        tasks.fit_once(f"{name} search", folder / "train", ["--unlabelled", folder / "unlabelled", "--time", "10m"])
-        return tasks.RUNS / f"{name} search" / "model"
+        run = f"{name} search 10m"
+        tasks.fit_once(run, folder / "train", ["--unlabelled", folder / "unlabelled", "--time", "10m"])
+        return tasks.RUNS / run / "model"
     if not (path := RUNS / f"{name} default teacher").exists():
         regraft.fit(folder / "train").save(path)
     return path
@@ -114,8 +115,7 @@ def students(data, options, kind="default"):
 
 
 def searched(data, options):
-    with cache_in(tasks.RUNS):
-        return students(data, options, kind="searched")
+    return students(data, options, kind="searched")
 
 
 def exported(name, model, test):

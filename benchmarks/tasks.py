@@ -1,6 +1,6 @@
 """`fit` on the test images of six small tasks and of Imagenette, beside plain probes and fastai.
 
-It resumes from runs/tasks, where it also keeps its cache. The fits are timed, so they need cores of their own.
+It resumes from runs/tasks. The fits are timed, so they need cores of their own, and each starts from an empty cache.
 """
 
 import json
@@ -28,9 +28,9 @@ def peers(task, options):
     return {arm: remembered(RUNS / f"{task.name} {arm}.json", work) for arm, work in arms.items()}
 
 
-def fitted(run, train, flags, cache):
+def fitted(run, train, flags):
     shutil.rmtree(run, ignore_errors=True)
-    with cache_in(cache):
+    with cache_in(run):
         stated, seconds = command("fit", train, *flags, "--out", run / "model", "--json")
     branches = json.loads((run / "model" / "config.json").read_text())["branches"]
     kept = [
@@ -56,25 +56,22 @@ def scored(run, test):
     return {"accuracy": np.mean([is_right for _, is_right in answers]), "images": len(rows), "answers": answers}
 
 
-def fit_once(name, train, flags, cache=RUNS):
+def fit_once(name, train, flags):
     """The figures of the fit, whose model stays in RUNS/NAME/model."""
-    return remembered(RUNS / name / "fit.json", partial(fitted, RUNS / name, train, flags, cache))
+    return remembered(RUNS / name / "fit.json", partial(fitted, RUNS / name, train, flags))
 
 
-def fitted_and_scored(name, train, test, flags, cache=RUNS):
-    figures = fit_once(name, train, flags, cache)
+def fitted_and_scored(name, train, test, flags):
+    figures = fit_once(name, train, flags)
     return figures | remembered(RUNS / name / "scores.json", partial(scored, RUNS / name, test))
 
 
 def fits(task, options):
-    """Neither arm finds any of its images in the cache."""
-    arms = {
-        "no flags": ([], RUNS / f"{task.name} no flags"),
-        "search": (["--unlabelled", task / "unlabelled", "--time", options.time], RUNS),
-    }
+    arms = {"no flags": []}
+    arms |= {f"search {time}": ["--unlabelled", task / "unlabelled", "--time", time] for time in options.time}
     return {
-        arm: fitted_and_scored(f"{task.name} {arm}", task / "train", task / "test", flags, cache)
-        for arm, (flags, cache) in arms.items()
+        arm: fitted_and_scored(f"{task.name} {arm}", task / "train", task / "test", flags)
+        for arm, flags in arms.items()
     }
 
 
@@ -83,10 +80,13 @@ def imagenette(data, options):
         as_files(data / "imagenette96" / f"{split}.parquet", each, RUNS / "imagenette" / split)
         for split, each in (("train", 100), ("test", options.test_images))
     )
-    search = fitted_and_scored("imagenette search", train, test, ["--time", options.time])
+    searches = {
+        f"search {time}": fitted_and_scored(f"imagenette search {time}", train, test, ["--time", time])
+        for time in options.time
+    }
     with cache_in(RUNS):
         probe = remembered(RUNS / "imagenette probe.json", partial(plain_probe, [train], [test], BASE))
-    return {"imagenette": {"search": search, "probe on DINOv2-B": {"accuracy": probe}}}
+    return {"imagenette": searches | {"probe on DINOv2-B": {"accuracy": probe}}}
 
 
 def calibration_error(answers):
@@ -115,7 +115,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--sets", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--time", default="10m", help="for the search")
+    parser.add_argument("--time", nargs="+", default=["10m"], help="one search for each")
     parser.add_argument("--test-images", type=int, default=1000, help="at most, of each of Imagenette's classes")
     options = parser.parse_args()
     keep_freed_memory()
