@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import regraft
 from regraft import RegraftError
 from regraft.core.progress import collected_warnings
+from regraft.core.settings import EncoderSettings
 from regraft.features.extraction import FeatureExtractor
 from regraft.networks.encoders import opening
 
@@ -20,15 +21,19 @@ SMALL, BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 @pytest.fixture
 def machine(monkeypatch, model_folder):
     """Its hub holds two tiny encoders under the real ones' names, and its pace is in seconds for a tile."""
-    (spec, weights, _), state = opening._locate(str(model_folder)), {"hub": {SMALL: 1, BASE: 2}, "pace": 0.01}
+    tiny = opening.open_encoder(EncoderSettings(encoder=str(model_folder)))
+    state = {"hub": {SMALL: 1, BASE: 2}, "pace": 0.01}
 
-    def locate(name):
+    def spec_of(name):
         if name not in state["hub"]:
             raise RegraftError("It is offline.")
-        own = {key: state["hub"][name] * tensor for key, tensor in weights(spec).items()}
-        return replace(spec, origin=name), lambda _: own, False
+        return replace(tiny.spec, origin=name)
 
-    monkeypatch.setattr(opening, "_locate", locate)
+    def weights_of(spec):
+        return {key: state["hub"][spec.origin] * tensor for key, tensor in tiny.net.state_dict().items()}
+
+    monkeypatch.setattr(opening, "published_spec", spec_of)
+    monkeypatch.setattr(opening, "published_weights", weights_of)
     monkeypatch.setattr(FeatureExtractor, "seconds_per_image", lambda *_: state["pace"])
     return state
 
