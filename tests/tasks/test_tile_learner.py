@@ -50,7 +50,7 @@ def test_time_buys_the_larger_encoder_where_it_fits_and_a_resumed_run_keeps_its_
         machine["pace"] = pace
         assert encoder_of(data, out=tmp_path / "run") == name
         stored = load_file(tmp_path / "run" / "model.safetensors")["branch.branch.encoder.net.conv1.weight"]
-        assert stored.itemsize == {BASE: 2, SMALL: 4}[name]
+        assert stored.itemsize == {BASE: 2, SMALL: 4}[name]  # only the larger encoder is rounded to float16
         assert regraft.load(tmp_path / "run").network.branch.branch.encoder.net.conv1.weight.equal(stored.float())
         (tmp_path / "run" / "report.html").unlink()
         machine["pace"] = other_pace

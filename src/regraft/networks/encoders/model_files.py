@@ -31,10 +31,14 @@ def write_folder(folder: Path, kind: str, config: Mapping[str, Any], weights: Ma
         write_json(staging / CONFIG, stored)
 
 
-def compacted(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Return the weights, with each matrix under that prefix in 16 bits if that loses nothing."""
-    halves = ((name, own.half()) for name, own in weights.items() if name.startswith(prefix) and own.ndim > 1)
-    return {**weights, **{name: half for name, half in halves if torch.equal(half.float(), weights[name])}}
+def with_float16_matrices(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the weights, with each matrix whose name starts with `prefix` in float16 if that loses nothing."""
+    stored = dict(weights)
+    for name, tensor in weights.items():
+        is_matrix = name.startswith(prefix) and tensor.ndim > 1
+        if is_matrix and torch.equal((half := tensor.half()).float(), tensor):
+            stored[name] = half
+    return stored
 
 
 def without_paths(config: Any) -> Any:

@@ -46,10 +46,11 @@ class _FromPixels(nn.Module):
 
 
 def resized_as_by_pillow(pixels: Tensor, frame: tuple[int, int]) -> Tensor:
-    """Return images from 0 to 1. Pillow resizes across and then down, and rounds to bytes each time.
+    """Return (images, height, width, 3) uint8 pixels as (images, 3, new height, new width) floats from 0 to 1.
 
-    In a smooth, enlarged image, an encoder's patches depend on that rounding. Where the height shrinks far more than
-    the width, Pillow may go down first, and a quarter of the values then differ by one.
+    `frame` is the new (width, height). Like Pillow, this resizes the width and then the height, and rounds to bytes
+    after each, as an encoder's features of a smooth, enlarged image depend on that rounding. Where the height shrinks
+    far more than the width, Pillow may resize it first, and a quarter of the values then differ by 1/255.
     """
     images = pixels.permute(0, 3, 1, 2).float()
     for shape in ((pixels.shape[1], frame[0]), frame[::-1]):

@@ -18,7 +18,7 @@ from regraft.data.images.items import Item
 from regraft.data.images.reader import Decoded, UnreadableError
 from regraft.data.masks.mask_set import MaskSet
 from regraft.features.tiled import TiledBranch
-from regraft.networks.encoders.model_files import compacted
+from regraft.networks.encoders.model_files import with_float16_matrices
 from regraft.networks.runtime.inference import Inference
 from regraft.tasks.drawing import Drawing
 from regraft.tasks.entry import Split
@@ -120,7 +120,7 @@ class Segmenter(FittedModel[MaskPrediction, SegmentationScores]):
     def contents(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
         head = {"name": self.head, "count": len(self.network.heads)}
         config = self.network.branch.to_json() | {"head": head, "training_sides": self.training_sides._asdict()}
-        return config, compacted(self.network.state_dict(), "branch.")
+        return config, with_float16_matrices(self.network.state_dict(), "branch.")
 
     @classmethod
     def from_contents(

@@ -28,7 +28,7 @@ from regraft.data.store import PixelStore, build_store
 from regraft.data.streaming import read_in_chunks
 from regraft.features.branch import Branch
 from regraft.features.extraction import CacheUse, FeatureExtractor, NotFiniteError, tensors
-from regraft.networks.encoders.model_files import compacted
+from regraft.networks.encoders.model_files import with_float16_matrices
 from regraft.networks.head_table import HeadSpec, build_head
 from regraft.networks.heads import Head
 from regraft.networks.runtime.inference import Inference
@@ -181,7 +181,7 @@ class Model(FittedModel[RowT, ScoresT]):
             "head": {"name": self.head, **network.ood_detector.to_json()},
             "preprocessing": {"size": network.size},
         }
-        weights = compacted(network.state_dict(), "branches.")
+        weights = with_float16_matrices(network.state_dict(), "branches.")
         return config, {_stored_name(name): tensor for name, tensor in weights.items()}
 
     @classmethod

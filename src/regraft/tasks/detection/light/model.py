@@ -19,7 +19,7 @@ from regraft.data.objects import masks
 from regraft.data.objects.annotations import Annotation
 from regraft.features.tiled import TiledBranch
 from regraft.networks.augment.views import as_images
-from regraft.networks.encoders.model_files import compacted
+from regraft.networks.encoders.model_files import with_float16_matrices
 from regraft.networks.runtime.inference import Inference
 from regraft.report.measures import network_name
 from regraft.tasks.detection.counting import LEAST_THRESHOLD, counted_among
@@ -157,7 +157,7 @@ class LightDetector(Detector):
         network = self.network
         design: dict[str, Any] = {"head": LIGHT, "heads": len(network.heads), "detections": network.most_objects}
         design["training_scale"] = self.training_scale
-        return network.branch.to_json() | {"design": design}, compacted(network.state_dict(), "branch.")
+        return network.branch.to_json() | {"design": design}, with_float16_matrices(network.state_dict(), "branch.")
 
     @classmethod
     def from_contents(
