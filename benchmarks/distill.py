@@ -79,9 +79,9 @@ def sets(data):
 
 def teacher_of(name, folder, kind):
     if kind == "searched":
-        run = f"{name} search 10m"
-        tasks.fit_once(run, folder / "train", ["--unlabelled", folder / "unlabelled", "--time", "10m"])
-        return tasks.RUNS / run / "model"
+        arm, flags = tasks.search_arm(folder, "10m")
+        tasks.fit_once(f"{name} {arm}", folder / "train", flags)
+        return tasks.RUNS / f"{name} {arm}" / "model"
     if not (path := RUNS / f"{name} default teacher").exists():
         regraft.fit(folder / "train").save(path)
     return path

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from baselines import BASE, SMALL, fastai_fine_tune, plain_probe
-from common import TASKS, arguments, as_files, cache_in, command, let_write_cache, record, remembered
+from common import TASKS, arguments, as_files, cache_in, command, empty_cache, let_write_cache, record, remembered
 
 import regraft
 from regraft.core.allocator import keep_freed_memory
@@ -30,7 +30,7 @@ def peers(task, options):
 
 def fitted(run, train, flags):
     shutil.rmtree(run, ignore_errors=True)
-    with cache_in(run):
+    with empty_cache():
         stated, seconds = command("fit", train, *flags, "--out", run / "model", "--json")
     branches = json.loads((run / "model" / "config.json").read_text())["branches"]
     kept = [
@@ -66,9 +66,13 @@ def fitted_and_scored(name, train, test, flags):
     return figures | remembered(RUNS / name / "scores.json", partial(scored, RUNS / name, test))
 
 
+def search_arm(task, time):
+    """Return the name and the flags of the arm that searches for that long, with the task's unlabelled images."""
+    return f"search {time}", ["--unlabelled", task / "unlabelled", "--time", time]
+
+
 def fits(task, options):
-    arms = {"no flags": []}
-    arms |= {f"search {time}": ["--unlabelled", task / "unlabelled", "--time", time] for time in options.time}
+    arms = {"no flags": []} | dict(search_arm(task, time) for time in options.time)
     return {
         arm: fitted_and_scored(f"{task.name} {arm}", task / "train", task / "test", flags)
         for arm, flags in arms.items()
