@@ -98,6 +98,17 @@ def test_every_proposal_gives_a_model_that_predicts_what_was_validated(tmp_path,
     assert "each image, zoomed" in (tmp_path / "model" / "report.html").read_text()
 
 
+@pytest.mark.parametrize("is_faultless", [True, False])
+def test_predictions_are_not_made_slower_where_no_held_out_image_is_wrong(tmp_path, is_faultless):
+    labels = np.arange(20) % 2
+    images = np.random.default_rng(0).integers(0, 20, (20, 32, 32, 3), np.uint8)
+    images[labels == 1] += 200
+    labels[0] += not is_faultless
+    model = regraft.fit(images, labels, out=tmp_path, time="1h", **TINY)
+    assert (model.validation.accuracy == 1) == is_faultless
+    assert ("second look at each image" in (tmp_path / "report.html").read_text()) != is_faultless
+
+
 @pytest.mark.parametrize("more", [0, 20], ids=["alone", "with unlabelled images"])
 def test_the_stated_accuracy_owes_nothing_to_what_the_search_chose(tmp_path, monkeypatch, more):
     """The labels are random, and the one proposal learns by heart all those that it is shown."""

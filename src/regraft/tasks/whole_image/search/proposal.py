@@ -62,6 +62,11 @@ def has_room_to_gain(context: FitContext, best: Candidate) -> bool:
     return not context.task.is_single_label or (best.value or 0) < _HIGH_ACCURACY
 
 
+def unless_faultless(propose: Propose) -> Propose:
+    """Hold back a change that slows every prediction where no held-out image is wrong: it could only add confidence."""
+    return lambda context, best: None if context.task.is_single_label and best.value == 1 else propose(context, best)
+
+
 def width_of(candidate: Candidate) -> int:
     return sum(shape[0] for branch in candidate.branches for shape in branch.shapes)
 

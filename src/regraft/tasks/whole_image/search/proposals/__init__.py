@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from regraft.networks.encoders.published import SIGLIP
-from regraft.tasks.whole_image.search.proposal import Propose
+from regraft.tasks.whole_image.search.proposal import Propose, unless_faultless
 from regraft.tasks.whole_image.search.proposals import (
     adaptation,
     encoders,
@@ -23,10 +23,8 @@ TIMED: Sequence[Propose] = [
     partial(encoders.propose, "facebook/dinov2-base", sizes=(224, 154), cost=3.2, width=3840),
     partial(encoders.propose, "resnet50.a1_in1k", sizes=(160,), cost=0.7, width=3904),
     partial(encoders.propose_large, "facebook/dinov2-large", sizes=(224,), cost=11, width=5120),
-    partial(pooling.propose_view, "turned"),
-    partial(pooling.propose_view, "zoomed"),
-    partial(pooling.propose_view, "mirrored"),
-    encoders.propose_larger,
+    *(unless_faultless(partial(pooling.propose_view, view)) for view in ("turned", "zoomed", "mirrored")),
+    unless_faultless(encoders.propose_larger),
     pruning.propose,
     pruning.propose_cut,
     # From here on the branches are settled, and the rest must beat the result.
