@@ -230,7 +230,7 @@ def road_crops(files: list[Path], good: int, defects: int) -> tuple[list, np.nda
     return crops[False][:good] + crops[True][::step][:defects], np.arange(good + defects) >= good
 
 
-def students(data: Path, work: Path) -> dict:
+def students(data: Path, work: Path, latency: str | None) -> dict:
     """The teachers of the real sets are scored by `accuracy`. Their heads teach nothing, so six images do here."""
     roads = [file for split in ("train", "test") for file in sorted(data.glob(f"masks/cracks/{split}/images/*"))]
     sets = {"cracks": (road_crops(roads[:40], 20, 10), road_crops(roads[40:], 50, 50))}
@@ -242,9 +242,10 @@ def students(data: Path, work: Path) -> dict:
         images, labels = [images[row] for row in rows], np.where(is_defect[rows], "defect", "good")
         count = 6 if name in REAL else len(rows)  # a real set is sorted by folder, so its last six images are good
         teacher = regraft.fit(images[-count:], labels[-count:], task="anomaly")
-        models = {"student": regraft.distill(teacher, images, labels)} | ({} if name in REAL else {"teacher": teacher})
+        models = {"student": regraft.distill(teacher, images, labels, latency=latency)}
+        models |= {} if name in REAL else {"teacher": teacher}
         with mock.patch("time.perf_counter", time.process_time):
-            figures = {"onnx_cpu_seconds": onnx_seconds(models["student"])}
+            figures = {"onnx_cpu_seconds": onnx_seconds(models["student"]), "frame": models["student"].frame}
         for role, model in models.items():
             rows = model.predict(list(new))
             is_flagged = np.array([row.label == "defect" for row in rows])
@@ -259,7 +260,9 @@ def students(data: Path, work: Path) -> dict:
     for name in sets:
         with remembering_patches():
             figures[name] = {
-                arm: remembered(work / f"student-{name}-{arm}.json", partial(student, name, arm == "with defects"))
+                arm: remembered(
+                    work / f"student-{name}-{arm}-{latency}.json", partial(student, name, arm == "with defects")
+                )
                 for arm in ("with defects", "good alone")
             }
     return figures
@@ -285,13 +288,14 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["accuracy", "thresholds", "classifiers", "students", "tails", "cost"])
     parser.add_argument("--work", type=Path, default=Path("work"), help="where finished runs are kept, to resume")
     parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--latency", help="that the students must meet")
     flags = parser.parse_args()
     flags.work.mkdir(parents=True, exist_ok=True)
     parts = {
         "accuracy": partial(accuracy, flags.data, flags.work),
         "thresholds": partial(thresholds, flags.data, flags.work, flags.draws),
         "classifiers": partial(classifiers, flags.data, flags.work, flags.draws),
-        "students": partial(students, flags.data, flags.work),
+        "students": partial(students, flags.data, flags.work, flags.latency),
         "tails": tails,
         "cost": partial(cost, flags.data),
     }
