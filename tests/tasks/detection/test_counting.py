@@ -79,6 +79,16 @@ def test_the_interval_of_ap_holds_that_of_many_more_images(labelled):
     assert np.mean(held) >= 0.85
 
 
+@pytest.mark.parametrize(("cross_validated", "top"), [(False, 51 / 101), (True, 56 / 101)])
+def test_the_interval_of_one_head_allows_for_the_gain_of_all(labelled, cross_validated, top):
+    """Every image has the same figure, so the images themselves give the interval no width."""
+    truth, found = labelled([dots("a", [1] * 4)] * 12), [dots("a", [0.9] * 2)] * 12
+    scores = score(
+        truth, found, found, ["a"], np.array([4]), np.arange(12), has_masks=False, cross_validated=cross_validated
+    )
+    assert scores.box_ap_interval == scores.box_ap50_interval == pytest.approx((51 / 101, top))
+
+
 def test_omissions_and_misses_come_worst_first(labelled):
     truth = labelled([dots("a", [1, 1, 1])])
     candidates = [dots("a", [0.9, 0.3]) + dots("a", [0.6, 0.8, 0.2], 100)]

@@ -14,7 +14,12 @@ from regraft.data.objects.annotations import SceneSet
 from regraft.tasks.detection.average_precision import Detections, matches, precisions
 from regraft.tasks.detection.counting import counts_in, excess
 from regraft.tasks.detection.entry import USUAL_DETECTIONS, classes_in
-from regraft.tasks.statistics.intervals import jackknife_interval, mean_interval, widened_for_cross_validation
+from regraft.tasks.statistics.intervals import (
+    jackknife_interval,
+    mean_interval,
+    raised_for_all_heads,
+    widened_for_cross_validation,
+)
 from regraft.tasks.task import Figure, TaskScores, images_needed, images_of, parts_of_mean, with_interval
 
 Interval = tuple[float, float]
@@ -123,7 +128,8 @@ def score(
     without_each = np.array([np.nanmean(each, axis=1) for each in others if not np.isnan(each).all()]).reshape(-1, 10)
     for figure in ("ap", "ap50"):
         value, rest = overall[f"box_{figure}"], without_each[:, _OVERLAPS[figure]].mean(axis=1)
-        overall[f"box_{figure}_interval"] = interval(value, jackknife_interval(value, rest), most=1.0)
+        ends = interval(value, jackknife_interval(value, rest), most=1.0)
+        overall[f"box_{figure}_interval"] = raised_for_all_heads(value, ends) if ends and cross_validated else ends
 
     counted_classes = [*known, *unknown]
     guesses = np.pad(np.broadcast_to(guesses, (len(truth), len(known))), [(0, 0), (0, len(unknown))])

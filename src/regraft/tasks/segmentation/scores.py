@@ -9,12 +9,13 @@ from PIL import Image
 
 from regraft.core.text import counted, percent
 from regraft.data.masks.mask_set import MOSTLY_LABELLED, NO_LABEL, MaskSet
-from regraft.tasks.statistics.intervals import jackknife_interval, mean_interval, widened_for_cross_validation
+from regraft.tasks.statistics.intervals import (
+    jackknife_interval,
+    mean_interval,
+    raised_for_all_heads,
+    widened_for_cross_validation,
+)
 from regraft.tasks.task import Figure, TaskScores, images_needed, images_of, parts_of_mean, with_interval
-
-# A held-out image is scored by one head, which has missed a fold. The mean of all heads makes up about this much of
-# what that IoU lacks. The figure stays as it was measured, and only its interval reaches further up.
-_GAIN_OF_ALL_HEADS = 0.1
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,7 @@ def score(
 
     def of_iou(value: float, without_each: np.ndarray) -> Any:
         interval = widened(value, jackknife_interval(value, without_each))
-        gain = _GAIN_OF_ALL_HEADS * (1 - value) * cross_validated
-        return interval and (interval[0], min(1.0, interval[1] + gain))
+        return raised_for_all_heads(value, interval) if interval and cross_validated else interval
 
     def error(errors: np.ndarray) -> dict[str, Any]:
         mean = float(errors.mean()) if len(errors) else None
