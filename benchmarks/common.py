@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import hashlib
 import json
 import os
 import platform
@@ -23,6 +24,7 @@ from huggingface_hub.constants import HF_HOME
 
 import regraft
 from regraft.core.files import write_json
+from regraft.features.tiled import TiledBranch
 
 RESULTS = Path(__file__).parent / "results"
 TASKS = ("aerial", "characters", "flowers", "sketches", "steel", "textures")
@@ -72,6 +74,21 @@ def over_seeds(measure: Callable[[int], dict], seeds: range, prefix: str) -> dic
 def let_write_cache(model: regraft.Model) -> None:
     """A model only reads the cache of features. Let it write there too, so that the next arm need not extract them."""
     model.cache = "read-write"
+
+
+def remembering_patches() -> AbstractContextManager[object]:
+    """Extract the default encoder's patches of the same tiles once, however many fits read them."""
+    known, extract = {}, TiledBranch.of_tiles
+
+    def of_tiles(branch, tiles):
+        if not branch.branch.encoder.is_transformer:  # a student
+            return extract(branch, tiles)
+        key = hashlib.sha256(tiles.numpy().tobytes()).digest()
+        if key not in known:
+            known[key] = extract(branch, tiles)
+        return known[key]
+
+    return mock.patch.object(TiledBranch, "of_tiles", of_tiles)
 
 
 def parquet_rows(path: Path, each: int) -> tuple[list[bytes], list[int]]:

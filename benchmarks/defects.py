@@ -1,6 +1,5 @@
 """The anomaly task: accuracy beside anomalib's PatchCore, stated figures over redrawn splits, and cost."""
 
-import hashlib
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import arguments, command, empty_cache, pool, record, remembered
+from common import arguments, command, empty_cache, pool, record, remembered, remembering_patches
 from drawn_faults import SETS, write_set
 from PIL import Image
 from scipy import stats
@@ -20,7 +19,6 @@ import regraft
 from regraft.core.allocator import keep_freed_memory
 from regraft.data.sources import open_images
 from regraft.data.store import build_store
-from regraft.features.tiled import TiledBranch
 from regraft.pipeline.exporting.running import onnx_seconds
 from regraft.tasks.alarm import Alarm, operating_point
 from regraft.tasks.anomaly.entry import ANOMALY
@@ -40,21 +38,6 @@ DEFECT_SCORES = {  # beside normal images that score as a standard normal distri
     "some faint": stats.Mixture([stats.Normal(mu=2, sigma=1.2), stats.Normal(mu=8, sigma=2)], weights=[0.15, 0.85]),
     "some unseen": stats.Mixture([stats.Normal(mu=0.5, sigma=1), stats.Normal(mu=8, sigma=2)], weights=[0.08, 0.92]),
 }
-
-
-def remembering_patches():
-    """Extract the default encoder's patches of each frame once, however many fits read it."""
-    known, extract = {}, TiledBranch.forward
-
-    def forward(branch, frames):
-        if not branch.branch.encoder.is_transformer:  # a student
-            return extract(branch, frames)
-        key = hashlib.sha256(frames.numpy().tobytes()).digest()
-        if key not in known:
-            known[key] = extract(branch, frames)
-        return known[key]
-
-    return mock.patch.object(TiledBranch, "forward", forward)
 
 
 def files_and_truth(folder: Path) -> tuple[np.ndarray, np.ndarray]:

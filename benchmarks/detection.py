@@ -13,7 +13,7 @@ import io
 import json
 import resource
 import time
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -23,7 +23,7 @@ import numpy as np
 import timm
 import torch
 import torchvision
-from common import arguments, command, empty_cache, record, remembered
+from common import arguments, command, empty_cache, record, remembered, remembering_patches
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -32,6 +32,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import FrozenBatchNorm2d, box_convert
 
 import regraft
+from regraft.core.allocator import keep_freed_memory
 
 ENCODER, ANNOTATIONS = "resnet18.a1_in1k", "_annotations.coco.json"
 SETS = {"blood": "boxes/blood", "tanks": "boxes/tanks", "boards": "boxes/boards", "facades": "coco/facades"}
@@ -106,8 +107,7 @@ def redrawn(folder, seed):
                 content["annotations"] += [each | {"image_id": row} for each in own]
             (scratch / name / ANNOTATIONS).write_text(json.dumps(content))
         model = regraft.fit(scratch, seed=seed)
-    low, high = model.validation.box_ap50_interval
-    return {"gap": model.validation.box_ap50 - model.test.box_ap50, "holds": low <= model.test.box_ap50 <= high}
+    return {"stated": figures_of(model.validation), "test": figures_of(model.test)}
 
 
 def export_agreement(folder, model, images):
@@ -259,6 +259,7 @@ if __name__ == "__main__":
     parser.add_argument("--splits", type=int, default=10)
     parser.add_argument("--images", type=int, default=20, help="that an export is compared on")
     options = parser.parse_args()
+    keep_freed_memory()
     if options.name == "overfit":
         record("detection-overfit", overfit(options.data / "coco" / "coco32"))
     elif options.name == "facades":
@@ -267,6 +268,9 @@ if __name__ == "__main__":
         arms = {"tutorial": partial(tutorial, facades, minutes), "regraft": partial(ours, facades, minutes, runs)}
         record("detection-facades", {name: remembered(runs / f"{name}.json", work) for name, work in arms.items()})
     else:
-        arms = {arm: work for name in options.sets for arm, work in arms_of(name, options).items()}
-        results = {arm: remembered(RUNS / options.name / f"{arm}.json", work) for arm, work in arms.items()}
+        results = {}
+        for name in options.sets:
+            with remembering_patches() if options.name == "splits" else nullcontext():
+                for arm, work in arms_of(name, options).items():
+                    results[arm] = remembered(RUNS / options.name / f"{arm}.json", work)
         record(f"detection-{options.name}" + (f"-{options.minutes:g}m" if options.minutes else ""), results)
