@@ -27,12 +27,25 @@ from regraft.tasks.whole_image.search import loop
 from regraft.tasks.whole_image.search.proposals import pooling
 
 
-@pytest.mark.parametrize("frame", [(224, 224), (41, 30), (150, 120), (100, 80)])
+@pytest.mark.parametrize("frame", [(224, 224), (41, 30), (150, 120), (100, 80), (120, 60), (90, 59), (90, 60)])
 def test_a_graph_resizes_to_the_bytes_that_pillow_gives(frame):
     photo = load_sample_images().images[0][200:280, 150:250].copy()
-    (ours,) = 255 * graphs.resized_as_by_pillow(torch.from_numpy(photo)[None], frame).permute(0, 2, 3, 1).numpy()
+    resized = graphs.resized_as_by_pillow(torch.from_numpy(photo)[None], frame, in_either_order=True)
+    (ours,) = 255 * resized.permute(0, 2, 3, 1).numpy()
     theirs = np.asarray(Image.fromarray(photo).resize(frame, Image.Resampling.BICUBIC))
     assert np.isclose(ours, theirs, atol=1e-3).mean() > 0.995
+
+
+def test_a_file_that_reads_patches_resizes_upright_and_lying_photos_as_predict_does(tmp_path):
+    photo = load_sample_images().images[0]
+    good = [photo[top : top + 64, 200:264] for top in range(0, 360, 60)]
+    settings = TINY | {"encoder": "test_vit", "size": 64, "precision": "float32"}
+    model = regraft.fit(good, ["good"] * len(good), task="anomaly", **settings)
+    session = onnxruntime.InferenceSession(regraft.export(model, tmp_path / "model.onnx"))
+    for height, width in ((70, 62), (62, 70)):
+        batch = np.ascontiguousarray(photo[None, 230 : 230 + height, 100 : 100 + width])
+        (scores,) = session.run(["score"], {"images": batch})
+        assert scores == pytest.approx([model.predict(batch)[0].score], rel=1e-3)
 
 
 def everything_kept(monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import PIL
 import torch
 import torch.nn.functional as F
 from onnxscript import optimizer
@@ -25,6 +26,7 @@ from regraft.tasks.fitted_model import FittedModel
 INPUT = "images"
 _OPSET = 18  # the first whose Resize can antialias
 _MOST_FOLDED = 2**26  # values of one constant
+_PILLOW_HAS_TWO_ORDERS = int(PIL.__version__.partition(".")[0]) >= 13
 
 
 class _FromPixels(nn.Module):
@@ -35,27 +37,41 @@ class _FromPixels(nn.Module):
         self.network, self.frame, self.names = deepcopy(model.network), model.frame, model.export_names
         self.at_image_size = model.at_image_size
         self.tiling: GraphTiling | None = None
+        self.in_either_order = False
         for branch in self.network.modules():
             if isinstance(branch, TiledBranch):
                 branch.tiling = self.tiling = GraphTiling(**asdict(branch.tiling))
+                # Single patches show the difference most, and beside a transformer a second resizing costs little.
+                self.in_either_order = branch.branch.encoder.is_transformer
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         frame = self.tiling.frame_for(pixels.shape[2], pixels.shape[1]) if self.tiling else self.frame
-        outputs = self.at_image_size(self.network(resized_as_by_pillow(pixels, frame)), *pixels.shape[1:3])
+        images = resized_as_by_pillow(pixels, frame, self.in_either_order)
+        outputs = self.at_image_size(self.network(images), *pixels.shape[1:3])
         return tuple(outputs[name] for name in self.names)
 
 
-def resized_as_by_pillow(pixels: Tensor, frame: tuple[int, int]) -> Tensor:
+def resized_as_by_pillow(pixels: Tensor, frame: tuple[int, int], in_either_order: bool) -> Tensor:
     """Return (images, height, width, 3) uint8 pixels as (images, 3, new height, new width) floats from 0 to 1.
 
     `frame` is the new (width, height). Like Pillow, this resizes the width and then the height, and rounds to bytes
-    after each, as an encoder's features of a smooth, enlarged image depend on that rounding. Where the height shrinks
-    far more than the width, Pillow may resize it first, and a quarter of the values then differ by 1/255.
+    after each, as an encoder's features of a smooth, enlarged image depend on that rounding. Where the height loses
+    over twice as many pixels as the width, Pillow starts with it, and a quarter of the values then differ by 1/255.
+    To follow that too, a graph must resize `in_either_order`, and pick one result.
     """
-    images = pixels.permute(0, 3, 1, 2).float()
-    for shape in ((pixels.shape[1], frame[0]), frame[::-1]):
-        images = (F.interpolate(images, shape, mode="bicubic", antialias=True) + 0.5).floor().clamp(0, 255)
-    return images / 255
+    height, width = pixels.shape[1:3]
+
+    def by_way_of(halfway: tuple[int, int]) -> Tensor:
+        images = pixels.permute(0, 3, 1, 2).float()
+        for shape in (halfway, frame[::-1]):
+            images = (F.interpolate(images, shape, mode="bicubic", antialias=True) + 0.5).floor().clamp(0, 255)
+        return images / 255
+
+    if not (in_either_order and _PILLOW_HAS_TWO_ORDERS):
+        return by_way_of((height, frame[0]))
+    lost_rows, lost_columns = (torch.scalar_tensor(lost) for lost in (height - frame[1], width - frame[0]))
+    starts_with_height = lost_rows > 2 * lost_columns.clamp(min=0)
+    return torch.where(starts_with_height, by_way_of((frame[1], width)), by_way_of((height, frame[0])))
 
 
 def flexible_graph(model: FittedModel[Any, Any]) -> onnx.ModelProto:
