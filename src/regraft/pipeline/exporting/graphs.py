@@ -41,7 +41,8 @@ class _FromPixels(nn.Module):
         for branch in self.network.modules():
             if isinstance(branch, TiledBranch):
                 branch.tiling = self.tiling = GraphTiling(**asdict(branch.tiling))
-                # Single patches show the difference most, and beside a transformer a second resizing costs little.
+                # Pillow's order of resizing matters most to outputs that rest on single patches, such as boxes. To
+                # follow it takes a second resizing, whose time is small only beside that of a transformer.
                 self.in_either_order = branch.branch.encoder.is_transformer
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:

@@ -5,7 +5,8 @@ import scipy
 
 _Z_95 = 1.959964
 _CROSS_VALIDATION_WIDENING = 1.25  # with it, intervals held in 95% of 240 redrawn splits, and without it in 86%
-_GAIN_OF_ALL_HEADS = 0.1  # the share of what one head's figure lacks that the mean of five makes up, on segmentation
+# Averaging five heads closes about this share of the gap between one head's figure and 1, as measured on segmentation.
+_GAIN_OF_ALL_HEADS = 0.1
 
 
 def effective_count(groups: np.ndarray) -> float:

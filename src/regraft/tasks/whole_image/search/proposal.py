@@ -63,7 +63,10 @@ def has_room_to_gain(context: FitContext, best: Candidate) -> bool:
 
 
 def unless_faultless(propose: Propose) -> Propose:
-    """Hold back a change that slows every prediction where no held-out image is wrong: it could only add confidence."""
+    """Return a `propose` that offers nothing once every held-out image has the right class.
+
+    It is for changes that make every prediction slower, as no gain in accuracy could then be shown for that cost.
+    """
     return lambda context, best: None if context.task.is_single_label and best.value == 1 else propose(context, best)
 
 
