@@ -1,9 +1,10 @@
 """Masks in COCO's three forms: polygons, and run-length encoding (RLE) as numbers or as text."""
 
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 RLE = dict[str, Any]
 Outline = list[list[float]] | RLE
@@ -20,7 +21,7 @@ def checked_outline(segmentation: Any, width: int, height: int) -> Outline:
         runs = _runs_in(runs) if isinstance(runs, str) else [int(run) for run in runs]
         if list(segmentation["size"]) != [height, width] or min(runs) < 0 or sum(runs) != width * height:
             raise ValueError("its mask has another size than its image")
-        return _as_text(coco_mask.frPyObjects({"size": [height, width], "counts": runs}, height, width))
+        return _as_text(_coco_mask().frPyObjects({"size": [height, width], "counts": runs}, height, width))
     polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
     points = [np.array(polygon, float).reshape(-1, 2) for polygon in polygons]
     if not all(np.isfinite(each).all() for each in points):
@@ -59,12 +60,12 @@ def as_rle(outline: Outline, width: int, height: int) -> RLE:
     """Return polygons as one mask of an image of that size."""
     if isinstance(outline, dict):
         return outline
-    return _as_text(coco_mask.merge(coco_mask.frPyObjects(outline, height, width)))
+    return _as_text(_coco_mask().merge(_coco_mask().frPyObjects(outline, height, width)))
 
 
 def encoded(mask: np.ndarray) -> RLE:
     """Return a (height, width) mask of 0 and 1 as compressed run lengths."""
-    return _as_text(coco_mask.encode(np.asfortranarray(mask, np.uint8)))
+    return _as_text(_coco_mask().encode(np.asfortranarray(mask, np.uint8)))
 
 
 def pasted(chances: np.ndarray, corners: np.ndarray, zoom: np.ndarray, size: tuple[int, int], offset: float = 0) -> RLE:
@@ -97,13 +98,18 @@ def decoded(rle: RLE) -> np.ndarray:
 
 def area(rle: RLE) -> int:
     """Return the number of pixels in a mask."""
-    return int(coco_mask.area(rle))
+    return int(_coco_mask().area(rle))
 
 
 def bounding_box(rle: RLE) -> tuple[float, float, float, float]:
     """Return the x, y, width and height of the smallest box around a mask."""
-    x, y, width, height = coco_mask.toBbox(rle).tolist()
+    x, y, width, height = _coco_mask().toBbox(rle).tolist()
     return x, y, width, height
+
+
+def _coco_mask() -> ModuleType:
+    """Import pycocotools at its first use. Cluster images often lack it, and whole images need none of it."""
+    return import_module("pycocotools.mask")
 
 
 def _as_text(rle: Any) -> RLE:
