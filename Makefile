@@ -24,7 +24,7 @@ settings: $(READY)
 
 # Needs no install step and no download, as GPU clusters often allow neither.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/networks/test_augment.py tests/train/test_device_path.py
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/networks/test_augment.py tests/train/test_device_path.py tests/tasks/test_gpu.py
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 # The demo needs regraft alone. The tests and checks also need its extras and their own tools.

@@ -1,12 +1,11 @@
 """The contract that every task keeps: each goes through every command in the same way.
 
-A new task needs only an example of its data here.
+A new task needs only an example of its data in task_examples.py.
 """
 
 import json
 import shutil
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from urllib.request import urlopen
 
 import av
@@ -15,60 +14,18 @@ import pytest
 from helpers import (
     TINY,
     assert_same_weights,
-    measured_set,
-    tagged_set,
-    write_classes,
     write_clip,
-    write_labelled,
-    write_painted,
-    write_parts,
-    write_scenes,
 )
 from PIL import Image
+from task_examples import EXAMPLES, USES
 from typer.testing import CliRunner
 
 import regraft
 from regraft import RegraftError
 from regraft.cli import app
-from regraft.tasks.entry import Ability, LabelledData
+from regraft.tasks.entry import LabelledData
 from regraft.tasks.registry import TASKS, task_named
 from regraft.tasks.whole_image.entry import ENTRIES
-
-
-@dataclass
-class Example:
-    write: Callable  # given a folder and a seed, it writes one split
-    settings: dict
-    leading_scores: list
-
-
-EXAMPLES = {
-    "classification": Example(
-        lambda folder, seed: write_classes(folder, 6, seed), TINY, ["accuracy", "balanced_accuracy"]
-    ),
-    "multilabel": Example(
-        lambda folder, seed: write_labelled(folder, *tagged_set(24, seed)),
-        TINY,
-        ["mean_average_precision", "micro_f1", "macro_f1"],
-    ),
-    "regression": Example(
-        lambda folder, seed: write_labelled(folder, *measured_set(24, seed)),
-        TINY,
-        ["mean_absolute_error", "r2", "coverage"],
-    ),
-    "anomaly": Example(lambda folder, seed: write_parts(folder, 6, 3, seed), TINY, ["auroc", "recall", "false_alarms"]),
-    "detection": Example(
-        lambda folder, seed: write_scenes(folder, 4, seed),
-        TINY
-        | {"head": "light", "size": 64, "epochs": 1, "lr": 0.02, "batch_size": 4, "cached_views": 4, "most_objects": 6},
-        ["box_ap", "box_ap50", "count_error", "mask_ap"],
-    ),
-    "segmentation": Example(
-        lambda folder, seed: write_painted(folder, 4, seed),
-        TINY | {"epochs": 1, "cached_views": 4, "folds": 2},
-        ["mean_iou", "share_error"],
-    ),
-}
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -213,39 +170,6 @@ def test_the_server_gives_the_rows_of_predict(fitted):
         described = json.load(urlopen(server.url + "model"))
     assert (described["task"], described["classes"]) == (model.task, list(model.classes))
     assert described["test"]["images"] == model.test.images
-
-
-def _distilled(model, images, folder):
-    tiny = TINY | {"epochs": 1, "cached_views": 0, "latency": "10s"}
-    regraft.distill(model, images.parent, out=folder, **tiny)
-    return regraft.load(folder, task=model.task).test.images == model.test.images
-
-
-def _updated(model, images, folder):
-    regraft.update(model, images, out=folder)
-    return regraft.load(folder, task=model.task).validation.images == model.validation.images + model.test.images
-
-
-USES = {
-    Ability.DRAW: lambda model, images, folder: (
-        regraft.predict(model, images, draw=folder) and len(list(folder.glob("*.jpg"))) == model.test.images
-    ),
-    Ability.MASKS: lambda model, images, folder: (
-        regraft.predict(model, images, masks=folder) and len(list(folder.glob("*.png"))) == model.test.images
-    ),
-    Ability.SORT: lambda model, images, folder: (
-        regraft.predict(model, images, sort_into=folder) and len(list(folder.rglob("*.png"))) >= model.test.images
-    ),
-    Ability.PROBABILITIES: lambda model, images, folder: (
-        regraft.predict(model, images, probabilities=True)[0].keys() > {f"p_{model.classes[0]}"}
-    ),
-    Ability.SUGGEST: lambda model, images, folder: len(regraft.suggest(images, count=3, model=model)) == 3,
-    Ability.EXPORT: lambda model, images, folder: (
-        b"private" not in regraft.export(model, folder / "model.onnx", images=images).read_bytes()
-    ),
-    Ability.DISTILL: _distilled,
-    Ability.UPDATE: _updated,
-}
 
 
 @pytest.mark.parametrize("ability", USES, ids=lambda ability: ability.name)
