@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, ROOT, TINY, measured_set, save, striped_set, tagged_set
+from helpers import CLASSES, ROOT, TINY, inspected_set, measured_set, save, striped_set, tagged_set, write_parts
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -105,6 +105,23 @@ def test_copies_of_old_images_correct_them_and_never_score_them(tmp_path):
     assert updated.validation.images == 23 + 21
     assert updated.validation.accuracy < 0.75
     assert updated.test.images == 20
+
+
+@pytest.mark.parametrize("task", ["classification", "anomaly"])
+def test_images_are_known_though_another_pillow_rounds_them_differently(task, tmp_path):
+    good = sorted(write_parts(tmp_path / "old", 8, 3).glob("good/*.png"))
+    model = regraft.fit(tmp_path / "old", task=task, **TINY)
+
+    def rounded(path):
+        pixels = np.asarray(Image.open(path))
+        return pixels ^ np.random.default_rng(0).integers(0, 2, pixels.shape, np.uint8)
+
+    save(tmp_path / "new" / "defect" / good[0].name, rounded(good[0]))
+    save(tmp_path / "new" / "good" / good[1].name, rounded(good[1]))
+    save(tmp_path / "new" / "good" / good[2].name, inspected_set(1, 0, seed=5)[0][0])  # only its name is old
+    save(tmp_path / "new" / "good" / "another.png", rounded(good[3]))  # it may be another part that looks the same
+    changes = regraft.update(model, tmp_path / "new").changes
+    assert (len(changes.corrections), changes.known, changes.added) == (1, 1, 2)
 
 
 def test_old_and_new_images_of_one_group_are_held_out_together():

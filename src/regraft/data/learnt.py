@@ -4,6 +4,8 @@ It can give those images away, so it lies in a file of its own, which only its o
 """
 
 import json
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +19,7 @@ import numpy as np
 from regraft.core import limits
 from regraft.core.errors import RegraftError
 from regraft.core.files import atomic, check_format, unreadable
-from regraft.data.copies.signatures import SIGNATURE, lasting_signatures
+from regraft.data.copies.signatures import SIGNATURE, Signatures, lasting_signatures
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import LearntItem, clip_of, ways_picked
 from regraft.data.store import PixelStore
@@ -25,6 +27,7 @@ from regraft.data.store import PixelStore
 _FORMAT = 1
 _OWNER_ONLY = 0o600
 _NOTES, _NOTES_AN_IMAGE = 100_000, 100  # bytes
+_ROUNDING = 2  # of 255: the most that Pillow 12 and 13 differ by in a signature, over 200 photos
 _PARTS = ("features", "answers")
 
 
@@ -103,6 +106,25 @@ class Learnt:
             raise unreadable(path, error) from None
         except (OSError, BadZipFile, EOFError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise RegraftError(f"{path} is damaged ({error}). Restore it from a copy. {limits.FIT_AGAIN}") from None
+
+
+def with_known_digests(new: PixelStore, old: PixelStore) -> PixelStore:
+    """Return the new store, in which an image that the model knows has its old digest, whichever Pillow read it.
+
+    Releases of Pillow round differently in resizing. So an image is known too by its file's name, its shape and its
+    signature. The name must agree, as a small defect may change a signature no more than rounding does.
+    """
+    by_name = defaultdict(list)
+    for row in np.flatnonzero(~np.isin(old.digests[:, 0], new.digests[:, 0])).tolist():
+        by_name[os.path.basename(old.images.items[row].name), old.aspects[row]].append(row)
+    digests, signatures = np.array(new.digests), Signatures([old, new])
+    for row in np.flatnonzero(~np.isin(new.digests[:, 0], old.digests[:, 0])).tolist():
+        if rows := by_name[os.path.basename(new.images.items[row].name), new.aspects[row]]:
+            own, theirs = signatures.take(np.array([len(old) + row])), signatures.take(np.array(rows))
+            gaps = [np.abs(own[part].astype(int) - theirs[part]).reshape(len(rows), -1) for part in ("grey", "colour")]
+            if (largest := np.hstack(gaps).max(axis=1)).min() <= _ROUNDING:
+                digests[row] = old.digests[rows[largest.argmin()]]
+    return replace(new, digests=digests)
 
 
 def stored_bytes(stores: Sequence[PixelStore], arrays: Iterable[np.ndarray]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from regraft.core.errors import RegraftError, some, unknown
 from regraft.data.image_set import ImageSet
 from regraft.data.images.items import LearntItem
-from regraft.data.learnt import Learnt
+from regraft.data.learnt import Learnt, with_known_digests
 from regraft.data.names import known_spellings
 from regraft.data.store import build_store
 from regraft.tasks.changes import Changes, Correction
@@ -56,7 +56,7 @@ def joined_images(
         return Joined(new_store.images, replace(changes, added=len(new_store)))
 
     old_store = build_store(kept, learnt.side, old.scale)
-    successors, new = entry.successors(old_store, new_store), new_store.images
+    successors, new = entry.successors(old_store, with_known_digests(new_store, old_store)), new_store.images
     items: list[Any] = list(new.items)
     before, after, text = kept.class_names(), new.class_names(), old.task_definition.label_text
     wrong, corrections = [], {}
