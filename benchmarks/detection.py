@@ -1,7 +1,7 @@
 """How well, and in what time, detectors find and count objects. Run it on a quiet machine; it resumes from runs/.
 
 accuracy  fit with no flags or with --minutes, scored on the test images
-peers     our Faster R-CNN and a fine-tuned DETR, each for --minutes and for five times as long
+peers     fit with no flags, then our Faster R-CNN and a fine-tuned DETR for --minutes each; it skips recorded runs
 splits    the figures that fit states beside those on new images, over redrawn splits
 export    the ONNX file's boxes beside those of predict, for the models of `accuracy`
 facades   our Mask R-CNN beside torchvision's fine-tuning tutorial, each for --minutes
@@ -16,14 +16,14 @@ import time
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 from functools import partial
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
 import torchvision
-from common import arguments, command, empty_cache, record, remembered, remembering_patches
+from common import RESULTS, arguments, command, empty_cache, hardware, record, remembered, remembering_patches
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -240,14 +240,22 @@ def arms_of(name, options):
         return {model.name: partial(fitted, folder, model, *limit)}
     if options.name == "export":
         return {model.name: partial(export_agreement, folder, model, options.images)}
-    if options.name == "splits":
-        return {f"{name}-{seed}": partial(redrawn, folder, seed) for seed in range(options.splits)}
-    arms = {}
-    for own in (minutes or 3, 5 * (minutes or 3)):
-        flags = "--head", "faster-rcnn", "--time", f"{own}m"
-        arms[f"{name}-faster-rcnn-{own:g}m"] = partial(fitted, folder, RUNS / "faster-rcnn", *flags)
-        arms[f"{name}-detr-{own:g}m"] = partial(detr, folder, own)
-    return arms
+    return {f"{name}-{seed}": partial(redrawn, folder, seed) for seed in range(options.splits)}
+
+
+def peers(data, sets, lengths):
+    """These take hours, so each run is recorded as it ends, with its hardware, and any machine can add the next."""
+    path = RESULTS / "detection-peers.json"
+    results = json.loads(path.read_text())["figures"] if path.exists() else {}
+    arms = {f"{name}-default": partial(fitted, data / SETS[name], RUNS / name) for name in sets}
+    for minutes, name in product(lengths, sets):
+        folder, flags = data / SETS[name], ("--head", "faster-rcnn", "--time", f"{minutes}m")
+        arms[f"{name}-faster-rcnn-{minutes:g}m"] = partial(fitted, folder, RUNS / "faster-rcnn", *flags)
+        arms[f"{name}-detr-{minutes:g}m"] = partial(detr, folder, minutes)
+    for arm, work in arms.items():
+        if arm not in results:
+            results[arm] = work() | {"hardware": hardware()}
+            record(path.stem, results)
 
 
 if __name__ == "__main__":
@@ -255,13 +263,15 @@ if __name__ == "__main__":
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("name", choices=["accuracy", "peers", "splits", "export", "facades", "overfit"])
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--minutes", type=float, help="by default none; 3 for peers, 45 for facades")
+    parser.add_argument("--minutes", type=float, help="by default none; 3, 15 and 50 for peers; 45 for facades")
     parser.add_argument("--splits", type=int, default=10)
     parser.add_argument("--images", type=int, default=20, help="that an export is compared on")
     options = parser.parse_args()
     keep_freed_memory()
     if options.name == "overfit":
         record("detection-overfit", overfit(options.data / "coco" / "coco32"))
+    elif options.name == "peers":
+        peers(options.data, options.sets, [options.minutes] if options.minutes else [3, 15, 50])
     elif options.name == "facades":
         facades, minutes = options.data / SETS["facades"], options.minutes or 45
         runs = RUNS / f"{minutes:g}"
