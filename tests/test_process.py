@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import warnings
@@ -66,3 +67,8 @@ def test_the_commands_leave_the_process_as_they_found_it(photos, tmp_path, monke
     finally:
         torch.set_num_threads(1)
     assert not changed
+
+
+def test_the_tasks_are_listed_without_pycocotools_which_a_cluster_may_lack():
+    program = "import sys, regraft.tasks.registry; sys.exit('pycocotools' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
