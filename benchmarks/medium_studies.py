@@ -4,8 +4,15 @@ The work is kept in --out, and resumes. `--record` runs nothing: it copies the f
 results/studies/medium/, and writes the tables there. A later run skips those trials, on any machine.
 """
 
+import os
 import shutil
+import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
@@ -16,7 +23,7 @@ from regraft.core.files import write_bytes, write_json
 from regraft.research.studies.config import read_study
 from regraft.research.studies.data_sets import DataSets
 from regraft.research.studies.runner import write_outputs
-from regraft.research.studies.schedule import run_trials, unfinished
+from regraft.research.studies.schedule import take_steps, unfinished
 from regraft.research.studies.tabulation import finished_results
 from regraft.research.studies.trials import Trial, trials_of
 
@@ -26,11 +33,11 @@ NAMES = (PROBE, "frozen-stages", "compact-heads", "hybrids", "activation", "weig
 FROZEN_STAGES = ("layer2", "layer3", "layer4")
 LEAST_GAIN = 0.05  # of an encoder's probe over a random one's, before heads are trained on it
 MOST_FALL = 0.02  # of its probe from the best snapshot to the last
+WAIT_SECONDS = 1
 
 
-def open_trials(data: Path, work: Path, rate: float | None = None) -> dict[str, list[Trial]]:
+def open_trials(data_sets: dict[bool, DataSets], rate: float | None = None) -> dict[str, list[Trial]]:
     """Return each study's trials. BYOL gets that rate wherever it is not what the trial varies."""
-    data_sets = {validate: DataSets(data, None, work, validate) for validate in (False, True)}
     trials: dict[str, list[Trial]] = {name: [] for name in NAMES}
     for name in NAMES:
         for settings in read_study(name, "medium").trials:
@@ -41,6 +48,12 @@ def open_trials(data: Path, work: Path, rate: float | None = None) -> dict[str, 
     return trials
 
 
+def chosen_rate(probes: list[Trial]) -> float | None:
+    """Return the rate of the short run with the best probe, once they have all finished."""
+    short = [trial for trial in probes if trial.settings.labels["run"] == "short"]
+    return None if unfinished(short) else max(short, key=probe_accuracy).pretraining.lr
+
+
 def probe_accuracy(trial: Trial) -> float:
     """Return the mean validation accuracy over the stages that the heads read."""
     ((_, result),) = finished_results([trial])
@@ -49,9 +62,12 @@ def probe_accuracy(trial: Trial) -> float:
 
 def has_learnt(trial: Trial, probes: list[Trial]) -> bool:
     """Return whether the trial's encoder is well above a random one, and rising or level, if it is probed."""
-    own = [probe_accuracy(each) for each in probes if each.source and each.encoder_folder == trial.encoder_folder]
-    (random,) = [probe_accuracy(each) for each in probes if not each.source]
-    return not own or own[-1] >= max(random + LEAST_GAIN, max(own) - MOST_FALL)
+    own = [each for each in probes if each.encoder_folder == trial.encoder_folder]
+    (random,) = [each for each in probes if not each.source]
+    if not own or unfinished([random, *own]):
+        return not own
+    accuracies = [probe_accuracy(each) for each in own]
+    return accuracies[-1] >= max(probe_accuracy(random) + LEAST_GAIN, max(accuracies) - MOST_FALL)
 
 
 def turn(trial: Trial) -> int:
@@ -63,13 +79,51 @@ def turn(trial: Trial) -> int:
     return 2 if settings.source.plus else int(settings.pretrain["activation"] != "relu")
 
 
-def run(trials: list[Trial], device: str) -> None:
-    """Run the trials, and note beside each new result what it was measured on."""
-    for trial in trials:
-        new = unfinished([*trial.candidates, trial])
-        run_trials([trial], device, are_brief=False)
-        for each, result in finished_results(new):
-            write_json(each.result_file, result | {"hardware": hardware()})
+def is_ready(trial: Trial, probes: list[Trial], open_probes: list[Trial]) -> bool:
+    """Return whether a trial may start. Heads wait for their encoder's probes, and side questions for every probe."""
+    if trial in probes or not trial.settings.pretrains:
+        return True
+    return has_learnt(trial, probes) and not ("weight_decay" in trial.settings.labels and open_probes)
+
+
+def advance(trial: Trial, device: str) -> bool:
+    """Take the trial's steps that are free, and note beside each new result what it was measured on."""
+    new = unfinished([*trial.candidates, trial])
+    if not take_steps(trial, device):
+        return False
+    for each, result in finished_results(new):
+        write_json(each.result_file, result | {"hardware": hardware()})
+    return True
+
+
+def work_through(data: Path, work: Path, device: str, is_alone: bool) -> None:
+    """Take the first free step in the queue, again and again. Any number of processes may do so."""
+    keep_freed_memory()
+    data_sets = {validate: DataSets(data, None, work, validate) for validate in (False, True)}
+    trials_at = cache(partial(open_trials, data_sets))
+    failed: set[Path] = set()
+    while True:
+        rate = chosen_rate(trials_at(None)[PROBE])
+        trials = trials_at(rate)
+        probes = trials[PROBE]
+        queue = [trial for own in trials.values() for trial in unfinished(own) if trial.result_file not in failed]
+        if rate is None:
+            queue = [trial for trial in queue if "lr" in trial.settings.labels or not trial.settings.pretrains]
+        open_probes = [trial for trial in queue if trial in probes]
+        queue = [trial for trial in queue if is_ready(trial, probes, open_probes)]
+        if not queue:
+            return
+        # Several processes end sooner if the encoders, which take longest, start first.
+        for trial in sorted(queue, key=lambda trial: (not is_alone and trial not in probes, turn(trial))):
+            try:
+                if advance(trial, device):
+                    break
+            except Exception:  # one arm that fails must not cost the others their hours
+                traceback.print_exc()
+                failed.add(trial.result_file)
+                break
+        else:
+            time.sleep(WAIT_SECONDS)
 
 
 def record(trials: dict[str, list[Trial]], out: Path) -> None:
@@ -86,29 +140,30 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--out", type=Path, default=Path("studies/medium"), help="the folder to keep the work in")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the trials and the device")
     parser.add_argument("--record", action="store_true", help="only record what has finished")
     given = parser.parse_args()
-    keep_freed_memory()
     work = given.out / "work"
     for path in RECORDED.glob("trials/*.json"):
         write_bytes(work / "results" / path.name, path.read_bytes())
 
-    trials = open_trials(given.data, work)
-    short = [trial for trial in trials[PROBE] if trial.settings.labels["run"] == "short"]
     if not given.record:
-        run([trial for trial in trials[PROBE] if "snapshot" not in trial.settings.labels], given.device)
-    if not unfinished(short):
-        rate = max(short, key=probe_accuracy).pretraining.lr
-        print(f"Validation images choose the rate {rate} for BYOL. setups/few-labels.toml must state it.", flush=True)
-        trials = open_trials(given.data, work, rate)
+        if given.jobs > 1:
+            os.environ["OMP_NUM_THREADS"] = "1"
+        with ProcessPoolExecutor(given.jobs, get_context("spawn")) as pool:
+            task = partial(work_through, given.data, work, given.device, given.jobs == 1)
+            for job in [pool.submit(task) for _ in range(given.jobs)]:
+                job.result()
+
+    data_sets = {validate: DataSets(given.data, None, work, validate) for validate in (False, True)}
+    rate = chosen_rate(open_trials(data_sets)[PROBE])
+    if rate:
+        print(f"Validation images choose the rate {rate} for BYOL. setups/few-labels.toml must state it.")
+    trials = open_trials(data_sets, rate)
     if given.record:
         record(trials, given.out)
-        return
-    for trial in sorted((trial for own in trials.values() for trial in own), key=turn):
-        if trial in trials[PROBE] or has_learnt(trial, trials[PROBE]):
-            run([trial], given.device)
-        else:
-            print(f"Left out, as its encoder has learnt too little: {trial.settings}.", flush=True)
+    elif left := [trial for own in trials.values() for trial in unfinished(own)]:
+        sys.exit("\n".join(["These failed, or their encoder has learnt too little:", *(str(t.settings) for t in left)]))
 
 
 if __name__ == "__main__":

@@ -171,6 +171,16 @@ def test_work_that_another_process_holds_is_waited_for(copied, photos, tmp_path,
     assert max(row["loss"] for row in rows) > 500
 
 
+def test_taking_steps_says_whether_any_were_free(copied, photos, tmp_path):
+    grid_point = read_study(written(tmp_path), "small").trials[0]
+    (trial,) = trials_of(grid_point, DataSets(photos, None, copied / "work", validate=False), None)
+    assert not schedule.take_steps(trial, "cpu")
+    trial.result_file.unlink()
+    with FileLock(copied / "work" / "locks" / trial.result_file.stem):
+        assert not schedule.take_steps(trial, "cpu")
+    assert schedule.take_steps(trial, "cpu") and trial.result_file.exists()
+
+
 @pytest.mark.parametrize("validate", [False, True])
 def test_unseen_classes_and_scored_images_are_kept_from_training(tmp_path, validate):
     for split, seed in (("train", 0), ("test", 1)):

@@ -50,7 +50,7 @@ def run_trials(trials: Sequence[Trial], device: str, are_brief: bool) -> None:
     has_waited = False
     while left := unfinished(trials):
         for trial in left:
-            _run_if_unclaimed(trial, device, are_brief)
+            take_steps(trial, device, are_brief)
         if len(unfinished(trials)) == len(left):
             if not has_waited:
                 say("Waiting for another process, which holds the rest of the work.")
@@ -58,23 +58,32 @@ def run_trials(trials: Sequence[Trial], device: str, are_brief: bool) -> None:
             time.sleep(_WAIT_SECONDS)
 
 
-def _run_if_unclaimed(trial: Trial, device: str, is_brief: bool) -> None:
-    """Do those steps of a trial that neither are in another process's hands nor wait for such a step."""
-    if trial.encoder_folder:
-        _run_once(trial.encoder_folder, trial.encoder_folder / CONFIG, partial(_pretrain, trial, device, is_brief))
+def take_steps(trial: Trial, device: str, is_brief: bool = False) -> bool:
+    """Do those steps of a trial that neither are in another process's hands nor wait for such a step.
+
+    Return whether there were any.
+    """
+    folder = trial.encoder_folder
+    taken = [_run_once(folder, folder / CONFIG, partial(_pretrain, trial, device, is_brief))] if folder else []
     if broadcast(trial.lacks_encoder):
-        return
+        return False
     for candidate in unfinished(trial.candidates):
-        _run_once(candidate.result_file, candidate.result_file, partial(_evaluate, candidate, device))
+        taken.append(_run_once(candidate.result_file, candidate.result_file, partial(_evaluate, candidate, device)))
     if not unfinished(trial.candidates):
-        _run_once(trial.result_file, trial.result_file, partial(_evaluate, trial, device))
+        taken.append(_run_once(trial.result_file, trial.result_file, partial(_evaluate, trial, device)))
+    return any(taken)
 
 
-def _run_once(target: Path, last_file: Path, work: Callable[[], None]) -> None:
-    """Do the work that makes `target`, unless another process is doing it or the `last_file` of it exists."""
+def _run_once(target: Path, last_file: Path, work: Callable[[], None]) -> bool:
+    """Do the work that makes `target`, unless another process is doing it or the `last_file` of it exists.
+
+    Return whether this process did it.
+    """
     with _claimed(target) as is_ours:
-        if is_ours and not broadcast(last_file.exists()):
+        is_due = is_ours and not broadcast(last_file.exists())
+        if is_due:
             work()
+    return is_due
 
 
 @contextmanager
