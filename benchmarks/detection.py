@@ -249,7 +249,8 @@ def peers(data, sets, lengths):
     results = json.loads(path.read_text())["figures"] if path.exists() else {}
     arms = {f"{name}-default": partial(fitted, data / SETS[name], RUNS / name) for name in sets}
     for minutes, name in product(lengths, sets):
-        folder, flags = data / SETS[name], ("--head", "faster-rcnn", "--time", f"{minutes}m")
+        folder = data / SETS[name]
+        flags = ("--head", "faster-rcnn", "--time", f"{minutes}m", "--epochs", 10_000)  # so that only the time ends it
         arms[f"{name}-faster-rcnn-{minutes:g}m"] = partial(fitted, folder, RUNS / "faster-rcnn", *flags)
         arms[f"{name}-detr-{minutes:g}m"] = partial(detr, folder, minutes)
     for arm, work in arms.items():
