@@ -1,7 +1,7 @@
 """How well, and in what time, detectors find and count objects. Run it on a quiet machine; it resumes from runs/.
 
 accuracy  fit with no flags or with --minutes, scored on the test images
-peers     fit with no flags, then our Faster R-CNN and a fine-tuned DETR for --minutes each; it skips recorded runs
+peers     fit with no flags and for 10 minutes, then our Faster R-CNN and DETR for --minutes; it skips recorded runs
 splits    the figures that fit states beside those on new images, over redrawn splits
 export    the ONNX file's boxes beside those of predict, for the models of `accuracy`
 facades   our Mask R-CNN beside torchvision's fine-tuning tutorial, each for --minutes
@@ -248,6 +248,7 @@ def peers(data, sets, lengths):
     path = RESULTS / "detection-peers.json"
     results = json.loads(path.read_text())["figures"] if path.exists() else {}
     arms = {f"{name}-default": partial(fitted, data / SETS[name], RUNS / name) for name in sets}
+    arms |= {f"{name}-10m": partial(fitted, data / SETS[name], RUNS / f"{name}-10m", "--time", "10m") for name in sets}
     for minutes, name in product(lengths, sets):
         folder = data / SETS[name]
         flags = ("--head", "faster-rcnn", "--time", f"{minutes}m", "--epochs", 10_000)  # so that only the time ends it
