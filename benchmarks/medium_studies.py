@@ -87,13 +87,13 @@ def is_ready(trial: Trial, probes: list[Trial], open_probes: list[Trial]) -> boo
 
 
 def advance(trial: Trial, device: str) -> bool:
-    """Take the trial's steps that are free, and note beside each new result what it was measured on."""
-    new = unfinished([*trial.candidates, trial])
-    if not take_steps(trial, device):
-        return False
-    for each, result in finished_results(new):
-        write_json(each.result_file, result | {"hardware": hardware()})
-    return True
+    """Make one free run of the trial or its sweep, and note beside the result what it was measured on."""
+    for each in unfinished([*trial.candidates, trial]):
+        if take_steps(each, device):
+            for _, result in finished_results([each]):
+                write_json(each.result_file, result | {"hardware": hardware()})
+            return True
+    return False
 
 
 def work_through(data: Path, work: Path, device: str, is_alone: bool) -> None:
