@@ -14,10 +14,10 @@ from torchvision.datasets import ImageFolder
 NORMALISE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-def lightly_views(size):
+def lightly_views(size, **options):
     from lightly.transforms.byol_transform import BYOLTransform, BYOLView1Transform, BYOLView2Transform
 
-    return BYOLTransform(BYOLView1Transform(input_size=size), BYOLView2Transform(input_size=size))
+    return BYOLTransform(BYOLView1Transform(size, **options), BYOLView2Transform(size, **options))
 
 
 def resnet18():
