@@ -30,7 +30,7 @@ SIZE, EPOCHS, BATCH_SIZE, RATE = 96, 8, 64, 3e-4
 STAGES = ("layer2", "layer3", "layer4")
 
 
-def split(data: Path, folder: Path) -> Path:
+def write_splits(data: Path, folder: Path) -> Path:
     """Write the training images, and move every fifth of a class to the split that the probe is scored on."""
     for class_folder in as_files(data / "stl10" / "train.parquet", 500, folder / "train").iterdir():
         (scored := folder / "test" / class_folder.name).mkdir(parents=True)
@@ -52,7 +52,7 @@ def with_regraft(images: Path, out: Path, seed: int) -> tuple[Path, list[float]]
 
 
 def with_lightly(images: Path, out: Path, seed: int) -> tuple[Path, list[float]]:
-    """Train with lightly's parts. Every figure here that is not lightly's default is regraft's."""
+    """Pretrain with lightly's BYOL, with its hyperparameters set to those that regraft's run has."""
     views = peers.lightly_views(SIZE, sigmas=(0.1 * SIZE / 224, 2 * SIZE / 224))
     loader = DataLoader(ImageFolder(images, views), BATCH_SIZE, shuffle=True, drop_last=True)
     online = nn.Sequential(peers.resnet18(), BYOLProjectionHead(512, 4096, 256)).to(memory_format=torch.channels_last)
@@ -90,7 +90,7 @@ def measure(data: Path, arm: str, seed: int) -> dict:
     torch.manual_seed(seed)
     np.random.seed(seed)  # lightly's blur draws from NumPy's global generator
     with empty_cache() as scratch:
-        images = split(data, scratch / "images")
+        images = write_splits(data, scratch / "images")
         encoder, losses = ARMS[arm](images / "train", scratch / "encoder", seed)
         ranking = regraft.diagnose(encoder, images, size=SIZE, device="cpu").ranking
     accuracies = {each.stage: each.test_accuracy for each in ranking if each.stage in STAGES}

@@ -87,7 +87,10 @@ def is_ready(trial: Trial, probes: list[Trial], open_probes: list[Trial]) -> boo
 
 
 def advance(trial: Trial, device: str) -> bool:
-    """Make one free run of the trial or its sweep, and note beside the result what it was measured on."""
+    """Run the first part of the trial or its sweep that no other process holds, and return whether there was one.
+
+    The hardware is noted in each result at once, so that a process that is stopped leaves none without it.
+    """
     for each in unfinished([*trial.candidates, trial]):
         if take_steps(each, device):
             for _, result in finished_results([each]):
