@@ -327,7 +327,11 @@ class Canvas:
         self.wait("#position", "1", "value")
 
     def wait(self, selector, start, field="textContent"):
-        script = "([selector, start, field]) => document.querySelector(selector)[field].startsWith(start)"
+        """Only what is on screen counts: the banner holds its words while it is hidden."""
+        script = """([selector, start, field]) => {
+            const element = document.querySelector(selector);
+            return element.checkVisibility() && element[field].startsWith(start);
+        }"""
         self.page.wait_for_function(script, arg=[selector, start, field], polling=10)
 
     def look(self):
