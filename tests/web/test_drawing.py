@@ -327,7 +327,7 @@ class Canvas:
         self.wait("#position", "1", "value")
 
     def wait(self, selector, start, field="textContent"):
-        """Only what is on screen counts: the banner holds its words while it is hidden."""
+        """Wait until the element is visible and its `field` begins with `start`. A hidden element can hold text too."""
         script = """([selector, start, field]) => {
             const element = document.querySelector(selector);
             return element.checkVisibility() && element[field].startsWith(start);
