@@ -27,6 +27,7 @@ import regraft
 from regraft.core.allocator import keep_freed_memory
 
 SIZE, EPOCHS, BATCH_SIZE, RATE = 96, 8, 64, 3e-4
+TARGET_MOMENTUM = 1 - 20 / 248  # regraft's default for a run of these 248 steps
 STAGES = ("layer2", "layer3", "layer4")
 
 
@@ -46,7 +47,7 @@ def untrained(images: Path, out: Path, seed: int) -> tuple[Path, list[float]]:
 def with_regraft(images: Path, out: Path, seed: int) -> tuple[Path, list[float]]:
     settings = {"objective": "byol", "encoder": "resnet18", "scratch": True, "size": SIZE, "seed": seed}
     settings |= {"epochs": EPOCHS, "warmup_epochs": 1, "batch_size": BATCH_SIZE, "lr": RATE, "lr_batch_size": 0}
-    settings |= {"snapshots": 0, "precision": "float32", "device": "cpu"}
+    settings |= {"target_momentum": TARGET_MOMENTUM, "snapshots": 0, "precision": "float32", "device": "cpu"}
     regraft.pretrain(images, out=out, **settings)
     return out, [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
 
@@ -73,7 +74,7 @@ def with_lightly(images: Path, out: Path, seed: int) -> tuple[Path, list[float]]
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
-            update_momentum(online, target, cosine_schedule(len(losses), steps, 0.99, 1))
+            update_momentum(online, target, cosine_schedule(len(losses), steps, TARGET_MOMENTUM, 1))
             losses.append(4 + 2 * loss.item())  # the BYOL paper's scale, which regraft reports
 
     plain = ImageFolder(images, transforms.Compose([transforms.ToTensor(), peers.NORMALISE]))
