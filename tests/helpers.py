@@ -178,7 +178,7 @@ def write_clip(path, frames, times=None, codec="libx264", prepare=lambda stream:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container_options) as container:
         stream = container.add_stream(codec, rate=10, options={"g": "5", "crf": "12", "threads": "1"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         tick = stream.codec_context.time_base = Fraction(1, 10 if times is None else 1000)
         prepare(stream)
         for number, pixels in enumerate(frames):

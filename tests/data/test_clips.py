@@ -99,6 +99,17 @@ def test_a_camcorders_wide_pixels_become_square(tmp_path):
     assert frames_in(write_clip(tmp_path / "clip.mp4", counting(1), prepare=widen))[0][1].shape == (48, 96, 3)
 
 
+@pytest.mark.parametrize("suffix", ["avi", "mkv"])
+def test_a_title_in_an_old_encoding_changes_nothing(suffix, tmp_path):
+    def name(stream):
+        stream.container.metadata["title"] = stream.metadata["title"] = "Cafe terrace"
+
+    path = write_clip(tmp_path / f"clip.{suffix}", counting(3), codec=FORMATS[suffix], prepare=name)
+    assert path.read_bytes().count(b"Cafe terrace") == 2
+    path.write_bytes(path.read_bytes().replace(b"Cafe terrace", "Café terrace".encode("latin-1")))
+    assert [number_of(pixels) for _, pixels in frames_in(path)] == [0, 1, 2]
+
+
 def test_frames_get_their_classes_and_photos_beside_them_no_time(model, photos, tmp_path):
     clip = write_clip(tmp_path / "clip.mp4", striped_set(1, seed=5)[0])
     photo = min((photos / "test" / "down").iterdir())

@@ -36,8 +36,9 @@ def drawn_clip(place: Path, name: str) -> Iterator[Callable[[float, np.ndarray],
             container = resources.enter_context(av.open(resources.enter_context(path.open("wb")), "w", "mp4"))
             # Without reordered frames, the file's length stays right at a variable frame rate.
             stream = container.add_stream("h264", options={"preset": "veryfast", "bf": "0"})
-            stream.height, stream.width = (side + side % 2 for side in pixels.shape[:2])  # as its colours are halved
-            stream.pix_fmt, stream.codec_context.time_base, stream.codec_context.colorspace = "yuv420p", _TICK, _BT601
+            codec = stream.codec_context
+            codec.height, codec.width = (side + side % 2 for side in pixels.shape[:2])  # as its colours are halved
+            codec.pix_fmt, codec.time_base, codec.colorspace = "yuv420p", _TICK, _BT601
         frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
         last_tick = max(last_tick + 1, round(time / _TICK))  # the times of a damaged clip may run backwards
         frame.pts, frame.time_base = last_tick, _TICK

@@ -61,7 +61,7 @@ def open_clip(path: str) -> Iterator["Clip"]:
         raise UnreadableError(error.strerror if os.path.lexists(path) else "the file is missing") from None
     with file:
         try:
-            container = av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace")
+            container = av.open(file, "r", container_options=_ONLY_THIS_FILE)
         except (av.FFmpegError, OSError):
             raise UnreadableError(_NOT_A_CLIP) from None
         with container:
@@ -103,7 +103,7 @@ class Clip:
 
         A cut or damaged file gives the frames that it has, and then raises UnreadableError.
         """
-        self._stream.thread_type = "AUTO"
+        self._stream.codec_context.thread_type = "AUTO"
         is_wanted, time = _sampler(every), None
         for time, frame in self._decoded():
             if is_wanted(time):
