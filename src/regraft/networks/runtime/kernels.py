@@ -1,6 +1,6 @@
 """Faster ways for a CPU to do the same arithmetic. They replace torch's calls, so models stay plain modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _MOST_TOKENS, _MOST_TRAINED_TOKENS = 2000, 600  # with more, the attention matrices take too much memory
+_QUERIES_AT_ONCE = 384  # their attention to a few thousand tokens fits a core's cache
 
 
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -23,7 +24,7 @@ def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextMan
 class _HalfKernels(TorchFunctionMode):
     """Attention as two plain products, which is over twice as fast as torch's fused CPU kernel.
 
-    With AMX that kernel has products of its own for inference, and is kept there.
+    With AMX that kernel has products of its own, so it is kept for inference and for many tokens.
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,7 +33,10 @@ class _HalfKernels(TorchFunctionMode):
             queries, keys, values = args
             # The softmax ignores what all keys share, and without that part the scores lose less in rounding.
             keys = keys - keys.mean(dim=-2, keepdim=True)
-            return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(dim=-1) @ values
+            queries = queries * queries.shape[-1] ** -0.5
+            if _has_many_tokens(keys):
+                return _AttentionInParts.apply(queries, keys, values)
+            return (queries @ keys.mT).softmax(dim=-1) @ values
         return func(*args, **kwargs)
 
 
@@ -50,9 +54,47 @@ def _is_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
     has_options = len(args) != 3 or any(isinstance(each, Tensor) or each for each in kwargs.values())
     if has_options:
         return False
-    if args[1].requires_grad:
-        return bool(args[1].shape[-2] <= _MOST_TRAINED_TOKENS)
-    return args[1].shape[-2] <= _MOST_TOKENS and not torch.cpu._init_amx()
+    keys = args[1]
+    if _has_many_tokens(keys):  # its parts are those of (images, heads, tokens, width), with nothing broadcast
+        return all(each.ndim == 4 and each.shape[:2] == keys.shape[:2] for each in args) and not torch.cpu._init_amx()
+    return keys.requires_grad or not torch.cpu._init_amx()
+
+
+def _has_many_tokens(keys: Tensor) -> bool:
+    return keys.shape[-2] > (_MOST_TRAINED_TOKENS if keys.requires_grad else _MOST_TOKENS)
+
+
+class _AttentionInParts(torch.autograd.Function):
+    """Attention for a few queries of one image at a time. The backward pass computes each part's weights again."""
+
+    @staticmethod
+    def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        queries, keys, values = (each.to(values.dtype).contiguous() for each in (queries, keys, values))
+        context.save_for_backward(queries, keys, values)
+        result = values.new_empty(*queries.shape[:-1], values.shape[-1])
+        for image, part in _parts(queries):
+            result[part] = (queries[part] @ keys[image].mT).softmax(dim=-1) @ values[image]
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = context.saved_tensors
+        gradient = gradient.contiguous()
+        # The parts are summed in float32, as rounding after each would add up.
+        of_queries, of_keys, of_values = (torch.zeros(each.shape) for each in (queries, keys, values))
+        for image, part in _parts(queries):
+            weights = (queries[part] @ keys[image].mT).softmax(dim=-1)
+            of_scores = torch._softmax_backward_data(gradient[part] @ values[image].mT, weights, -1, weights.dtype)
+            of_queries[part] = of_scores @ keys[image]
+            of_keys[image] += of_scores.mT @ queries[part]
+            of_values[image] += weights.mT @ gradient[part]
+        return of_queries, of_keys, of_values
+
+
+def _parts(queries: Tensor) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Yield an image's number with the index of some of its queries, in every attention head."""
+    for image, first in product(range(len(queries)), range(0, queries.shape[-2], _QUERIES_AT_ONCE)):
+        yield image, (image, ..., slice(first, first + _QUERIES_AT_ONCE), slice(None))
 
 
 def _is_small_convolution(
