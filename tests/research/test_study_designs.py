@@ -123,7 +123,7 @@ def test_redundancy_is_reported_on_the_seen_classes():
     studies = [study(name, "paper") for name in shipped_studies()]
     assert not [each.name for each in studies if "redundancy" in each.layout.report]
     published = {each.name for each in studies if any("seen_redundancy" in row for row in each.published)}
-    assert published == {"components", "epochs", "objectives", "projector"}
+    assert published == {"byol-predictor", "components", "epochs", "objectives", "projector"}
 
 
 @pytest.mark.parametrize("name", ["hybrids", "compact-heads", "frozen-stages", "supervised-encoders"])
