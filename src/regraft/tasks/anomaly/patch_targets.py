@@ -124,7 +124,7 @@ class PatchCrops:
         random = np.random.default_rng([self.seed, epoch, row])
         top, left = (int(random.integers(side - self.patches + 1)) for side in targets.features[number].shape[:2])
         box = np.array([left, top, left + self.patches, top + self.patches]) * targets.stride
-        crop = Image.fromarray(targets.frames[number]).crop(tuple(box))
+        crop = Image.fromarray(targets.frames[number]).crop(tuple(box.tolist()))
         window = np.s_[top : top + self.patches, left : left + self.patches]
         return [
             np.asarray(crop.resize((self.side, self.side), Image.Resampling.BICUBIC)),

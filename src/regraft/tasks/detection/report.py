@@ -141,7 +141,8 @@ def _close_up(image: Decoded, mistake: Mistake, name: str, classes: Sequence[str
     window = np.array(
         [x + (width - side) / 2, y + (height - side) / 2, x + (width + side) / 2, y + (height + side) / 2]
     )
-    part = Image.fromarray(image.pixels).crop(tuple(window * image.pixels.shape[1] / image.size[0]))
+    in_pixels = window * image.pixels.shape[1] / image.size[0]
+    part = Image.fromarray(image.pixels).crop(tuple(in_pixels.tolist()))
     part = part.resize((_CLOSE_UP_SIDE, _CLOSE_UP_SIDE))
     box = (np.array([x, y, x + width, y + height]) - np.tile(window[:2], 2)) * _CLOSE_UP_SIDE / side
     ImageDraw.Draw(part).rectangle(box.tolist(), outline=colour_of(label, classes), width=2)
