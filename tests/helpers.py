@@ -177,7 +177,8 @@ def write_clip(path, frames, times=None, codec="libx264", prepare=lambda stream:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container_options) as container:
-        stream = container.add_stream(codec, rate=10, options={"g": "5", "crf": "12", "threads": "1"})
+        quality = {} if codec in ("mpeg4", "wmv2") else {"crf": "12"}
+        stream = container.add_stream(codec, rate=10, options={"g": "5", "threads": "1", **quality})
         stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         tick = stream.codec_context.time_base = Fraction(1, 10 if times is None else 1000)
         prepare(stream)
