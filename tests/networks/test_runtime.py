@@ -64,12 +64,12 @@ def test_attention_in_16_bits_stays_close_to_exact_attention_where_the_keys_shar
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_attention_to_many_tokens_has_the_values_and_gradients_of_exact_attention(dtype, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
-    *given, gradient = torch.randn(4, 2, 3, 801, 8).bfloat16()  # the last part of the queries is a short one
+    *given, gradient = torch.randn(4, 2, 3, 801, 8).bfloat16()  # the last chunk of queries is a short one
     exact_inputs, inputs = ([each.to(own).requires_grad_() for each in given] for own in (torch.double, dtype))
     exact = torch.nn.functional.scaled_dot_product_attention(*exact_inputs)
     with torch.autocast("cpu", torch.bfloat16), fast_kernels(torch.device("cpu"), torch.bfloat16):
         found = torch.nn.functional.scaled_dot_product_attention(*inputs)
-    assert "InParts" in found.grad_fn.name()
+    assert "ChunkedAttention" in found.grad_fn.name()
     ours = [found, *torch.autograd.grad(found, inputs, gradient.to(found.dtype))]
     theirs = [exact, *torch.autograd.grad(exact, exact_inputs, gradient.double())]
     for own, reference in zip(ours, theirs, strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _MOST_TOKENS, _MOST_TRAINED_TOKENS = 2000, 600  # with more, the attention matrices take too much memory
-_QUERIES_AT_ONCE = 384  # their attention to a few thousand tokens fits a core's cache
+_QUERIES_IN_A_CHUNK = 384  # so that their attention weights for a few thousand tokens fit a core's cache
 
 
 def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -35,7 +35,7 @@ class _HalfKernels(TorchFunctionMode):
             keys = keys - keys.mean(dim=-2, keepdim=True)
             queries = queries * queries.shape[-1] ** -0.5
             if _has_many_tokens(keys):
-                return _AttentionInParts.apply(queries, keys, values)
+                return _ChunkedAttention.apply(queries, keys, values)
             return (queries @ keys.mT).softmax(dim=-1) @ values
         return func(*args, **kwargs)
 
@@ -55,7 +55,8 @@ def _is_plain_attention(args: Any, kwargs: dict[str, Any]) -> bool:
     if has_options:
         return False
     keys = args[1]
-    if _has_many_tokens(keys):  # its parts are those of (images, heads, tokens, width), with nothing broadcast
+    if _has_many_tokens(keys):
+        # Chunked attention needs the shape (images, heads, tokens, width), and cannot broadcast.
         return all(each.ndim == 4 and each.shape[:2] == keys.shape[:2] for each in args) and not torch.cpu._init_amx()
     return keys.requires_grad or not torch.cpu._init_amx()
 
@@ -64,37 +65,38 @@ def _has_many_tokens(keys: Tensor) -> bool:
     return keys.shape[-2] > (_MOST_TRAINED_TOKENS if keys.requires_grad else _MOST_TOKENS)
 
 
-class _AttentionInParts(torch.autograd.Function):
-    """Attention for a few queries of one image at a time. The backward pass computes each part's weights again."""
+class _ChunkedAttention(torch.autograd.Function):
+    """Attention for one chunk of an image's queries at a time. The backward pass recomputes each chunk's weights."""
 
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         queries, keys, values = (each.to(values.dtype).contiguous() for each in (queries, keys, values))
         context.save_for_backward(queries, keys, values)
         result = values.new_empty(*queries.shape[:-1], values.shape[-1])
-        for image, part in _parts(queries):
-            result[part] = (queries[part] @ keys[image].mT).softmax(dim=-1) @ values[image]
+        for image, chunk in _chunks(queries):
+            result[image, :, chunk] = (queries[image, :, chunk] @ keys[image].mT).softmax(dim=-1) @ values[image]
         return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = context.saved_tensors
         gradient = gradient.contiguous()
-        # The parts are summed in float32, as rounding after each would add up.
-        of_queries, of_keys, of_values = (torch.zeros(each.shape) for each in (queries, keys, values))
-        for image, part in _parts(queries):
-            weights = (queries[part] @ keys[image].mT).softmax(dim=-1)
-            of_scores = torch._softmax_backward_data(gradient[part] @ values[image].mT, weights, -1, weights.dtype)
-            of_queries[part] = of_scores @ keys[image]
-            of_keys[image] += of_scores.mT @ queries[part]
-            of_values[image] += weights.mT @ gradient[part]
-        return of_queries, of_keys, of_values
+        # The chunks' gradients are summed in float32, as rounding after each chunk would add up.
+        query_gradient, key_gradient, value_gradient = (torch.zeros(each.shape) for each in (queries, keys, values))
+        for image, chunk in _chunks(queries):
+            chunk_queries, chunk_gradient = queries[image, :, chunk], gradient[image, :, chunk]
+            weights = (chunk_queries @ keys[image].mT).softmax(dim=-1)
+            score_gradient = torch._softmax_backward_data(chunk_gradient @ values[image].mT, weights, -1, weights.dtype)
+            query_gradient[image, :, chunk] = score_gradient @ keys[image]
+            key_gradient[image] += score_gradient.mT @ chunk_queries
+            value_gradient[image] += weights.mT @ chunk_gradient
+        return query_gradient, key_gradient, value_gradient
 
 
-def _parts(queries: Tensor) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """Yield an image's number with the index of some of its queries, in every attention head."""
-    for image, first in product(range(len(queries)), range(0, queries.shape[-2], _QUERIES_AT_ONCE)):
-        yield image, (image, ..., slice(first, first + _QUERIES_AT_ONCE), slice(None))
+def _chunks(queries: Tensor) -> Iterator[tuple[int, slice]]:
+    """Yield an image's index and a slice of its queries, until all are covered."""
+    for image, first in product(range(len(queries)), range(0, queries.shape[-2], _QUERIES_IN_A_CHUNK)):
+        yield image, slice(first, first + _QUERIES_IN_A_CHUNK)
 
 
 def _is_small_convolution(
