@@ -73,8 +73,7 @@ def has_learnt(trial: Trial, probes: list[Trial]) -> bool:
 def turn(trial: Trial) -> int:
     """Return the trial's place in the queue: each encoder with its heads, and the costliest side questions last."""
     settings = trial.settings
-    has_thousands_of_tokens = not settings.pretrains and settings.labels.get("head") == "cct-2/3x1"
-    if has_thousands_of_tokens or "weight_decay" in settings.labels:
+    if "weight_decay" in settings.labels:
         return 3
     return 2 if settings.source.plus else int(settings.pretrain["activation"] != "relu")
 

@@ -6,6 +6,7 @@ from torch import nn
 import regraft
 from regraft import RegraftError
 from regraft.networks.head_table import HeadSpec, build_head
+from regraft.networks.runtime.seeds import seeded
 from regraft.nn import JoinedHead, Projector, TransformerHead
 
 
@@ -98,6 +99,35 @@ def test_malformed_head_names(name):
 def test_a_head_is_random_in_training_only_with_stochastic_depth(given, varies):
     head, maps = build_head(HeadSpec("cvt-2/2", [(3, 4, 4)], 2, 32, **given)), torch.randn(64, 3, 4, 4)
     assert torch.equal(head(maps), head(maps)) != varies
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "kept"), [("vit-1/2", 37, 10), ("cvt-1/2", 36, 9), ("cct-1/3x1", 36, 9), ("cct-1/1x2", 9, 2)]
+)
+def test_training_reads_a_share_of_each_images_tokens_and_inference_reads_all(name, tokens, kept):
+    head, maps, read = TransformerHead(name, 3, 12, 2, drop_tokens=0.75), torch.randn(1, 3, 12, 12), []
+    head.blocks.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    head.eval()(maps)
+    head.train()(maps.expand(16, -1, -1, -1))
+    (every,), some = read
+    assert (len(every), some.shape[1]) == (tokens, kept)
+    distances, indices = (some[:, :, None] - every).norm(dim=-1).min(dim=-1)
+    assert distances.max() < 1e-4  # each has its own position added
+    assert all(len(row.unique()) == kept for row in indices)
+    assert len(indices.unique(dim=0)) > 1
+    assert name != "vit-1/2" or not indices[:, 0].any()  # the class token stays first
+
+
+@pytest.mark.parametrize(("name", "side"), [("cct-1/3x1", 8), ("cct-1/3x1", 7), ("cct-1/2x1", 8), ("cct-1/7x1", 2)])
+def test_making_only_the_kept_tokens_gives_the_gradients_of_making_all(name, side):
+    head = TransformerHead(name, 3, side, 2, drop_tokens=0.75).double()
+    assert head.makes_only_kept_tokens
+    maps, gradients = torch.randn(32, 3, side, side, dtype=torch.float64), []
+    for only_kept in (True, False):
+        head.makes_only_kept_tokens = only_kept
+        with seeded(0):
+            gradients.append(torch.autograd.grad(head(maps).square().sum(), list(head.parameters())))
+    torch.testing.assert_close(*gradients)
 
 
 def test_joined_embeddings_mix_the_stages_cosines():

@@ -48,6 +48,7 @@ class FitKeywords(TrainingKeywords, total=False):
     head: str | None
     cached_views: int | None
     drop_path: float | None
+    drop_tokens: float | None
     standardise: bool | None
     score_each_epoch: bool | None
     normal: str | int | None

@@ -89,6 +89,7 @@ class FitSettings(GraftSettings):
     head: str = setting("joined", "joined, linear, patches, finetune, or one like vit-4/2 or cct-2/3x1.", flag="NAME")
     cached_views: int = setting(8, "The views of each image that a transformer trains on. 0 augments live.", 0)
     drop_path: float = setting(0.1, "The chance that training skips a transformer head's last block.", 0, 0.9)
+    drop_tokens: float = setting(0.0, "The share of a transformer head's tokens that training leaves out.", 0, 0.99)
     standardise: bool = setting(True, "Whether a transformer head scales its input's channels to mean 0, spread 1.")
     score_each_epoch: bool = setting(False, "Whether `metrics.jsonl` gets a head's metrics, which steer nothing.")
     normal: str | None = setting(

@@ -10,7 +10,7 @@ from regraft.core.settings import EncoderSettings, FitSettings, PretrainSettings
 
 Unused = Iterator[tuple[Iterable[str], str]]  # some settings, and the choice under which they have no effect
 _LOOP = {each.name for each in fields(TrainSettings)} - {each.name for each in fields(EncoderSettings)} - {"precision"}
-_TRANSFORMER = ("cached_views", "drop_path", "standardise")
+_TRANSFORMER = ("cached_views", "drop_path", "drop_tokens", "standardise")
 _OF_OBJECTIVES = {
     "cosine_scale": ("cosine",),
     "temperature": ("moco", "supcon"),

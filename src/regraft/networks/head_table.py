@@ -18,7 +18,8 @@ class HeadSpec(NamedTuple):
     shapes: Shapes
     classes: int
     image_size: int
-    drop_path: float = hybrid.DROP_PATH  # only transformers use it
+    drop_path: float = hybrid.DROP_PATH  # only transformers use this and the next
+    drop_tokens: float = 0.0
 
 
 def _joined(spec: HeadSpec) -> Head:
@@ -35,7 +36,9 @@ def _patches(spec: HeadSpec) -> Head:
 
 def _transformer(spec: HeadSpec) -> Head:
     ((channels, side, _),) = spec.shapes
-    return hybrid.TransformerHead(spec.name, channels, side, spec.classes, spec.image_size, drop_path=spec.drop_path)
+    return hybrid.TransformerHead(
+        spec.name, channels, side, spec.classes, spec.image_size, drop_path=spec.drop_path, drop_tokens=spec.drop_tokens
+    )
 
 
 _BUILDERS: dict[str, Callable[[HeadSpec], Head]] = {

@@ -1,10 +1,11 @@
 """Transformer heads that read a stage's feature map instead of the image: ViT, CVT and CCT."""
 
 from collections.abc import Sequence
+from math import isqrt
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp
+from timm.layers import DropPath, Mlp, PatchDropout
 from torch import Tensor, nn
 
 from regraft.core.errors import RegraftError
@@ -14,6 +15,7 @@ from regraft.networks.heads import Head, Standardise
 DROP_PATH = 0.1
 _VIT_POSITIONS = 600  # the paper's ViT has this many position embeddings, however few it uses
 _MOST_CVT_POSITIONS = 576
+_MOSTLY_DROPPED = 0.75
 
 
 def check_patch_fits(name: str, side: int) -> None:
@@ -32,6 +34,7 @@ class TransformerHead(Head):
     A patch that does not divide the map drops the remainder; one larger than the map sees it padded. `image_size`
     matters only to a CVT, which the paper gives a position embedding for each patch of the image, used or not.
     `drop_path` is the rate of stochastic depth in the last block. It rises to that from 0 in the first.
+    `drop_tokens` is the share of each image's tokens that training leaves out at random. Inference reads them all.
 
     >>> TransformerHead("cct-2/3x1", channels=256, side=6, classes=10)(torch.randn(2, 256, 6, 6)).shape
     torch.Size([2, 10])
@@ -46,6 +49,7 @@ class TransformerHead(Head):
         image_size: int | None = None,
         *,
         drop_path: float = DROP_PATH,
+        drop_tokens: float = 0.0,
     ) -> None:
         super().__init__()
         shape = Shape.named(name)
@@ -60,6 +64,9 @@ class TransformerHead(Head):
         fewest_positions = {"vit": _VIT_POSITIONS, "cvt": min(_MOST_CVT_POSITIONS, image_patches), "cct": 0}
         self.positions = nn.Parameter(0.2 * torch.randn(max(tokens + is_vit, fewest_positions[shape.family]), width))
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if is_vit else None
+        self.drop_tokens = PatchDropout(drop_tokens, num_prefix_tokens=int(is_vit))
+        # Making all of a CCT's tokens would then be much of a step's work.
+        self.makes_only_kept_tokens = shape.convolutions == 1 and drop_tokens >= _MOSTLY_DROPPED
         rates = torch.linspace(0, drop_path, shape.layers, device="cpu").tolist()
         self.blocks = nn.Sequential(*(_Block(width, heads, mlp_ratio, is_vit, rate) for rate in rates))
         self.pool = None if is_vit else _SequencePool(width)
@@ -72,11 +79,19 @@ class TransformerHead(Head):
 
     def embed(self, features: Sequence[Tensor]) -> Tensor:
         (maps,) = features
-        tokens = self.tokenizer(self.standardise(maps)).flatten(2).transpose(1, 2)
+        tokens = self.blocks(self._tokens(self.standardise(maps)))
+        return tokens[:, 0] if self.pool is None else self.pool(tokens)
+
+    def _tokens(self, maps: Tensor) -> Tensor:
+        """Return the tokens that are not dropped, with their positions added."""
+        if self.training and self.makes_only_kept_tokens:
+            indices = torch.arange(len(self.positions), device=maps.device).expand(len(maps), -1)
+            kept = self.drop_tokens(indices[..., None])[..., 0]
+            return _cct_tokens_at(self.tokenizer[0], maps, kept) + F.embedding(kept, self.positions)
+        tokens = self.tokenizer(maps).flatten(2).transpose(1, 2)
         if self.class_token is not None:
             tokens = torch.cat([self.class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
-        tokens = self.blocks(tokens + self.positions[: tokens.shape[1]])
-        return tokens[:, 0] if self.pool is None else self.pool(tokens)
+        return self.drop_tokens(tokens + self.positions[: tokens.shape[1]])
 
 
 def _block_sizes(shape: Shape) -> tuple[int, int, int]:
@@ -99,6 +114,19 @@ def _tokenizer(shape: Shape, channels: int, side: int, width: int) -> nn.Sequent
         layers.extend([convolution, nn.ReLU(), nn.MaxPool2d(3, 2, 1)])
         channels = out
     return layers
+
+
+def _cct_tokens_at(convolution: nn.Module, maps: Tensor, kept: Tensor) -> Tensor:
+    """Return the tokens that a convolution, ReLU and pooling make at the indices `kept`, of shape (images, tokens)."""
+    assert isinstance(convolution, nn.Conv2d)
+    kernel = convolution.kernel_size[0]
+    patches = F.unfold(maps, kernel, padding=kernel // 2).mT
+    cells = torch.arange(patches.shape[1], dtype=torch.float32, device=maps.device)
+    # A pooling window that hangs over the edge repeats the edge's cells, which leaves its maximum unchanged.
+    padded = F.pad(cells.view(1, isqrt(len(cells)), -1), (1, 1, 1, 1), "replicate")
+    windows = F.unfold(padded, 3, stride=2).T.long()
+    images = torch.arange(len(maps), device=maps.device)[:, None, None]
+    return F.linear(patches[images, windows[kept]], convolution.weight.flatten(1)).max(dim=2).values.relu()
 
 
 class _Block(nn.Module):

@@ -25,6 +25,16 @@ def test_stochastic_depth_and_the_standardised_input_are_settings(recipe, drop_p
     assert torch.equal(head.standardise(maps), maps) != is_standardised
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_dropped_tokens_change_the_training_but_a_saved_model_reads_them_all(precision, tmp_path, without_charts):
+    (images, labels), settings = striped_set(2), HYBRID | {"precision": precision}
+    whole = regraft.fit(images, labels, **settings)
+    dropped = regraft.fit(images, labels, out=tmp_path, drop_tokens=0.8, **settings)
+    assert not torch.equal(dropped.network.head.positions, whole.network.head.positions)
+    maps = torch.rand(2, 64, 8, 8)
+    torch.testing.assert_close(regraft.load(tmp_path).network.head(maps), dropped.network.head(maps))
+
+
 @pytest.mark.parametrize("name", ["hybrid-vit", "hybrid-cvt", "hybrid-cct", "pixels-vit"])
 def test_the_papers_recipes_add_nothing(name):
     recipe = tomllib.loads(shipped_recipes()[name].read_text())

@@ -107,6 +107,7 @@ def _fitting_seconds(trial: Trial, encoder: EncoderSettings, inference: Inferenc
     if family == "transformer":
         views = 0 if settings.cut == PIXELS else settings.cached_views or settings.epochs
         head_seconds = _seconds_per_image(encoder, settings.head, settings.cut, train < _FEW_IMAGES, inference)
+        head_seconds *= 1 - settings.drop_tokens
         seconds += train * (views * encoder_seconds + settings.epochs * _PASSES_A_STEP * head_seconds)
     return min(seconds, settings.time or seconds)
 

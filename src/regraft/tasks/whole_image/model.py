@@ -208,10 +208,12 @@ def store_at(store: PixelStore, size: int) -> PixelStore:
     return store if store.side == size else build_store(replace(store.images, skipped=()), size, store.scale)
 
 
-def head_on(branches: Sequence[Branch], name: str, outputs: int, drop_path: float = 0.0) -> Head:
-    """Return a new head of that name that reads every stage of the branches. `drop_path` acts only in training."""
+def head_on(
+    branches: Sequence[Branch], name: str, outputs: int, drop_path: float = 0.0, drop_tokens: float = 0.0
+) -> Head:
+    """Return a new head of that name that reads every stage of the branches. Only training drops anything."""
     shapes = [shape for branch in branches for shape in branch.shapes]
-    return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches), drop_path))
+    return build_head(HeadSpec(name, shapes, outputs, max(branch.size for branch in branches), drop_path, drop_tokens))
 
 
 def _stored_name(name: str) -> str:

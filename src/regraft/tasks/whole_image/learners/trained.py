@@ -46,7 +46,8 @@ class HeadTraining:
     def new_head(self, branch: Branch) -> Head:
         settings = self.context.settings
         with seeded(settings.seed, 1):
-            return head_on([branch], settings.head, self.context.task.output_count, settings.drop_path)
+            outputs = self.context.task.output_count
+            return head_on([branch], settings.head, outputs, settings.drop_path, settings.drop_tokens)
 
     def objective(self, below: nn.Module, head: Head, lr_factor_below: float = 1.0) -> Supervised:
         task, images = self.context.task, self.store.images
