@@ -13,6 +13,7 @@ from filelock import FileLock
 from helpers import TINY, assert_same_weights, striped_set, write_classes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image, ImageOps
 from sharing import run_folder
 from strategies import TOML_VALUES
 from torchvision import datasets
@@ -194,6 +195,33 @@ def test_unseen_classes_and_scored_images_are_kept_from_training(tmp_path, valid
     assert not train & scored
     assert {Path(name).parent.parent.name for name in source | train} == {"train"}
     assert {Path(name).parent.parent.name for name in scored} == {"train" if validate else "test"}
+
+
+def scored_names(data):
+    point = read_study(written(data.parent, "judge = 'fit'\nsource.data = 'stl10'"), "small").trials[0]
+    (trial,) = trials_of(point, DataSets(data, None, data.parent, False), None)
+    return {Path(item.name).name for item in trial.scored.images.items}
+
+
+@pytest.mark.parametrize("learnt", ["train/a", "unlabelled"])
+def test_only_a_published_benchmark_is_scored_on_copies_of_what_was_learnt(tmp_path, learnt):
+    own = tmp_path / "own"
+    for split, seed in (("train", 0), ("test", 1)):
+        write_classes(own / split, 3, seed, classes=("a", "b"))
+    distinct = {path.name for path in own.glob("test/*/*")}
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)).resize((96, 96))
+    (own / learnt).mkdir(exist_ok=True)
+    photo.save(own / learnt / "photo.png")
+    ImageOps.mirror(photo).save(own / "test" / "a" / "copy.jpg", quality=95)
+    assert scored_names(own) == distinct
+    shutil.copytree(own, tmp_path / "sets" / "stl10")
+    assert scored_names(tmp_path / "sets") == {*distinct, "copy.jpg"}
+
+
+def test_a_test_split_of_nothing_but_copies_is_refused(tmp_path):
+    shutil.copytree(write_classes(tmp_path / "own" / "train", 3), tmp_path / "own" / "test")
+    with pytest.raises(RegraftError, match=r"test is a copy.*--validate"):
+        scored_names(tmp_path / "own")
 
 
 def test_a_source_gains_another_sets_training_images_without_their_labels(photos, tmp_path):

@@ -46,11 +46,13 @@ class DataSets:
         key = (path or name, subfolder)
         if key not in self._opened:
             if path is None or _is_download(path, about):
+                is_benchmark = True
                 splits = _read_with_torchvision(name, about, path or self.work / "downloads", download=path is None)
             else:
+                is_benchmark = name in _SETS and path.name == name
                 splits = open_splits(path / subfolder)
             training_split(splits)  # this refuses data without one
-            self._opened[key] = DataSet(splits, about.get("unseen", []), self.validate)
+            self._opened[key] = DataSet(splits, about.get("unseen", []), self.validate, is_benchmark)
         return self._opened[key]
 
     def domains(self, name: str) -> dict[str, str]:

@@ -10,7 +10,9 @@ import numpy as np
 from regraft.core.cache import fingerprint
 from regraft.core.errors import RegraftError, some
 from regraft.core.progress import say
+from regraft.core.text import counted
 from regraft.data.copies import signatures
+from regraft.data.copies.duplicates import joint_groups
 from regraft.data.folds import make_folds
 from regraft.data.image_set import UNLABELLED, ImageSet
 from regraft.data.sources import Splits
@@ -45,11 +47,13 @@ class DataSet:
     """One data set, from which trials take subsets.
 
     `unseen` lists the classes that the semantic split keeps out of pretraining, each by a name or by a list of its
-    spellings. With `validate`, held-out training images take the place of the test images.
+    spellings. With `validate`, held-out training images take the place of the test images. A published benchmark is
+    scored on its whole test split, as in the papers. Other data loses the test images that copy one it learns from.
     """
 
-    def __init__(self, splits: Splits, unseen: Sequence[str | list[str]], validate: bool) -> None:
+    def __init__(self, splits: Splits, unseen: Sequence[str | list[str]], validate: bool, is_benchmark: bool) -> None:
         self._splits = splits
+        self._is_benchmark = is_benchmark
         self._validate = validate
         self._unseen_names = {name for entry in unseen for name in ([entry] if isinstance(entry, str) else entry)}
         # Many trials ask for the same images.
@@ -87,17 +91,30 @@ class DataSet:
         scorable = [name for name in ("test", "validation") if name in self._splits and self._splits[name].classes]
         train = self._thumbnails("train")
         if scorable and not depth:
-            return {"train": train, "scored": self._thumbnails(scorable[0])}
-        # The search for copies needs larger thumbnails, which a store keeps in the cache for later runs. The digests
-        # stay those of the small ones: their order decides which images are held out, and so names stored work.
-        larger = build_store(replace(train.images, skipped=()), signatures.SIDE, train.scale)
-        folds = make_folds(replace(larger, digests=train.digests), train.images.labels)
+            scored = self._thumbnails(scorable[0])
+            return {"train": train, "scored": scored if self._is_benchmark else self._without_learnt(scored)}
+        folds = make_folds(_for_finding_copies(train), train.images.labels)
         for seed in range(depth if scorable else depth + 1):
             kept, held_out = folds.split(_HELD_OUT_SHARE, seed)
             scored = train.subset(held_out)
             train = train.subset(kept)
             folds = folds.subset(kept)
         return {"train": train, "scored": scored}
+
+    def _without_learnt(self, scored: PixelStore) -> PixelStore:
+        """Return the images that share no photo and no group with a training image or an unlabelled one."""
+        learnt = [self._thumbnails(name) for name in ("train", "unlabelled") if len(self._splits.get(name, ()))]
+        *learnt_groups, groups = joint_groups(*map(_for_finding_copies, [*learnt, scored]))
+        rows = np.flatnonzero(~np.isin(groups, np.concatenate(learnt_groups)))
+        origin = scored.images.origin
+        if not len(rows):
+            raise RegraftError(
+                f"Every image of {origin} is a copy of one that the study learns from. "
+                "Put other images there, or give --validate to score on held-out training images."
+            )
+        if copies := len(scored) - len(rows):
+            say(f"Left out {counted(copies, 'image')} of {origin}, as the study learns from a copy of each.")
+        return scored.subset(rows)
 
     def _find_unseen_classes(self, class_split: _ClassSplit) -> list[str]:
         train = self._splits["train"]
@@ -128,6 +145,15 @@ class DataSet:
         # Built anew, so that the classes that were left out are no longer counted among its classes.
         images = ImageSet.of(selected.images.origin, selected.images.items, selected.images.class_names()).not_empty()
         return Subset(images, replace(selected, images=images).fingerprint())
+
+
+def _for_finding_copies(store: PixelStore) -> PixelStore:
+    """Return the larger thumbnails that the search for copies needs, which the cache keeps for later runs.
+
+    The digests stay those of the small ones: their order decides which images are held out, and so names stored work.
+    """
+    larger = build_store(replace(store.images, skipped=()), signatures.SIDE, store.scale)
+    return replace(larger, digests=store.digests)
 
 
 def _sample_rows(images: ImageSet, classes: Sequence[str], settings: SubsetSettings) -> np.ndarray:
