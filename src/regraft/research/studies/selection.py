@@ -47,8 +47,8 @@ class DataSet:
     """One data set, from which trials take subsets.
 
     `unseen` lists the classes that the semantic split keeps out of pretraining, each by a name or by a list of its
-    spellings. With `validate`, held-out training images take the place of the test images. A published benchmark is
-    scored on its whole test split, as in the papers. Other data loses the test images that copy one it learns from.
+    spellings. With `validate`, held-out training images take the place of the test images. With `is_benchmark`, the
+    whole test split is scored, as in the papers. Otherwise, copies of training and unlabelled images are left out.
     """
 
     def __init__(self, splits: Splits, unseen: Sequence[str | list[str]], validate: bool, is_benchmark: bool) -> None:
@@ -92,7 +92,7 @@ class DataSet:
         train = self._thumbnails("train")
         if scorable and not depth:
             scored = self._thumbnails(scorable[0])
-            return {"train": train, "scored": scored if self._is_benchmark else self._without_learnt(scored)}
+            return {"train": train, "scored": scored if self._is_benchmark else self._without_copies(scored)}
         folds = make_folds(_for_finding_copies(train), train.images.labels)
         for seed in range(depth if scorable else depth + 1):
             kept, held_out = folds.split(_HELD_OUT_SHARE, seed)
@@ -101,7 +101,7 @@ class DataSet:
             folds = folds.subset(kept)
         return {"train": train, "scored": scored}
 
-    def _without_learnt(self, scored: PixelStore) -> PixelStore:
+    def _without_copies(self, scored: PixelStore) -> PixelStore:
         """Return the images that share no photo and no group with a training image or an unlabelled one."""
         learnt = [self._thumbnails(name) for name in ("train", "unlabelled") if len(self._splits.get(name, ()))]
         *learnt_groups, groups = joint_groups(*map(_for_finding_copies, [*learnt, scored]))
